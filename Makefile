@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SAMPLES = $$($(BIN)/python -c 'import skimage.data as d; print(d.data_dir)')
+SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
+# Through the environment, so that the shell takes any folder name as it is.
+export PHOTOS
+
+.PHONY: demo test lint benchmark
+
+demo: .venv/installed
+	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
+	else cd "$(SAMPLES)" && "$(CURDIR)/$(BIN)/shoal" run resnet50 --top-k 3 $(SAMPLE_NAMES); fi
+
+test: .venv/installed
+	$(BIN)/pytest
+
+# mypy sees the source under the name that it installs as, from a folder with one link.
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
+	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && ln -s "$(CURDIR)" "$$folder/shoal" && \
+	cd "$$folder" && "$(CURDIR)/$(BIN)/mypy" --strict --config-file shoal/pyproject.toml \
+		--cache-dir shoal/.mypy_cache -p shoal.bus -p shoal.actors -p shoal.client -p shoal.cli
+
+benchmark: .venv/installed
+	$(BIN)/python -m benchmarks.one_machine "$$PHOTOS"
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shoal needs Python 3.11 or later; try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,42 @@
+"""The base class of actors, and how their methods are matched to messages."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from .message import Message
+
+if TYPE_CHECKING:
+    from .context import Context
+
+Handler = Callable[[Any, Any], Any]
+HandlerT = TypeVar("HandlerT", bound=Handler)
+
+
+def handles(message_type: type[Message]) -> Callable[[HandlerT], HandlerT]:
+    """Mark a method as the handler of one type of message. What it returns is the reply.
+
+    A plain method runs to its end before the next message is looked at. An `async` one starts in
+    its turn and then runs beside the others, so the actor's state may change at each `await`.
+    """
+
+    def mark(method: HandlerT) -> HandlerT:
+        method.__dict__["message_type"] = message_type
+        return method
+
+    return mark
+
+
+class Actor:
+    """Owns its state and shares nothing. After a crash, a new instance takes its place."""
+
+    handlers: ClassVar[dict[type[Message], Handler]] = {}
+
+    def __init_subclass__(cls) -> None:
+        own = {m.message_type: m for m in vars(cls).values() if hasattr(m, "message_type")}
+        cls.handlers = cls.handlers | own
+
+    def __init__(self, ctx: "Context") -> None:
+        self.ctx = ctx
+
+    async def start(self) -> None:
+        """Runs before the first message is handled."""

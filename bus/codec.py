@@ -1,0 +1,143 @@
+"""Messages to frames and back. Everything that arrives is validated here, once.
+
+The first frame is the msgpack array
+
+    [version, epoch, kind, sender, target, request id, tag, fields]
+
+and each `Bulk` field is replaced by the number of a later frame. The first two items keep their
+meaning in every version, so that peers of different versions can tell each other so: an array of
+those two alone is such a notice.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import msgpack
+import msgspec
+
+from .errors import BadMessage, Incompatible, MessageTooLarge
+from .message import MESSAGE_TYPES, Bulk, Message
+
+PROTOCOL_VERSION = 1
+# Small, because a hostile megabyte of msgpack unpacks to some 70.
+MAX_BODY_BYTES = 1 << 20
+MAX_MESSAGE_BYTES = 16 << 20
+MAX_FRAMES = 16
+MAX_ITEMS = 1 << 16
+
+
+class Kind(IntEnum):
+    TELL = 0
+    ASK = 1
+    REPLY = 2
+
+
+class Envelope(NamedTuple):
+    kind: Kind
+    sender: str
+    target: str
+    request_id: int
+    message: Message
+
+
+_Wire = tuple[int, int, Kind, str, str, int, str, dict[str, Any]]
+
+
+def encode(envelope: Envelope, epoch: int) -> list[bytes]:
+    frames = [b""]
+    message = envelope.message
+    fields = _to_fields(message, frames)
+    frames[0] = _dump([PROTOCOL_VERSION, epoch, *envelope[:4], type(message).__name__, fields])
+    if problem := _size_problem(frames):
+        raise MessageTooLarge(f"{type(message).__name__} {problem}")
+    return frames
+
+
+def decode(frames: Sequence[bytes], epoch: int) -> Envelope:
+    if problem := _size_problem(frames):
+        raise BadMessage(f"the message {problem}")
+    items = _load(frames[0])
+    match items:
+        case [int(version), int(), *_] if version != PROTOCOL_VERSION:
+            raise Incompatible(f"it speaks protocol version {version}, not {PROTOCOL_VERSION}")
+        case [int(), int(theirs), *_] if theirs != epoch:
+            raise Incompatible(f"it belongs to cluster epoch {theirs}, not {epoch}")
+    _, _, kind, sender, target, request_id, tag, fields = _validate(items, _Wire, frames)
+    return Envelope(kind, sender, target, request_id, _to_message(tag, fields, frames))
+
+
+def notice(epoch: int) -> list[bytes]:
+    """What to send an incompatible peer, so that it can say why it gets no answers."""
+    return [_dump([PROTOCOL_VERSION, epoch])]
+
+
+def is_notice(frames: Sequence[bytes]) -> bool:
+    return len(_load(frames[0])) == 2
+
+
+def pack(message: Message) -> bytes:
+    """A message without `Bulk` fields as one string of bytes, for a log entry or a pipe."""
+    frames = [b""]
+    frames[0] = _dump([type(message).__name__, _to_fields(message, frames)])
+    assert len(frames) == 1, "a packed message has nowhere to put bulk frames"
+    if problem := _size_problem(frames):
+        raise MessageTooLarge(f"{type(message).__name__} {problem}")
+    return frames[0]
+
+
+def unpack(data: bytes) -> Message:
+    tag, fields = _validate(_load(data), tuple[str, dict[str, Any]], [data])
+    return _to_message(tag, fields, [data])
+
+
+def _size_problem(frames: Sequence[bytes]) -> str | None:
+    if not 1 <= len(frames) <= MAX_FRAMES:
+        return f"has {len(frames)} frames; the limit is {MAX_FRAMES}"
+    if len(frames[0]) > MAX_BODY_BYTES:
+        return f"has a body of {len(frames[0])} bytes; the limit is {MAX_BODY_BYTES}"
+    if (size_bytes := sum(map(len, frames))) > MAX_MESSAGE_BYTES:
+        return f"has {size_bytes} bytes; the limit is {MAX_MESSAGE_BYTES}"
+    return None
+
+
+def _to_fields(message: Message, frames: list[bytes]) -> Any:
+    def to_frame(value: object) -> int:
+        if not isinstance(value, Bulk):
+            raise TypeError(f"a message cannot hold a {type(value).__name__}")
+        frames.append(value.data)
+        return len(frames) - 1
+
+    return msgspec.to_builtins(message, builtin_types=(bytes,), enc_hook=to_frame)
+
+
+def _to_message(tag: str, fields: dict[str, Any], frames: Sequence[bytes]) -> Message:
+    if tag not in MESSAGE_TYPES:
+        raise BadMessage(f"unknown message {tag[:60]!r}")
+    message: Message = _validate(fields, MESSAGE_TYPES[tag], frames)
+    return message
+
+
+def _validate(value: Any, shape: Any, frames: Sequence[bytes]) -> Any:
+    def from_frame(_: type, number: Any) -> Bulk:
+        if type(number) is not int or not 0 < number < len(frames):
+            raise ValueError("no such frame")
+        return Bulk(frames[number])
+
+    try:
+        return msgspec.convert(value, shape, builtin_types=(bytes,), dec_hook=from_frame)
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise BadMessage(str(error)) from error
+
+
+def _dump(items: list[Any]) -> bytes:
+    # Error texts quote file names, which need not be UTF-8.
+    data: bytes = msgpack.packb(items, unicode_errors="backslashreplace")
+    return data
+
+
+def _load(data: bytes) -> Any:
+    try:
+        return msgpack.unpackb(data, max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS, max_ext_len=0)
+    except (ValueError, msgpack.UnpackException) as error:
+        raise BadMessage(f"not msgpack: {error}") from error

@@ -1,0 +1,126 @@
+"""An actor's only way to the world.
+
+A context belongs to one life of one actor. When that ends, so do the tasks, subscriptions and
+child processes that were started through it.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable, Coroutine
+from functools import partial
+from random import Random
+from typing import Any, ParamSpec, TypeVar
+
+from .codec import Envelope, Kind
+from .errors import ChildDied
+from .message import Address, Message, ReplyT, Request
+from .post import Post
+from .world import Child, Host, Launch
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Context:
+    def __init__(self, actor: str, post: Post, host: Host, random: Random) -> None:
+        self.address = Address(post.peer, actor)
+        self.random = random
+        self.crashed: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self._post = post
+        self._host = host
+        # Dicts, not sets: a seeded run must end things in the same order every time.
+        self._tasks: dict[asyncio.Task[None], None] = {}
+        self._children: dict[Address, Child] = {}
+        self._subscription_ends: list[Callable[[], None]] = []
+
+    def local(self, actor: str) -> Address:
+        """Another actor in this process."""
+        return Address(self.address.peer, actor)
+
+    def tell(self, to: Address, message: Message) -> None:
+        self._post.send(to.peer, Envelope(Kind.TELL, self.address.actor, to.actor, 0, message))
+
+    async def ask(
+        self, to: Address, request: Request[ReplyT], timeout_s: float = math.inf
+    ) -> ReplyT:
+        """Send the request, again and again, until it is answered. Raises `Refused`, `NoReply`."""
+        return await self._post.ask(self.address.actor, to, request, timeout_s)
+
+    async def ask_child(self, child: Child, request: Request[ReplyT]) -> ReplyT:
+        """As `ask`, for as long as the child lives. Raises `ChildDied` after that."""
+        asking = asyncio.ensure_future(self.ask(child.address, request))
+        try:
+            either: list[asyncio.Future[Any]] = [asking, child.exited]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not asking.done():
+                raise ChildDied(child.exited.result())
+            return asking.result()
+        finally:
+            asking.cancel()
+
+    def publish(self, topic: str, message: Message) -> None:
+        self._post.publish(self.address.actor, topic, message)
+
+    def subscribe(self, publisher: Address, topic: str) -> None:
+        self._subscription_ends.append(self._post.subscribe(self.address.actor, publisher, topic))
+
+    def now(self) -> float:
+        return self._host.now()
+
+    async def sleep(self, delay_s: float) -> None:
+        await self.wait(asyncio.Event(), delay_s)
+
+    async def wait(self, event: asyncio.Event, timeout_s: float) -> None:
+        """Return once the event is set or the time has passed."""
+        woken = asyncio.ensure_future(event.wait())
+
+        def give_up() -> None:
+            woken.cancel()
+
+        timer = self._host.call_later(timeout_s, give_up)
+        try:
+            await asyncio.wait([woken])
+        finally:
+            timer.cancel()
+            woken.cancel()
+
+    def every(self, interval_s: float, action: Callable[[], None]) -> None:
+        async def repeat() -> None:
+            while True:
+                await self.sleep(interval_s)
+                action()
+
+        self.start_task(repeat())
+
+    def start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run beside the handlers. If it raises, the actor has crashed."""
+        task = asyncio.create_task(work)
+        self._tasks[task] = None
+        task.add_done_callback(self._task_ended)
+
+    async def offload(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._host.offload(partial(work, *args, **kwargs))
+
+    def spawn(self, launch: Launch) -> Child:
+        child = self._host.spawn(launch)
+        self._children[child.address] = child
+        child.exited.add_done_callback(lambda _: self._children.pop(child.address))
+        return child
+
+    async def close(self) -> None:
+        for end in self._subscription_ends:
+            end()
+        self._subscription_ends.clear()
+        endings: list[asyncio.Future[Any]] = [*self._tasks]
+        for task in endings:
+            task.cancel()
+        for child in self._children.values():
+            child.kill()
+            endings.append(child.exited)
+        if endings:
+            await asyncio.wait(endings)
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        del self._tasks[task]
+        if not task.cancelled() and (error := task.exception()) and not self.crashed.done():
+            self.crashed.set_result(error)

@@ -1,0 +1,35 @@
+"""What goes wrong on the bus, sorted by whose fault it is."""
+
+from .world import Exit
+
+
+class BadMessage(Exception):
+    """The peer's fault: it sent bytes that are not a valid message. Counted and dropped."""
+
+
+class Incompatible(BadMessage):
+    """The peer speaks another protocol version, or belongs to another cluster epoch."""
+
+
+class MessageTooLarge(Exception):
+    """Our fault: the receiver would hang up on this message and lose those behind it."""
+
+
+class Refused(Exception):
+    """An operating error. A handler raises it, and `ask` raises it again with the same text."""
+
+
+class NoReply(Exception):
+    """A request went unanswered. It may or may not have been carried out."""
+
+
+class ChildDied(Exception):
+    """A child process ended while its parent waited for an answer."""
+
+    def __init__(self, ending: Exit) -> None:
+        super().__init__(str(ending))
+        self.ending = ending
+
+
+class Fatal(Exception):
+    """Carrying on could lose or corrupt data, so the whole runtime stops."""

@@ -1,0 +1,131 @@
+"""The real host: the monotonic clock, a few threads, and child processes."""
+
+import asyncio
+import itertools
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from .codec import pack
+from .keys import ClusterKey
+from .message import Address, Message
+from .world import Child, Exit, Launch
+from .zeromq import Endpoints
+
+THREADS = 4
+CHILD_ACTOR = "main"
+LOG_TAIL_BYTES = 16 << 10
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Birth(Message, frozen=True):
+    """What a child reads from its standard input: arguments and the environment are not secret."""
+
+    peer: str
+    entry: str
+    settings: bytes
+    parent: str
+    parent_pid: int
+    parent_endpoints: Endpoints
+    key: bytes
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Parent:
+    """How children reach this process, and where their output goes."""
+
+    peer: str
+    endpoints: Endpoints
+    key: ClusterKey
+    epoch: int
+    log_folder: Path
+
+
+class Machine:
+    def __init__(self, parent: Parent | None = None) -> None:
+        self._parent = parent
+        self._loop = asyncio.get_running_loop()
+        self._threads = ThreadPoolExecutor(THREADS, "shoal-offload")
+        self._births = itertools.count(1)
+
+    def now(self) -> float:
+        return self._loop.time()
+
+    def call_later(self, delay_s: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
+        return self._loop.call_later(delay_s, callback)
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        return await self._loop.run_in_executor(self._threads, work)
+
+    def spawn(self, launch: Launch) -> Child:
+        assert self._parent, "only a process that listens can have children"
+        return Process(f"{launch.kind}-{next(self._births)}", launch, self._parent)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+
+class Process:
+    """A child. It dies with the *thread* that made it, which is why that must be the loop's."""
+
+    def __init__(self, name: str, launch: Launch, parent: Parent) -> None:
+        self.address = Address(f"{parent.peer}.{name}", CHILD_ACTOR)
+        self._loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[Exit] = self._loop.create_future()
+        self._log = parent.log_folder / f"{name}.log"
+        birth = Birth(
+            peer=self.address.peer,
+            entry=launch.entry,
+            settings=pack(launch.settings),
+            parent=parent.peer,
+            parent_pid=os.getpid(),
+            parent_endpoints=parent.endpoints,
+            key=parent.key.secret,
+            epoch=parent.epoch,
+        )
+        with self._log.open("wb") as output:
+            self._process = subprocess.Popen(
+                # -P: files in the user's folder must not shadow modules.
+                [sys.executable, "-P", "-m", f"{__package__}.child", name],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env={**os.environ, **launch.environment},
+                # Out of reach of Ctrl-C. A new session would also undo the lower priority.
+                process_group=0,
+            )
+        self.pid = self._process.pid
+        threading.Thread(target=self._attend, args=[pack(birth)], daemon=True).start()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def _attend(self, birth: bytes) -> None:
+        self._process.communicate(birth)
+        ending = Exit(self._process.returncode, self._last_output())
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._announce, ending)
+
+    def _announce(self, ending: Exit) -> None:
+        if not self.exited.done():
+            self.exited.set_result(ending)
+
+    def _last_output(self) -> str:
+        with suppress(OSError), self._log.open("rb") as output:
+            output.seek(max(0, self._log.stat().st_size - LOG_TAIL_BYTES))
+            if tail := output.read().decode(errors="replace").strip():
+                log.debug("%s wrote:\n%s", self.address.peer, tail)
+            return tail.rpartition("\n")[2][:300]
+        return ""

@@ -1,0 +1,82 @@
+"""The typed records that actors exchange.
+
+A message's tag on the wire is its class name, so the names are unique across Shoal. Receivers
+ignore fields that they do not know: adding a field with a default needs no new protocol version.
+"""
+
+from typing import Any, Generic, TypeVar, get_args, get_origin
+
+import msgspec
+
+MESSAGE_TYPES: dict[str, type["Message"]] = {}
+
+
+class Record(msgspec.Struct, frozen=True):
+    """A value that travels inside a message."""
+
+
+class Message(Record, frozen=True):
+    """A value that travels by itself."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        known = MESSAGE_TYPES.setdefault(cls.__name__, cls)
+        if known is not cls:
+            raise TypeError(f"{known.__module__} already has a message named {cls.__name__}")
+
+
+ReplyT = TypeVar("ReplyT", bound=Message)
+
+
+class Request(Message, Generic[ReplyT], frozen=True):
+    """A message that is answered with a `ReplyT`."""
+
+
+def reply_type(request: Request[ReplyT]) -> type[ReplyT]:
+    bases = type(request).__orig_bases__  # type: ignore[attr-defined]
+    declared: type[ReplyT] = next(get_args(b)[0] for b in bases if get_origin(b) is Request)
+    return declared
+
+
+class Bulk:
+    """A field whose bytes travel as a frame of their own, outside the msgpack body."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bulk) and other.data == self.data
+
+    def __hash__(self) -> int:
+        return hash(self.data)
+
+    def __repr__(self) -> str:
+        return f"Bulk({len(self.data)} bytes)"
+
+
+class Address(Record, frozen=True):
+    """An actor, within the process that the network knows as `peer`."""
+
+    peer: str
+    actor: str
+
+    def __str__(self) -> str:
+        return f"{self.actor} on {self.peer}"
+
+
+class Done(Message, frozen=True):
+    """The reply to a request that has nothing to return."""
+
+
+class Failure(Message, frozen=True):
+    """The reply that carries a `Refused`."""
+
+    reason: str
+
+
+class Subscribed(Message, frozen=True):
+    """Tells a publisher that someone has just begun to listen, and has missed all before."""
+
+    topic: str

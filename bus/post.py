@@ -1,0 +1,148 @@
+"""Routing within one process: addresses to mailboxes, replies to askers, events to subscribers.
+
+Messages between two actors of one process go through the codec too, so that nothing works locally
+that would fail across a network.
+"""
+
+import asyncio
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from random import Random
+
+from . import codec
+from .codec import Envelope, Kind
+from .errors import BadMessage, Incompatible, NoReply, Refused
+from .message import Address, Failure, Message, ReplyT, Request, Subscribed, reply_type
+from .world import Host, Transport
+
+FIRST_RESEND_S = 0.25
+LONGEST_RESEND_S = 1.0
+
+log = logging.getLogger(__name__)
+
+# Takes the sending peer and the envelope; says whether there was room.
+Inbox = Callable[[str, Envelope], bool]
+
+
+class Post:
+    def __init__(
+        self, peer: str, transport: Transport, host: Host, random: Random, epoch: int
+    ) -> None:
+        self.peer = peer
+        self.inboxes: dict[str, Inbox] = {}
+        self.dropped: Counter[str] = Counter()
+        self._transport = transport
+        self._host = host
+        self._epoch = epoch
+        # A random start keeps a restarted peer from taking a late reply for its own.
+        self._request_ids = itertools.count(random.getrandbits(62))
+        self._asks: dict[int, asyncio.Future[Message]] = {}
+        self._subscribers: dict[tuple[str, str], list[str]] = {}
+        self._incompatible: dict[str, str] = {}
+        transport.attach(self)
+
+    def send(self, peer: str, envelope: Envelope) -> None:
+        frames = codec.encode(envelope, self._epoch)
+        if peer == self.peer:
+            self.on_message(peer, frames)
+        else:
+            self._transport.send(peer, frames, is_reply=envelope.kind is Kind.REPLY)
+
+    async def ask(
+        self, sender: str, to: Address, request: Request[ReplyT], timeout_s: float
+    ) -> ReplyT:
+        envelope = Envelope(Kind.ASK, sender, to.actor, next(self._request_ids), request)
+        answer = self._asks[envelope.request_id] = asyncio.get_running_loop().create_future()
+
+        timer: asyncio.TimerHandle | None = None
+
+        # Pauses are added up, not read off the clock: time spent suspended is nobody's silence.
+        def attempt(waited_s: float, pause_s: float) -> None:
+            nonlocal timer
+            if answer.done():
+                return
+            if waited_s >= timeout_s:
+                answer.set_exception(NoReply(self._silence(to, timeout_s)))
+                return
+            self.send(to.peer, envelope)
+            again = partial(attempt, waited_s + pause_s, min(2 * pause_s, LONGEST_RESEND_S))
+            timer = self._host.call_later(min(pause_s, timeout_s - waited_s), again)
+
+        try:
+            attempt(0.0, FIRST_RESEND_S)
+            reply = await answer
+        finally:
+            del self._asks[envelope.request_id]
+            if timer:
+                timer.cancel()
+        if isinstance(reply, Failure):
+            raise Refused(reply.reason)
+        if not isinstance(reply, reply_type(request)):
+            raise BadMessage(f"{to} answered {type(request).__name__} with {type(reply).__name__}")
+        return reply
+
+    def publish(self, sender: str, topic: str, message: Message) -> None:
+        frames = codec.encode(Envelope(Kind.TELL, sender, "", 0, message), self._epoch)
+        self._transport.publish(f"{sender}/{topic}", frames)
+
+    def subscribe(self, actor: str, publisher: Address, topic: str) -> Callable[[], None]:
+        """Returns the function that ends the subscription."""
+        key = publisher.peer, f"{publisher.actor}/{topic}"
+        self._subscribers.setdefault(key, []).append(actor)
+        self._transport.subscribe(*key)
+
+        def end() -> None:
+            self._subscribers[key].remove(actor)
+            if not self._subscribers[key]:
+                del self._subscribers[key]
+            self._transport.unsubscribe(*key)
+
+        return end
+
+    def on_message(self, peer: str, frames: list[bytes]) -> None:
+        envelope = self._open(peer, frames)
+        if envelope is None:
+            return
+        if envelope.kind is not Kind.REPLY:
+            self._deliver(peer, envelope)
+        elif (answer := self._asks.get(envelope.request_id)) and not answer.done():
+            answer.set_result(envelope.message)
+
+    def on_event(self, peer: str, topic: str, frames: list[bytes]) -> None:
+        if envelope := self._open(peer, frames):
+            for actor in self._subscribers.get((peer, topic), ()):
+                self._deliver(peer, envelope._replace(kind=Kind.TELL, target=actor))
+
+    def on_subscription(self, topic: str) -> None:
+        actor, _, own_topic = topic.partition("/")
+        self._deliver(self.peer, Envelope(Kind.TELL, actor, actor, 0, Subscribed(own_topic)))
+
+    def _open(self, peer: str, frames: list[bytes]) -> Envelope | None:
+        try:
+            envelope = codec.decode(frames, self._epoch)
+        except Incompatible as error:
+            self.dropped["incompatible"] += 1
+            self._incompatible[peer] = str(error)
+            if not codec.is_notice(frames):
+                self._transport.send(peer, codec.notice(self._epoch), is_reply=True)
+            return None
+        except BadMessage as error:
+            self.dropped["malformed"] += 1
+            log.debug("dropped a message from %r: %s", peer, error)
+            return None
+        self._incompatible.pop(peer, None)
+        return envelope
+
+    def _deliver(self, peer: str, envelope: Envelope) -> None:
+        inbox = self.inboxes.get(envelope.target)
+        if inbox is None:
+            self.dropped["no such actor"] += 1
+        elif not inbox(peer, envelope):
+            self.dropped["mailbox full"] += 1
+
+    def _silence(self, to: Address, timeout_s: float) -> str:
+        cause = self._incompatible.get(to.peer) or self._transport.problem(to.peer)
+        return f"no answer from {to} in {timeout_s:g} s" + (f": {cause}" if cause else "")

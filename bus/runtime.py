@@ -1,0 +1,61 @@
+"""The actors of one process, on one transport and one host."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from random import Random
+
+from .actor import Actor
+from .context import Context
+from .post import Post
+from .supervisor import Supervisor
+from .world import Host, Transport
+
+MAX_RESTARTS = 5
+
+
+class Runtime:
+    def __init__(
+        self, peer: str, transport: Transport, host: Host, random: Random, epoch: int = 0
+    ) -> None:
+        self.peer = peer
+        # Resolves with the error after which this runtime's owner must stop it.
+        self.failed: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self._transport = transport
+        self._host = host
+        self._random = random
+        self._post = Post(peer, transport, host, random, epoch)
+        self._supervising: list[asyncio.Task[None]] = []
+
+    @property
+    def dropped(self) -> Counter[str]:
+        """How many arriving messages were dropped, by reason."""
+        return self._post.dropped
+
+    def context(self, name: str) -> Context:
+        """A context by itself serves a caller that only tells and asks."""
+        return Context(name, self._post, self._host, Random(self._random.getrandbits(64)))
+
+    def start(
+        self, name: str, make_actor: Callable[[Context], Actor], max_restarts: int = MAX_RESTARTS
+    ) -> None:
+        assert name not in self._post.inboxes and "/" not in name, name
+        supervisor = Supervisor(make_actor, lambda: self.context(name), self._post, max_restarts)
+        self._post.inboxes[name] = supervisor.accept
+        self._supervising.append(asyncio.create_task(self._supervise(supervisor)))
+
+    async def stop(self) -> None:
+        """End every actor and child process, and wait for work that was offloaded."""
+        for task in self._supervising:
+            task.cancel()
+        await asyncio.gather(*self._supervising, return_exceptions=True)
+        self._transport.close()
+        self._host.close()
+
+    async def _supervise(self, supervisor: Supervisor) -> None:
+        error = await supervisor.run()
+        if not self.failed.done():
+            self.failed.set_result(error)
+            # Nothing may act on state that can no longer be trusted.
+            for task in self._supervising:
+                task.cancel()

@@ -1,0 +1,133 @@
+"""One actor's mailbox and its successive lives.
+
+A crash costs the actor its state but not its mail. Restarts back off. An actor that keeps
+crashing, breaks an invariant or raises `Fatal` is not restarted: the runtime stops instead.
+"""
+
+import asyncio
+import inspect
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from .actor import Actor
+from .codec import Envelope, Kind
+from .context import Context
+from .errors import Fatal, Refused
+from .message import Failure, Message
+from .post import Post
+
+MAILBOX_SIZE = 1024
+MAX_CONCURRENT_HANDLERS = 256
+# A busy mailbox would otherwise starve timers.
+MESSAGES_PER_TURN = 32
+FIRST_BACKOFF_S = 0.05
+CRASH_WINDOW_S = 60.0
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        make_actor: Callable[[Context], Actor],
+        make_context: Callable[[], Context],
+        post: Post,
+        max_restarts: int,
+    ) -> None:
+        self._make_actor = make_actor
+        self._make_context = make_context
+        self._post = post
+        self._max_restarts = max_restarts
+        self._mailbox: asyncio.Queue[tuple[str, Envelope]] = asyncio.Queue(MAILBOX_SIZE)
+        # Requests queued or being handled. Their repeats are not queued again.
+        self._open: set[tuple[str, int]] = set()
+
+    def accept(self, peer: str, envelope: Envelope) -> bool:
+        if envelope.kind is Kind.ASK and (peer, envelope.request_id) in self._open:
+            return True
+        if self._mailbox.full():
+            return False
+        self._mailbox.put_nowait((peer, envelope))
+        if envelope.kind is Kind.ASK:
+            self._open.add((peer, envelope.request_id))
+        return True
+
+    async def run(self) -> BaseException:
+        """Keep the actor alive. Returns only with the error that must stop the runtime."""
+        crashes: deque[float] = deque()
+        while True:
+            ctx = self._make_context()
+            handling: set[tuple[str, int]] = set()
+            ctx.start_task(self._live(ctx, handling))
+            try:
+                error = await ctx.crashed
+            finally:
+                await ctx.close()
+            self._open -= handling
+            log.error("%s crashed", ctx.address, exc_info=error)
+            crashes.append(ctx.now())
+            while crashes[0] < ctx.now() - CRASH_WINDOW_S:
+                crashes.popleft()
+            if isinstance(error, Fatal | AssertionError) or len(crashes) > self._max_restarts:
+                return error
+            await ctx.sleep(FIRST_BACKOFF_S * 2 ** (len(crashes) - 1))
+
+    async def _live(self, ctx: Context, handling: set[tuple[str, int]]) -> None:
+        actor = self._make_actor(ctx)
+        await actor.start()
+        room = asyncio.Semaphore(MAX_CONCURRENT_HANDLERS)
+
+        async def handle_beside(peer: str, envelope: Envelope) -> None:
+            with self._answering(peer, envelope, handling) as answer:
+                answer(await actor.handlers[type(envelope.message)](actor, envelope.message))
+            room.release()
+
+        while True:
+            for _ in range(MESSAGES_PER_TURN):
+                await room.acquire()
+                peer, envelope = await self._mailbox.get()
+                handling.add((peer, envelope.request_id))
+                handler = actor.handlers.get(type(envelope.message), _unhandled)
+                if inspect.iscoroutinefunction(handler):
+                    ctx.start_task(handle_beside(peer, envelope))
+                    continue
+                with self._answering(peer, envelope, handling) as answer:
+                    answer(handler(actor, envelope.message))
+                room.release()
+            await asyncio.sleep(0)
+
+    @contextmanager
+    def _answering(
+        self, peer: str, envelope: Envelope, handling: set[tuple[str, int]]
+    ) -> Iterator[Callable[[Message | None], None]]:
+        def answer(reply: Message | None) -> None:
+            if envelope.kind is Kind.ASK:
+                _, sender, target, request_id, request = envelope
+                reply = reply or Failure(f"{type(request).__name__} has no reply")
+                self._post.send(peer, Envelope(Kind.REPLY, target, sender, request_id, reply))
+
+        try:
+            yield answer
+        except Refused as error:
+            log.debug("refused %s", type(envelope.message).__name__, exc_info=True)
+            answer(Failure(str(error)))
+        except Exception as error:
+            # Unanswered, the request would be repeated and crash each new life in turn.
+            answer(Failure(describe(error)))
+            raise
+        finally:
+            handling.discard((peer, envelope.request_id))
+            self._open.discard((peer, envelope.request_id))
+
+
+def describe(error: BaseException) -> str:
+    """An error that ended an actor, in words for a user."""
+    if isinstance(error, Fatal | Refused):
+        return str(error)
+    return f"internal error: {type(error).__name__}: {error}"
+
+
+def _unhandled(actor: Actor, message: Message) -> None:
+    raise Refused(f"{actor.ctx.address} does not handle {type(message).__name__}")

@@ -1,0 +1,86 @@
+"""All that a runtime needs from the outside. A simulator replaces these and nothing else."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from .message import Address, Message
+
+T = TypeVar("T")
+
+
+class Receiver(Protocol):
+    """What a transport calls when something arrives."""
+
+    def on_message(self, peer: str, frames: list[bytes]) -> None: ...
+
+    def on_event(self, peer: str, topic: str, frames: list[bytes]) -> None: ...
+
+    def on_subscription(self, topic: str) -> None: ...
+
+
+class Transport(Protocol):
+    """Moves frames between named peers. It never blocks, and drops what it cannot send."""
+
+    def attach(self, receiver: Receiver) -> None: ...
+
+    def send(self, peer: str, frames: list[bytes], *, is_reply: bool) -> None: ...
+
+    def publish(self, topic: str, frames: list[bytes]) -> None: ...
+
+    def subscribe(self, peer: str, topic: str) -> None: ...
+
+    def unsubscribe(self, peer: str, topic: str) -> None: ...
+
+    def problem(self, peer: str) -> str | None:
+        """Why the peer cannot be reached, if that is known."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start an actor in a process of its own, as `Class(context, settings)`."""
+
+    kind: str
+    # "module:Class", so that the parent need not import what the child does.
+    entry: str
+    settings: Message
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int  # minus the signal's number, if one ended the process
+    last_output: str = ""
+
+    def __str__(self) -> str:
+        if self.code < 0:
+            return f"{signal.strsignal(-self.code)}, signal {-self.code}".lower()
+        return self.last_output or f"exit code {self.code}"
+
+
+class Child(Protocol):
+    address: Address
+    pid: int
+    exited: asyncio.Future[Exit]
+
+    def kill(self) -> None: ...
+
+
+class Host(Protocol):
+    """The machine under a runtime."""
+
+    def now(self) -> float:
+        """Monotonic seconds."""
+
+    def call_later(self, delay_s: float, callback: Callable[[], None]) -> asyncio.TimerHandle: ...
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Run what blocks (the disk, a model) without holding up the other actors."""
+
+    def spawn(self, launch: Launch) -> Child: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Commented example configuration files, installed as package data."""
