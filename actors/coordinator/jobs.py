@@ -1,0 +1,89 @@
+"""The jobs that the log describes. Pure: the same entries always give the same table.
+
+The log's entries are stored data. Their names and fields never change; new fields have defaults.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from itertools import accumulate
+
+from ...bus import Message
+from ..replication.messages import Digest
+from .messages import Batch, JobSpec, JobState, Segment
+from .ranges import RangeSet
+
+
+class JobSubmitted(Message, frozen=True):
+    spec: JobSpec
+
+
+class JobStopped(Message, frozen=True):
+    job: str
+    error: str | None
+
+
+class RowsCommitted(Message, frozen=True):
+    job: str
+    first: int
+    count: int
+    digest: Digest
+    failed: tuple[int, ...]
+
+
+class Job:
+    def __init__(self, spec: JobSpec) -> None:
+        self.spec = spec
+        self._page_starts = [0, *accumulate(page.count for page in spec.pages)]
+        self.total = self._page_starts[-1]
+        self.missing = RangeSet(range(self.total))
+        self.failed = 0
+        self.stopped: JobStopped | None = None
+        self._segments: list[Segment] = []
+
+    @property
+    def done(self) -> int:
+        return self.total - self.missing.size
+
+    @property
+    def state(self) -> JobState:
+        if self.stopped:
+            return "failed" if self.stopped.error else "cancelled"
+        return "running" if self.missing.size else "done"
+
+    def commit(self, rows: RowsCommitted) -> None:
+        # Only indexes without a row take one, so a batch may be run twice or cut differently.
+        for part in self.missing.remove(range(rows.first, rows.first + rows.count)):
+            segment = Segment(part.start, len(part), rows.digest, part.start - rows.first)
+            insort(self._segments, segment, key=_start)
+            self.failed += sum(index in part for index in rows.failed)
+
+    def segments(self, start: int, limit: int) -> list[Segment]:
+        at = bisect_left(self._segments, start, key=_start)
+        return self._segments[at : at + limit]
+
+    def batch(self, span: range) -> Batch:
+        """As much of `span` as lies in one page."""
+        page = bisect_right(self._page_starts, span.start) - 1
+        count = min(span.stop, self._page_starts[page + 1]) - span.start
+        offset = span.start - self._page_starts[page]
+        return Batch(self.spec.id, span.start, count, self.spec.pages[page].digest, offset)
+
+
+class JobTable:
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+
+    def apply(self, entry: Message) -> None:
+        """Entries that belong to other actors are passed over."""
+        match entry:
+            case JobSubmitted(spec):
+                job = self.jobs.setdefault(spec.id, Job(spec))
+                if job.spec.pages == spec.pages:
+                    job.spec, job.stopped = spec, None
+            case JobStopped() if self.jobs[entry.job].state == "running":
+                self.jobs[entry.job].stopped = entry
+            case RowsCommitted():
+                self.jobs[entry.job].commit(entry)
+
+
+def _start(segment: Segment) -> int:
+    return segment.first

@@ -1,0 +1,36 @@
+"""A set of indexes, kept as sorted ranges that do not touch."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+
+
+class RangeSet:
+    def __init__(self, span: range = range(0)) -> None:
+        # Starts and stops by turns, so an odd position in this list is inside the set.
+        self._edges = [span.start, span.stop] if span else []
+        self.size = len(span)
+
+    def __iter__(self) -> Iterator[range]:
+        return (range(*self._edges[at : at + 2]) for at in range(0, len(self._edges), 2))
+
+    def within(self, span: range) -> list[range]:
+        """The parts of `span` that are in the set."""
+        if not span:
+            return []
+        low, high = bisect_right(self._edges, span.start), bisect_left(self._edges, span.stop)
+        edges = [span.start] * (low % 2) + self._edges[low:high] + [span.stop] * (high % 2)
+        return [range(*edges[at : at + 2]) for at in range(0, len(edges), 2)]
+
+    def remove(self, span: range) -> list[range]:
+        """Returns the parts of `span` that were in the set."""
+        removed = self.within(span)
+        if removed:
+            low, high = bisect_left(self._edges, span.start), bisect_right(self._edges, span.stop)
+            self._edges[low:high] = [span.start] * (low % 2) + [span.stop] * (high % 2)
+            self.size -= sum(map(len, removed))
+        return removed
+
+    def copy(self) -> "RangeSet":
+        twin = RangeSet()
+        twin._edges, twin.size = list(self._edges), self.size
+        return twin

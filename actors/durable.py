@@ -1,0 +1,61 @@
+"""Files that survive a power cut, and the format version on everything stored."""
+
+import os
+from pathlib import Path
+
+from ..bus import Fatal
+
+FORMAT_FILE = "format"
+
+
+class UnreadableFormat(Fatal):
+    """Stored data that this release must not touch."""
+
+
+def require_format(found: int, known: int, what: object) -> None:
+    if found > known:
+        raise UnreadableFormat(
+            f"{what} has format {found}, from a newer Shoal; this one reads up to {known}. "
+            "Upgrade Shoal to use it."
+        )
+
+
+def claim_folder(folder: Path, kind: str, version: int) -> None:
+    """Mark a folder as holding `kind`, or check the mark that it has."""
+    mark = folder / FORMAT_FILE
+    if not mark.exists():
+        make_folder(folder)
+        write_whole(mark, f"{kind} {version}\n".encode(), folder / f"{FORMAT_FILE}.partial")
+    found_kind, _, found = mark.read_text(errors="replace").strip().rpartition(" ")
+    if found_kind != kind or not found.isdecimal():
+        raise UnreadableFormat(f"{folder} is not a {kind}. Move it away or remove it.")
+    require_format(int(found), version, folder)
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
+        sync(folder.parent)
+
+
+def write_whole(path: Path, data: bytes, draft: Path) -> None:
+    """Afterwards the file is on disk. A crash leaves it as it was, or whole."""
+    try:
+        draft.write_bytes(data)
+        publish(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path) -> None:
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The worker manager and its worker processes; models, images and engines."""

@@ -1,0 +1,37 @@
+"""The CPU engine. It runs a converted model, and needs no torch."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..messages import PreparedModel
+from . import Pending, as_batch
+from .quiet_openvino import ov
+
+MODEL_FILE = "model.xml"
+
+
+class OpenVinoEngine:
+    steps_ahead = 0
+
+    def __init__(self, model: PreparedModel, threads: int) -> None:
+        settings = {
+            # Left alone, OpenVINO takes bf16 wherever it can.
+            "INFERENCE_PRECISION_HINT": "bf16" if model.precision == "bf16" else "f32",
+            "INFERENCE_NUM_THREADS": threads,
+            "NUM_STREAMS": 1,
+            # Or every worker pins itself to the same core.
+            "ENABLE_CPU_PINNING": False,
+        }
+        core = ov.Core()
+        graph = core.read_model(os.path.join(os.fsdecode(model.folder), MODEL_FILE))
+        self._request = core.compile_model(graph, "CPU", settings).create_infer_request()
+        self.batch_size: int = graph.input().shape[0]
+
+    def start(self, pixels: Sequence[np.ndarray]) -> Pending:
+        results = self._request.infer([as_batch(pixels, self.batch_size)], share_inputs=True)
+        outputs = [
+            output.reshape(self.batch_size, -1)[: len(pixels)] for output in results.to_tuple()
+        ]
+        return lambda: outputs

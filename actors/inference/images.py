@@ -1,0 +1,100 @@
+"""From a file to the picture that a viewer would show: upright, 8-bit RGB, on white."""
+
+import warnings
+from typing import BinaryIO
+
+import numpy as np
+import pillow_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from .sources import BadImage
+
+# Pillow knows others, and for some, such as EPS, would start another program. JPEG covers MPO.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+Image.MAX_IMAGE_PIXELS = None  # each job has a limit of its own
+warnings.filterwarnings("ignore", module="PIL")  # one for each odd EXIF block would fill the log
+
+
+def decode(file: BinaryIO, max_pixels: int, enough_px: int | None = None) -> Image.Image:
+    """The first frame. A JPEG may come out smaller, but with no side under `enough_px`."""
+    if not file.read(1):
+        raise BadImage("the file is empty")
+    try:
+        image = Image.open(file, formats=FORMATS)
+        if image.width * image.height > max_pixels:
+            raise BadImage(
+                f"{image.width} x {image.height} pixels is over the limit of "
+                f"{max_pixels / 1e6:g} MP; --max-megapixels raises it"
+            )
+        if enough_px and image.format in ("JPEG", "MPO"):
+            image.draft(None, (enough_px, enough_px))
+        image.load()
+        turn = _turn(image)
+        rgb = _to_rgb(image)
+        return rgb if turn is None else rgb.transpose(turn)
+    except BadImage:
+        raise
+    except UnidentifiedImageError:
+        raise BadImage("not an image in a supported format, or its header is damaged") from None
+    except Exception as error:  # decoders raise nearly anything on damaged data
+        reason = str(error).strip() or type(error).__name__
+        raise BadImage(f"cannot decode the image: {reason}") from None
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    # ImageOps.exif_transpose also rewrites the EXIF block, which fails on many cameras' files.
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged metadata does not spoil the pixels
+        return None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _to_8_bits(image)
+    if image.has_transparency_data:
+        # Dropping alpha would show the model whatever happens to lie under it.
+        rgba = image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(rgba, mask=rgba)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep grey to white."""
+    values = np.asarray(image)
+    if image.mode.startswith("I;16"):
+        grey = (values >> 8).astype(np.uint8)
+    else:
+        grey = _scale_by_range(values, is_float=image.mode == "F")
+    if (transparent := image.info.get("transparency")) is not None:
+        grey[values == transparent] = 255
+    return Image.fromarray(grey)
+
+
+def _scale_by_range(values: np.ndarray, is_float: bool) -> np.ndarray:
+    """32-bit files do not say what white is. Take the usual scale that the values fit."""
+    levels = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
+    low, high = float(levels.min()), float(levels.max())
+    for white in (1, 255, 65535) if is_float else (255, 65535):
+        # Resampling and sharpening overshoot a little.
+        if -0.25 * white <= low and high <= 1.25 * white:
+            low, high = 0, white
+            break
+    scale = 255 / ((high - low) or 1)
+    levels *= scale
+    levels -= low * scale
+    grey: np.ndarray = levels.round().clip(0, 255).astype(np.uint8)
+    return grey

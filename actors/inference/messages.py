@@ -1,0 +1,189 @@
+"""Models and classification jobs, as clients, the manager and its children see them."""
+
+from typing import Literal
+
+from ...bus import Address, Bulk, Done, Message, Record, Request
+
+LIBRARY = "library"
+MANAGER = "manager"
+JOB_KIND = "classify"
+DEFAULT_MAX_PIXELS = 200_000_000
+# A busy worker delivers after the first image that ends this long after its last delivery.
+DELIVER_EVERY_S = 1.0
+
+Precision = Literal["fp32", "bf16", "fp16", "int8"]
+Device = Literal["cpu", "cuda"]
+Fit = Literal["center", "squash", "border"]
+
+
+class Recipe(Record, frozen=True):
+    """How a picture becomes a model's input. Sizes are (height, width)."""
+
+    size: tuple[int, int]
+    # The picture is scaled to cover this box ("center"), to be it ("squash") or to lie within it
+    # ("border"). Then `size` is cut from its middle.
+    resize: tuple[int, int]
+    fit: Fit
+    interpolation: str
+    # One for each channel, on a scale of 0 to 1.
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Overrides(Record, frozen=True):
+    """What the user changes of a model's own recipe."""
+
+    size: tuple[int, int] | None = None
+    crop: float | None = None
+    interpolation: str | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+
+class ModelSource(Record, frozen=True):
+    """All that it takes to build the plain PyTorch model."""
+
+    library: Literal["timm", "torchvision", "export", "torchscript"]
+    name: str
+    # The absolute path of the model file, or of weights that replace the published ones.
+    file: bytes | None = None
+    overrides: Overrides = Overrides()
+    embeddings: bool = False
+
+
+class ModelOrder(Record, frozen=True):
+    """A model, and how the user wants it run."""
+
+    source: ModelSource
+    precision: Literal["auto", "fp32", "bf16", "int8"]
+    device: Literal["auto", "cpu", "cuda"]
+    # For int8: an encoded page of the job's own images.
+    sample: bytes | None = None
+
+
+class Calibration(Record, frozen=True):
+    images: int
+    # Other images, and on how many of them plain PyTorch gave the same top label.
+    tested: int
+    agreed: int
+
+
+class PreparedModel(Record, frozen=True):
+    """A model that has been converted and checked, and lies in the cache."""
+
+    folder: bytes
+    source: ModelSource
+    # Differs whenever the answers could.
+    fingerprint: str
+    engine: Literal["openvino", "torch"]
+    reason: str
+    device: Device
+    precision: Precision
+    recipe: Recipe
+    classes: int
+    gives_probabilities: bool
+    size_bytes: int
+    # For a model that takes batches of only one size.
+    fixed_batch: int | None
+    # Whether the torch engine may fold batch norm and use channels-last.
+    tuned: bool
+    notes: tuple[str, ...]
+    calibration: Calibration | None = None
+
+
+class ModelReady(Message, frozen=True):
+    model: PreparedModel
+    labels: Bulk  # the published class names, as a JSON list; empty if there are none
+    gpus: int = 0
+
+
+class Lookup(Message, frozen=True):
+    found: ModelReady | None
+
+
+class FindModel(Request[Lookup], frozen=True):
+    """Look in the cache only."""
+
+    order: ModelOrder
+
+
+class PrepareModel(Request[ModelReady], frozen=True):
+    order: ModelOrder
+    # Set once converting has crashed a process.
+    crash: str | None = None
+
+
+class Reference(Message, frozen=True):
+    answers: Bulk
+    rate: float
+
+
+class RunReference(Request[Reference], frozen=True):
+    """Classify a page of images with plain PyTorch."""
+
+    model: PreparedModel
+    page: Bulk
+    top_k: int
+    max_pixels: int
+
+
+class ConverterSettings(Message, frozen=True):
+    cache: bytes
+    threads: int
+
+
+class Classification(Message, frozen=True):
+    """The settings of a job of this kind."""
+
+    model: PreparedModel
+    top_k: int
+    # No shortcut in decoding or resizing.
+    exact: bool
+    max_pixels: int
+    image_timeout_s: float
+    batch_size: int | None
+
+
+class WorkerSettings(Message, frozen=True):
+    manager: Address
+    threads: int
+    gpu: int
+
+
+class Work(Message, frozen=True):
+    job: str
+    settings: bytes
+    page: Bulk
+
+
+class Pull(Request[Work], frozen=True):
+    """Answered when there is work. A worker numbers its pulls from 1, and does them in order."""
+
+    worker: str
+    ticket: int
+
+
+class Loaded(Request[Done], frozen=True):
+    """The model is up, so from here on a death may be an image's doing."""
+
+    worker: str
+    ticket: int
+    # What one step of the engine takes.
+    step_s: float
+
+
+class CannotLoad(Request[Done], frozen=True):
+    worker: str
+    reason: str
+
+
+class Deliver(Request[Done], frozen=True):
+    """Answers for `count` images, from `offset` within the work."""
+
+    worker: str
+    ticket: int
+    offset: int
+    count: int
+    failed: tuple[int, ...]
+    answers: Bulk
+    seconds: float

@@ -1,0 +1,40 @@
+"""From a PyTorch network to an OpenVINO model that takes raw pixels."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..engines.on_openvino import MODEL_FILE
+from ..engines.quiet_openvino import ov
+from ..messages import Recipe
+from .network import Network
+
+
+def convert(network: Network) -> Any:
+    """The graph for one image at a time, unless the model insists on more.
+
+    On a CPU that is as fast as a larger batch, and no answer can depend on its batch-mates.
+    """
+    example = network.example(1)
+    module: Any = network.module
+    if isinstance(module, torch.fx.GraphModule):
+        module = torch.export.export(module, (example,))
+    graph = ov.convert_model(module, example_input=example)
+    for unused in graph.get_results()[1 + network.embeddings :]:
+        graph.remove_result(unused)
+    graph.reshape(list(example.shape))
+    return graph
+
+
+def save(graph: Any, recipe: Recipe, folder: Path) -> None:
+    steps = ov.preprocess.PrePostProcessor(graph.clone())
+    pixels = steps.input()
+    pixels.tensor().set_element_type(ov.Type.u8).set_layout(ov.Layout("NHWC"))
+    pixels.model().set_layout(ov.Layout("NCHW"))
+    mean, std = ([255 * value for value in values] for values in (recipe.mean, recipe.std))
+    pixels.preprocess().convert_element_type(ov.Type.f32).mean(mean).scale(std)
+    try:
+        ov.save_model(steps.build(), folder / MODEL_FILE, compress_to_fp16=False)
+    except RuntimeError as error:
+        raise OSError("the converted model could not be saved; is the disk full?") from error

@@ -1,0 +1,123 @@
+"""Models saved whole, by torch.export or as TorchScript.
+
+Such a file names no classes and no preprocessing, so the usual ImageNet recipe is assumed until
+the user says otherwise. Its features are whatever goes into its last linear layer.
+"""
+
+import os
+import zipfile
+from typing import Any, BinaryIO
+
+import torch
+from torch.export.passes import move_to_device_pass
+
+from ....bus import Refused
+from ..messages import ModelSource, Recipe
+from .network import Network, brief, resize_for
+
+USUAL_SIZE = 224, 224
+USUAL_CROP = 0.875
+USUAL_MEAN = 0.485, 0.456, 0.406
+USUAL_STD = 0.229, 0.224, 0.225
+
+aten = torch.ops.aten
+# The layers that act differently in training, and which of their arguments says so.
+_TRAINING_FLAGS = {"batch_norm": 5, "dropout": 2, "dropout_": 2}
+_CONVOLUTIONS = ("aten::conv2d", "aten::_convolution")
+
+
+class _Unfit(Exception):
+    """The file loads, but cannot be used."""
+
+
+_IN_TRAINING = "it was saved in training mode; call model.eval() before saving it"
+_NO_FEATURES = "it has no linear layer, so --embeddings cannot tell what its features are"
+
+
+def load(source: ModelSource, device: torch.device) -> Network:
+    assert source.file
+    name = os.fsdecode(source.file)
+    loader = _load_export if source.library == "export" else _load_torchscript
+    try:
+        with open(source.file, "rb") as file:
+            network = loader(file, source.embeddings, device)
+    except _Unfit as error:
+        raise Refused(f"cannot use {name}: {error}") from error
+    except Exception as error:
+        raise Refused(
+            f"{name} is not a .pt2 or TorchScript model: {brief(error)[:120]}.\n"
+            "If it holds only weights, name their architecture and pass it with --weights."
+        ) from error
+    if not (source.overrides.mean and source.overrides.std):
+        network.notes.append(
+            "A model file does not say how to normalise images, so ImageNet's values are assumed; "
+            "--mean and --std set others."
+        )
+    return network
+
+
+def _usual_recipe(size: tuple[int, int], channels: int) -> Recipe:
+    mean, std = (USUAL_MEAN, USUAL_STD) if channels == 3 else ((0.449,), (0.226,))
+    return Recipe(size, resize_for(size, USUAL_CROP), "center", "bilinear", mean, std)
+
+
+def _load_export(file: BinaryIO, embeddings: bool, device: torch.device) -> Network:
+    zipfile.ZipFile(file).close()  # says what is wrong, which torch.export.load only logs
+    file.seek(0)
+    program = move_to_device_pass(torch.export.load(file), device)
+    module = program.module(check_guards=False)
+    shapes: list[Any] = [
+        getattr(n.meta["val"], "shape", ()) for n in module.graph.find_nodes(op="placeholder")
+    ]
+    if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][1] not in (1, 3):
+        raise _Unfit("it must take one tensor: batch x 1 or 3 channels x height x width")
+    batch, channels, height, width = (n if isinstance(n, int) else None for n in shapes[0])
+    for layer, flag in _TRAINING_FLAGS.items():
+        nodes = module.graph.find_nodes(op="call_function", target=getattr(aten, layer).default)
+        if any(node.args[flag] is True for node in nodes):
+            raise _Unfit(_IN_TRAINING)
+    if embeddings:
+        _expose_export_features(module)
+    recipe = _usual_recipe((height or USUAL_SIZE[0], width or USUAL_SIZE[1]), channels or 3)
+    return Network(module, embeddings, recipe, fixed_batch=batch)
+
+
+def _expose_export_features(module: torch.fx.GraphModule) -> None:
+    graph = module.graph
+    features_argument = {aten.linear.default: 0, aten.addmm.default: 1}
+    heads = [node for node in graph.nodes if node.target in features_argument]
+    if not heads:
+        raise _Unfit(_NO_FEATURES)
+    output = graph.output_node()
+    logits = output.all_input_nodes[0]
+    output.args = ((logits, heads[-1].args[features_argument[heads[-1].target]]),)
+    graph.set_codegen(torch.fx.graph.CodeGen())  # the saved one expects the old outputs
+    module.recompile()
+
+
+def _load_torchscript(file: BinaryIO, embeddings: bool, device: torch.device) -> Network:
+    module: Any = torch.jit.load(file, map_location=device)
+    module = torch.jit.freeze(module.eval())
+    for layer, flag in _TRAINING_FLAGS.items():
+        nodes = module.graph.findAllNodes(f"aten::{layer}", True)
+        if any(node.inputsAt(flag).toIValue() is True for node in nodes):
+            raise _Unfit(_IN_TRAINING)
+    if embeddings:
+        _expose_torchscript_features(module.graph)
+    convolutions = [n for n in module.graph.nodes() if n.kind() in _CONVOLUTIONS]
+    kernel = convolutions[0].inputsAt(1).toIValue() if convolutions else None
+    is_grey = kernel is not None and kernel.shape[1] == 1
+    return Network(module, embeddings, _usual_recipe(USUAL_SIZE, 1 if is_grey else 3))
+
+
+def _expose_torchscript_features(graph: Any) -> None:
+    heads = graph.findAllNodes("aten::linear", False)
+    if not heads:
+        raise _Unfit(_NO_FEATURES)
+    logits = next(graph.outputs())
+    if logits.node().kind() == "prim::TupleConstruct":
+        logits = logits.node().inputsAt(0)
+    pair = graph.appendNode(graph.create("prim::TupleConstruct", [logits, heads[-1].inputsAt(0)]))
+    pair.output().setType(torch.TupleType([torch.TensorType.get()] * 2))
+    graph.eraseOutput(0)
+    graph.registerOutput(pair.output())

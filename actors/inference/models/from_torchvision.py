@@ -1,0 +1,104 @@
+"""Classification models from torchvision, with the preprocessing that their weights come with."""
+
+from typing import Any
+
+import torch
+from torchvision import models
+
+from ....bus import Refused
+from ..messages import ModelSource, Recipe
+from .names import suggest
+from .network import Network
+from .weights import class_count, load_state, read_state, unreachable
+
+# What torchvision sets only when it loads the published weights itself. Without
+# `transform_input`, the same weights silently give other answers.
+_AS_PUBLISHED = {"transform_input": True, "aux_logits": False, "init_weights": False}
+_BUILD_OPTIONS = {"inception_v3": _AS_PUBLISHED, "googlenet": _AS_PUBLISHED}
+
+
+class Tap(torch.nn.Module):
+    """Stands in for the head, and notes what goes into it."""
+
+    def __init__(self, head: torch.nn.Module) -> None:
+        super().__init__()
+        self.head = head
+        self.seen: list[torch.Tensor] = []
+
+    def forward(self, features: torch.Tensor) -> Any:
+        self.seen.append(features)
+        return self.head(features)
+
+
+class WithFeatures(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self._head_name = _head_name(model)
+        self.model = model
+        self.tap = Tap(model.get_submodule(self._head_name))
+
+    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        # Only for the call, so that the model's state dict keeps its published names.
+        self.model.set_submodule(self._head_name, self.tap)
+        try:
+            logits = self.model(images)
+        finally:
+            self.model.set_submodule(self._head_name, self.tap.head)
+        features = self.tap.seen.pop()
+        # SqueezeNet pools after its head.
+        return logits, features.mean((2, 3)) if features.dim() == 4 else features
+
+
+def imagenet_names() -> list[str]:
+    return list(models.ResNet50_Weights.DEFAULT.meta["categories"])
+
+
+def load(source: ModelSource) -> Network:
+    name, weights = _find(source.name)
+    transform, labels = weights.transforms(), list(weights.meta["categories"])
+    side = transform.crop_size[0]
+    if source.file:
+        options: dict[str, Any] = dict(_BUILD_OPTIONS.get(name, {}))
+        if name.startswith("vit_"):
+            options["image_size"] = side
+        model, state = models.get_model(name, **options), read_state(source.file)
+        classes = class_count(state, _head_name(model))
+        if classes not in (None, len(labels)):
+            model, labels = models.get_model(name, num_classes=classes, **options), []
+        load_state(model, state, source.file, f"torchvision:{name}")
+    else:
+        try:
+            model = models.get_model(name, weights=weights, progress=False)
+        except Exception as error:
+            raise unreachable(f"torchvision:{name}", error) from error
+        for side_head in ("AuxLogits", "aux1", "aux2"):
+            if hasattr(model, side_head):
+                setattr(model, side_head, None)
+    recipe = Recipe(
+        size=(side, side),
+        resize=(transform.resize_size[0], transform.resize_size[0]),
+        fit="center",
+        interpolation=transform.interpolation.value,
+        mean=tuple(transform.mean),
+        std=tuple(transform.std),
+    )
+    module = (WithFeatures(model) if source.embeddings else model).eval()
+    return Network(module, source.embeddings, recipe, labels, model, transform)
+
+
+def _find(text: str) -> tuple[str, Any]:
+    """NAME, or NAME.WEIGHTS, as in resnet50.IMAGENET1K_V1."""
+    name, _, variant = text.lower().partition(".")
+    known = models.list_models(models)
+    if name not in known:
+        near = suggest(name, known, "torchvision:")
+        raise Refused(f"torchvision has no classification model {name!r}.{near}")
+    variants = models.get_model_weights(name).__members__
+    if (variant.upper() or "DEFAULT") not in variants:
+        raise Refused(f"torchvision:{name} has no weights {variant!r}, only {', '.join(variants)}")
+    return name, variants[variant.upper() or "DEFAULT"]
+
+
+def _head_name(model: torch.nn.Module) -> str:
+    layers = torch.nn.Linear, torch.nn.Conv2d
+    return [str(name) for name, layer in model.named_modules() if isinstance(layer, layers)][-1]

@@ -1,0 +1,31 @@
+"""From a model's source to its plain PyTorch network."""
+
+import torch
+
+from ..messages import ModelSource
+from .network import Network, override
+
+CPU = torch.device("cpu")
+
+
+def load_network(source: ModelSource, device: torch.device = CPU) -> Network:
+    # Each library takes seconds to import, so only the one that is needed is.
+    if source.library == "timm":
+        from . import from_timm
+
+        network = from_timm.load(source)
+    elif source.library == "torchvision":
+        from . import from_torchvision
+
+        network = from_torchvision.load(source)
+    else:
+        from . import from_file
+
+        network = from_file.load(source, device)
+    if network.published:
+        network.module.to(device)
+    network.device = device
+    recipe = override(network.recipe, source.overrides)
+    if recipe != network.recipe:
+        network.recipe, network.transform = recipe, None
+    return network

@@ -1,0 +1,58 @@
+"""What the user means by MODEL."""
+
+import difflib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from ....bus import Refused
+from ..messages import ModelSource, Overrides
+
+SHORT_NAMES = {
+    "resnet50": "resnet50.a1_in1k",
+    "resnet18": "resnet18.a1_in1k",
+    "inception_v3": "inception_v3.tv_in1k",
+}
+_FILE_SUFFIXES = {".pt2", ".pt", ".pth", ".ts", ".torchscript", ".jit", ".safetensors"}
+
+
+def parse_model(
+    model: str, weights: Path | None, overrides: Overrides, embeddings: bool
+) -> ModelSource:
+    prefix, _, name = model.partition(":")
+    short = {_folded(short): full for short, full in SHORT_NAMES.items()}.get(_folded(model))
+    if short or (name and prefix.lower() == "timm"):
+        return ModelSource("timm", short or name, _existing(weights), overrides, embeddings)
+    if name and prefix.lower() == "torchvision":
+        return ModelSource("torchvision", name, _existing(weights), overrides, embeddings)
+    path = Path(model).expanduser()
+    if not (os.path.isfile(path) or path.suffix.lower() in _FILE_SUFFIXES):
+        raise Refused(
+            f"unknown model {model!r}.{suggest(_folded(model), SHORT_NAMES)}\n"
+            f"Use {', '.join(SHORT_NAMES)}, timm:NAME, torchvision:NAME, "
+            "or a .pt2 or TorchScript file."
+        )
+    if weights:
+        raise Refused(f"{model} holds its own weights; --weights goes with a model's name")
+    is_export = path.suffix.lower() == ".pt2"
+    file = _existing(path, "model")
+    return ModelSource("export" if is_export else "torchscript", "", file, overrides, embeddings)
+
+
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    near = difflib.get_close_matches(name.lower(), sorted(known))
+    return f" Did you mean {' or '.join(prefix + match for match in near)}?" if near else ""
+
+
+def _folded(name: str) -> str:
+    return name.strip().lower().replace("_", "").replace("-", "")
+
+
+def _existing(path: Path | None, role: str = "weights") -> bytes | None:
+    if path is None:
+        return None
+    if not os.path.isfile(path):
+        raise Refused(f"there is no {role} file {path}")
+    if not os.access(path, os.R_OK):
+        raise Refused(f"cannot read the {role} file {path}: permission denied")
+    return os.fsencode(path.absolute())

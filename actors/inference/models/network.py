@@ -1,0 +1,92 @@
+"""A model as plain PyTorch runs it, whichever library it came from."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from PIL import Image
+
+from ....bus import Refused
+from ..messages import Overrides, Recipe
+
+
+@dataclass
+class Network:
+    # Takes normalised images; gives logits, followed by features if `embeddings`.
+    module: torch.nn.Module
+    embeddings: bool
+    recipe: Recipe
+    labels: list[str] = field(default_factory=list)
+    # The library's own module and transform, where there is a library.
+    published: torch.nn.Module | None = None
+    transform: Callable[[Image.Image], torch.Tensor] | None = None
+    has_classifier: bool = True
+    fixed_batch: int | None = None
+    notes: list[str] = field(default_factory=list)
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    def example(self, count: int) -> torch.Tensor:
+        shape = self.fixed_batch or count, len(self.recipe.mean), *self.recipe.size
+        return torch.zeros(shape, device=self.device)
+
+    def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
+        """From uint8, channels last, to what the module takes."""
+        mean, std = self._moments
+        return (pixels.float() / 255).sub(mean).div(std).permute(0, 3, 1, 2)
+
+    def run(self, images: torch.Tensor) -> list[torch.Tensor]:
+        """Each output as float32, with one row for each image."""
+        with torch.inference_mode():
+            outputs = _as_list(self.module(images))[: 1 + self.embeddings]
+        for output in outputs:
+            if output.dim() < 2 or len(output) != len(images) or output[0].squeeze().dim() > 1:
+                raise ValueError(f"it gives {list(output.shape)}, not one row for each image")
+        return [output.flatten(1).float() for output in outputs]
+
+    def run_any(self, images: torch.Tensor) -> list[torch.Tensor]:
+        """As `run`, for a number of images that the model may not take at once."""
+        size = self.fixed_batch or 4
+        steps = []
+        for batch in images.contiguous().to(self.device).split(size):
+            filled = torch.cat([batch, *[batch[:1]] * ((self.fixed_batch or 0) - len(batch))])
+            steps.append([output[: len(batch)].cpu() for output in self.run(filled)])
+        return [torch.cat(parts) for parts in zip(*steps, strict=True)]
+
+    @cached_property
+    def _moments(self) -> torch.Tensor:
+        return torch.tensor([self.recipe.mean, self.recipe.std], device=self.device)
+
+
+def override(recipe: Recipe, changes: Overrides) -> Recipe:
+    channels = len(recipe.mean)
+    if changes.size or changes.crop:
+        size = changes.size or recipe.size
+        crop = changes.crop or recipe.size[0] / recipe.resize[0]
+        recipe = replace(recipe, size=size, resize=resize_for(size, crop))
+    for name, values in [("mean", changes.mean), ("std", changes.std)]:
+        if values and len(values) not in (1, channels):
+            raise Refused(f"--{name} has {len(values)} values, but the model takes {channels}")
+        if values:
+            recipe = replace(recipe, **{name: values * (channels // len(values))})
+    return replace(recipe, interpolation=changes.interpolation or recipe.interpolation)
+
+
+def resize_for(size: tuple[int, int], crop: float) -> tuple[int, int]:
+    return math.floor(size[0] / crop), math.floor(size[1] / crop)
+
+
+def brief(error: BaseException) -> str:
+    """The line that names the cause. TorchScript puts a whole traceback before it."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    causes = [line for line in lines if line.partition(":")[0].endswith("Error")]
+    return (causes[-1:] or lines or [type(error).__name__])[0][:300].rstrip(".")
+
+
+def _as_list(output: Any) -> list[torch.Tensor]:
+    if isinstance(output, Mapping):
+        return list(output.values())
+    return list(output) if isinstance(output, tuple | list) else [output]

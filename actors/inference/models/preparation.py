@@ -1,0 +1,156 @@
+"""Choosing the engine for a model: the fastest one whose answers match plain PyTorch's.
+
+On a CPU that is OpenVINO, in the precision wanted or else in fp32. Failing that, and on a GPU, it
+is PyTorch, tuned as far as the model allows. Whatever was passed over, the user is told why.
+"""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from ....bus import Refused
+from ..engines.on_openvino import MODEL_FILE, OpenVinoEngine
+from ..engines.on_torch import CPU_BATCH_SIZE, WEIGHTS_FILE, TorchEngine
+from ..messages import ModelReady, Precision, PreparedModel, PrepareModel
+from . import calibration, conversion
+from .cache import ModelCache, file_digest, source_digest
+from .loading import load_network
+from .network import Network, brief
+from .probes import Probes, probe
+from .target import Target, choose_target
+
+
+def prepare(request: PrepareModel, cache: ModelCache, threads: int) -> ModelReady:
+    order, source = request.order, request.order.source
+    gpus = torch.cuda.device_count() if order.device != "cpu" and torch.cuda.is_available() else 0
+    has_bf16 = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in range(gpus))
+    target = choose_target(order, gpus, has_bf16)
+    device = torch.device(target.device)
+    network = None
+    if (digest := source_digest(source)) is None:
+        network = load_network(source, device)
+        digest = _network_digest(network)
+    entry = cache.entry(order, target, digest)
+    if not entry.read():
+        network = network or load_network(source, device)
+        with entry.drafting() as draft:
+            if not entry.read():  # another process may have built it while we waited
+                model = _build(request, network, target, draft, threads)
+                entry.keep(draft, _sealed(model, entry.key, draft), network.labels)
+    ready = entry.read()
+    assert ready, "the entry was just written"
+    return replace(ready, gpus=gpus)
+
+
+def _build(
+    request: PrepareModel, network: Network, target: Target, draft: Path, threads: int
+) -> PreparedModel:
+    if not (network.has_classifier or network.embeddings):
+        raise Refused("this model has no classifier; it can only give --embeddings")
+    probes = probe(network)
+    model = PreparedModel(
+        folder=os.fsencode(draft),
+        source=request.order.source,
+        fingerprint="",
+        engine="openvino",
+        reason="the fastest engine on a CPU",
+        device=target.device,
+        precision=target.precision,
+        recipe=network.recipe,
+        classes=probes.expected[0].shape[1] if network.has_classifier else 0,
+        gives_probabilities=probes.are_probabilities,
+        size_bytes=0,
+        fixed_batch=network.fixed_batch,
+        tuned=False,
+        notes=(*network.notes, *filter(None, [target.note])),
+    )
+    if target.device == "cuda":
+        return _for_torch(replace(model, reason="the engine for CUDA"), network, probes, draft)
+    if request.crash:
+        obstacle = f"converting it crashed ({request.crash})"
+    else:
+        try:
+            return _for_openvino(model, request.order.sample, network, probes, draft, threads)
+        except (Refused, OSError):
+            raise
+        except Exception as error:
+            obstacle = brief(error)
+    if target.precision == "int8":
+        raise Refused(f"int8 needs OpenVINO, which cannot run this model: {obstacle}")
+    model = replace(model, reason=f"OpenVINO cannot run this model: {obstacle}")
+    return _for_torch(model, network, probes, draft)
+
+
+def _for_openvino(
+    model: PreparedModel,
+    sample: bytes | None,
+    network: Network,
+    probes: Probes,
+    draft: Path,
+    threads: int,
+) -> PreparedModel:
+    graph = conversion.convert(network)
+    conversion.save(graph, network.recipe, draft)
+    # The conversion is judged in fp32, where a fault cannot pass for rounding.
+    exact = replace(model, precision="fp32")
+    probes.check(OpenVinoEngine(exact, threads), "fp32")
+    if model.precision == "int8":
+        assert sample
+        some, others = calibration.split_sample(sample, network.recipe)
+        conversion.save(calibration.quantise(graph, network, some), network.recipe, draft)
+        result = calibration.measure(OpenVinoEngine(model, threads), network, len(some), others)
+        return replace(model, calibration=result)
+    if model.precision == "bf16":
+        try:
+            probes.check(OpenVinoEngine(model, threads), "bf16")
+        except Exception as error:
+            return replace(exact, notes=(*model.notes, _in_fp32_because(error)))
+    return model
+
+
+def _for_torch(
+    model: PreparedModel, network: Network, probes: Probes, draft: Path
+) -> PreparedModel:
+    for leftover in draft.iterdir():
+        leftover.unlink()
+    # Workers get their own copy: they need no internet, and the user's file may change.
+    if model.source.file:
+        shutil.copyfile(model.source.file, os.fsencode(draft / WEIGHTS_FILE))
+    elif network.published:
+        with (draft / WEIGHTS_FILE).open("wb") as file:
+            torch.save(network.published.state_dict(), file)
+    model = replace(model, engine="torch")
+    precisions: list[Precision] = [model.precision, "fp32"]
+    for precision in dict.fromkeys(precisions):
+        for tuned in (True, False):
+            trial = replace(model, precision=precision, tuned=tuned)
+            try:
+                probes.check(TorchEngine(network, trial, CPU_BATCH_SIZE), precision)
+                return trial
+            except Exception as error:
+                fault = error
+        model = replace(model, notes=(*model.notes, _in_fp32_because(fault)))
+    raise Refused(f"the model does not give the same answers twice: {brief(fault)}")
+
+
+def _in_fp32_because(error: Exception) -> str:
+    return f"This model runs in fp32, since it fails in half precision: {brief(error)}."
+
+
+def _sealed(model: PreparedModel, key: str, draft: Path) -> PreparedModel:
+    name = Path(MODEL_FILE).with_suffix(".bin") if model.engine == "openvino" else WEIGHTS_FILE
+    facts = f"{key} {model.engine} {model.precision} {file_digest(draft / name)}"
+    fingerprint = hashlib.sha256(facts.encode()).hexdigest()
+    return replace(model, fingerprint=fingerprint, size_bytes=(draft / name).stat().st_size)
+
+
+def _network_digest(network: Network) -> str:
+    digest = hashlib.sha256(msgspec.msgpack.encode([network.recipe, network.labels]))
+    for name, tensor in network.module.state_dict().items():
+        digest.update(name.encode() + tensor.cpu().flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()

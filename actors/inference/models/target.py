@@ -1,0 +1,33 @@
+"""The device and precision to prepare a model for, given what was asked and what is here."""
+
+from importlib.util import find_spec
+
+from ....bus import Record, Refused
+from ..messages import Device, ModelOrder, Precision
+from ..resources import cpu_has_bf16
+
+
+class Target(Record, frozen=True):
+    device: Device
+    precision: Precision
+    note: str | None = None
+
+
+def choose_target(order: ModelOrder, gpus: int, gpu_has_bf16: bool) -> Target:
+    wanted = order.precision
+    if wanted == "int8":
+        if find_spec("nncf") is None:
+            raise Refused(
+                "int8 needs NNCF. Install Shoal with its int8 extra, or: pip install nncf"
+            )
+        return Target("cpu", "int8")
+    if order.device == "cuda" and not gpus:
+        raise Refused("PyTorch finds no CUDA device on this machine; use --device cpu")
+    device: Device = "cuda" if gpus and order.device != "cpu" else "cpu"
+    if wanted == "fp32":
+        return Target(device, "fp32")
+    if gpu_has_bf16 if device == "cuda" else cpu_has_bf16():
+        return Target(device, "bf16")
+    instead: Precision = "fp16" if device == "cuda" else "fp32"
+    note = f"This hardware has no bf16, so {instead} is used." if wanted == "bf16" else None
+    return Target(device, instead, note)

@@ -1,0 +1,72 @@
+"""From an input to the pixels that an engine takes. The engine itself normalises them.
+
+The exact mode gives the very pixels that timm's and torchvision's transforms give, down to how
+they round. The fast mode differs only on pictures several times larger than the model's input.
+"""
+
+import numpy as np
+from PIL import Image
+
+from .images import decode
+from .messages import Recipe
+from .sources import BadImage, open_input
+
+# The cheap reductions stop this many times above the final size, and leave the rest to the filter.
+JPEG_MARGIN = 2
+REDUCE_MARGIN = 3.0
+# A sliver such as 1 x 50,000 would fill the memory if all of it were scaled up.
+MAX_SCALED_PIXELS = 16_000_000
+
+
+def load_picture(location: bytes, max_pixels: int, enough_px: int | None = None) -> Image.Image:
+    try:
+        with open_input(location) as file:
+            return decode(file, max_pixels, enough_px)
+    except BadImage:
+        raise
+    except Exception as error:  # each kind of URL has errors of its own
+        raise BadImage(f"cannot read the file: {error or type(error).__name__}") from None
+
+
+def load_pixels(location: bytes, recipe: Recipe, max_pixels: int, exact: bool) -> np.ndarray:
+    """Height x width x channels, uint8. Raises `BadImage`."""
+    enough_px = None if exact else JPEG_MARGIN * max(recipe.resize)
+    return fit(load_picture(location, max_pixels, enough_px), recipe, exact)
+
+
+def fit(picture: Image.Image, recipe: Recipe, exact: bool) -> np.ndarray:
+    if len(recipe.mean) == 1:
+        picture = picture.convert("L")
+    height, width = recipe.size
+    scaled_width, scaled_height = _scaled_size(picture, recipe)
+    left, top = _margin(scaled_width, width), _margin(scaled_height, height)
+    resample = Image.Resampling[recipe.interpolation.upper()]
+    if scaled_width * scaled_height > MAX_SCALED_PIXELS and min(left, top) >= 0:
+        x, y = picture.width / scaled_width, picture.height / scaled_height
+        right = min((left + width) * x, picture.width)
+        bottom = min((top + height) * y, picture.height)
+        result = picture.resize((width, height), resample, (left * x, top * y, right, bottom))
+    else:
+        gap = None if exact else REDUCE_MARGIN
+        scaled = picture.resize((scaled_width, scaled_height), resample, reducing_gap=gap)
+        border = tuple(round(255 * m) if recipe.fit == "border" else 0 for m in recipe.mean)
+        result = Image.new(picture.mode, (width, height), border)
+        result.paste(scaled, (-left, -top))
+    return np.asarray(result).reshape(height, width, -1)
+
+
+def _scaled_size(picture: Image.Image, recipe: Recipe) -> tuple[int, int]:
+    height, width = recipe.resize
+    if recipe.fit == "squash":
+        return width, height
+    if recipe.fit == "center" and height == width:
+        shorter = min(picture.size)
+        return int(width * picture.width / shorter), int(height * picture.height / shorter)
+    ratios = picture.width / width, picture.height / height
+    ratio = max(ratios) if recipe.fit == "border" else min(ratios)
+    return max(1, round(picture.width / ratio)), max(1, round(picture.height / ratio))
+
+
+def _margin(have: int, want: int) -> int:
+    """What is cut off before the crop; negative where padding is added."""
+    return round((have - want) / 2) if have >= want else -((want - have) // 2)

@@ -1,0 +1,95 @@
+"""What this machine offers, found out without importing an engine, and how workers share it."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import psutil
+from loky import cpu_count
+
+from .messages import PreparedModel
+
+# A worker's memory before its model, and how many times the model's size comes on top.
+_FOOTPRINTS = {"openvino": (150 << 20, 2), "torch": (800 << 20, 3)}
+MEMORY_SHARE = 0.8
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    workers: int
+    threads: int  # each
+    gpus: int = 0
+
+    def gpu(self, slot: int) -> int:
+        return slot % max(1, self.gpus)
+
+
+def plan_workers(
+    model: PreparedModel, gpus: int, wanted: int | None, cores: int, free_bytes: int
+) -> WorkerPlan:
+    """One for each GPU, or each core. Where memory is short, fewer, with more threads each."""
+    base_bytes, copies = _FOOTPRINTS[model.engine]
+    room = int(free_bytes * MEMORY_SHARE) // (base_bytes + copies * model.size_bytes)
+    workers = wanted or max(1, min(room, gpus if model.device == "cuda" else cores))
+    return WorkerPlan(workers, max(1, cores // workers), gpus)
+
+
+def usable_cores() -> int:
+    """Follows the CPU affinity and the cgroup's quota."""
+    return int(cpu_count())
+
+
+def free_memory_bytes() -> int:
+    membership = Path("/proc/self/cgroup").read_text()
+    return min([psutil.virtual_memory().available, *cgroup_headroom(membership, CGROUP_ROOT)])
+
+
+def cgroup_headroom(membership: str, root: Path) -> Iterator[int]:
+    """The bytes left under each memory limit that applies, from our own group upwards."""
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers == "":
+            top, limit_file, used_key = root, "memory.max", "anon"
+        elif "memory" in controllers.split(","):
+            top, limit_file, used_key = root / "memory", "memory.limit_in_bytes", "total_rss"
+        else:
+            continue
+        path = Path(group.lstrip("/"))
+        for folder in [path, *path.parents]:
+            with suppress(OSError, ValueError):  # not mounted here, or "max"
+                limit = int((top / folder / limit_file).read_text())
+                stats = (top / folder / "memory.stat").read_text().splitlines()
+                # Not the group's whole usage: that counts cached files, which give way.
+                yield limit - int(dict(map(str.split, stats))[used_key])
+
+
+@cache
+def cpu_has_bf16() -> bool:
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+
+
+def may_have_gpu() -> bool:
+    """False is certain. Only torch can confirm True."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+def child_environment(threads: int) -> dict[str, str]:
+    tunables = [os.environ.get("GLIBC_TUNABLES"), "glibc.malloc.hugetlb=1"]
+    return {
+        "OMP_NUM_THREADS": str(threads),
+        "OPENBLAS_NUM_THREADS": "1",
+        # Huge pages for weights and activations: the engine misses the TLB less.
+        "GLIBC_TUNABLES": ":".join(filter(None, tunables)),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "DO_NOT_TRACK": "1",
+    }

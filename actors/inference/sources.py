@@ -1,0 +1,54 @@
+"""Opening an input, whether a local file or a URL."""
+
+import io
+import os
+import re
+import stat
+from typing import BinaryIO
+
+MAX_DOWNLOAD_BYTES = 1 << 30
+
+_URL = re.compile(rb"[a-zA-Z][a-zA-Z0-9+.-]+://")
+
+
+class BadImage(Exception):
+    """The input's fault. The text is its row's reason."""
+
+
+def is_url(path: bytes) -> bool:
+    return _URL.match(path) is not None
+
+
+def locate(base: bytes, path: bytes) -> bytes:
+    return path if is_url(path) else os.path.join(base, path)
+
+
+def open_input(location: bytes) -> BinaryIO:
+    try:
+        return _download(os.fsdecode(location)) if is_url(location) else _open_local(location)
+    except FileNotFoundError:
+        dangling = os.path.islink(location)
+        raise BadImage("the link's target is missing" if dangling else "no such file") from None
+    except OSError as error:
+        raise BadImage(f"cannot read the file: {error.strerror or error}") from None
+
+
+def _open_local(path: bytes) -> BinaryIO:
+    # Opening a named pipe would wait for ever.
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise BadImage("not a regular file")
+    return open(path, "rb")
+
+
+def _download(url: str) -> BinaryIO:
+    import fsspec
+
+    # Unbuffered, the file comes as one stream, which any server can give.
+    options = {"block_size": 0} if url.startswith("http") else {}
+    with fsspec.open(url, "rb", expand=False, **options) as remote:
+        content = io.BytesIO()
+        while chunk := remote.read(8 << 20):
+            if content.write(chunk) and content.tell() > MAX_DOWNLOAD_BYTES:
+                raise BadImage(f"the file is over {MAX_DOWNLOAD_BYTES >> 30} GiB")
+    content.seek(0)
+    return content

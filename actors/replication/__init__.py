@@ -1,0 +1,1 @@
+"""The store: bytes, addressed by their SHA-256."""
