@@ -1,0 +1,78 @@
+"""The command tree, and what every command does about errors, interrupts and exit codes."""
+
+import logging
+import os
+import signal
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from . import model, run
+from .options import everywhere, with_options
+from .terminal import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_USAGE, Terminal
+
+app = typer.Typer(help="Classify images fast, with exactly one row for every input.")
+app.command()(run.run)
+app.add_typer(model.app, name="model")
+
+
+@app.callback(invoke_without_command=True)
+@with_options(everywhere, passed_on=False)
+def root(
+    ctx: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    terminal: Terminal = ctx.obj
+    if version:
+        from importlib import metadata
+
+        number = metadata.version("shoal")
+        terminal.result({"version": number}, f"shoal {number}")
+        raise typer.Exit
+    if ctx.invoked_subcommand is None:
+        if terminal.as_json:
+            ctx.fail("Missing command.")
+        typer.echo(ctx.get_help())
+        raise typer.Exit(EXIT_USAGE)
+
+
+def main() -> None:
+    # Looked for here, since they also decide how a mistake in the other arguments is reported.
+    flags = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
+    terminal = Terminal(as_json="--json" in flags)
+    if debug := "--debug" in flags:
+        logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
+        logging.getLogger("shoal").setLevel(logging.DEBUG)
+    # Also where a shell has started us in the background with SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        code = app(prog_name="shoal", standalone_mode=False, obj=terminal) or 0
+    except KeyboardInterrupt:
+        code = EXIT_INTERRUPTED
+    except Exception as error:
+        if debug:
+            traceback.print_exc()
+        text, code = _explain(error)
+        terminal.error(text)
+    if code == EXIT_INTERRUPTED:
+        terminal.error(f"interrupted{terminal.after_interrupt}")
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os._exit(EXIT_FAILURE)  # the reader has gone, as with `| head`
+    sys.exit(code)
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    if isinstance(error, typer.TyperException):
+        command = getattr(getattr(error, "ctx", None), "command_path", "shoal")
+        return f"{error.format_message()}\nSee `{command} --help`.", error.exit_code
+
+    from ..client import ShoalError, UsageError
+
+    if isinstance(error, ShoalError):
+        return str(error), EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILURE
+    return f"{type(error).__name__}: {error}\nPass --debug to see where.", EXIT_FAILURE

@@ -1,0 +1,143 @@
+"""Options that several commands share. Each group is the signature of a function."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Option
+
+Command = Callable[..., None]
+
+MODEL_HELP = (
+    "resnet50, resnet18, inception_v3, timm:NAME, torchvision:NAME, or a .pt2 or TorchScript file."
+)
+INPUT_HELP = "Images, folders, quoted globs, @LIST files with a path on each line, or URLs."
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
+Inputs = Annotated[list[str], typer.Argument(metavar="INPUT", help=INPUT_HELP)]
+
+_UNIT_S = {"s": 1, "m": 60, "h": 3600}
+
+
+def duration_s(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh]?)", text.strip().lower())):
+        raise typer.BadParameter(f"{text!r} is not a duration, such as 90s, 10m or 2h")
+    return float(match[1]) * _UNIT_S[match[2] or "s"]
+
+
+def size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d{1,9})(?: ?[x,] ?(\d{1,9}))?", text.strip().lower())):
+        raise typer.BadParameter(f"{text!r} is not a size, such as 224 or 256x192")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def numbers(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(float(part) for part in re.split(r"\s*,\s*|\s+", text.strip("[]() ")))
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not numbers, such as 0.5,0.5,0.5") from None
+
+
+def _option(panel: str, help: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel=panel, **more)
+
+
+def everywhere(
+    as_json: Annotated[bool, _option("General", "Print one JSON value.", "--json")] = False,
+    debug: Annotated[bool, _option("General", "Show tracebacks and logs.", "--debug")] = False,
+    cluster: Annotated[
+        Path | None,
+        _option("General", "The cluster's folder, if one is used.", metavar="DIR"),
+    ] = None,
+    timeout: Annotated[
+        float,
+        _option("General", "How long to wait for a cluster.", parser=duration_s, metavar="TIME"),
+    ] = "30s",  # type: ignore[assignment]
+) -> None: ...
+
+
+def model_options(
+    weights: Annotated[
+        Path | None,
+        _option("Model", "Fine-tuned weights: safetensors or a state dict.", metavar="FILE"),
+    ] = None,
+    labels: Annotated[
+        Path | None, _option("Model", "Class names, one on each line.", metavar="FILE")
+    ] = None,
+    input_size: Annotated[
+        Any,
+        _option("Model", "The model's input: 224, or HEIGHTxWIDTH.", parser=size, metavar="SIZE"),
+    ] = None,
+    crop: Annotated[
+        float | None,
+        _option("Model", "The share of the shorter side that is kept.", metavar="SHARE"),
+    ] = None,
+    interpolation: Annotated[
+        str | None, _option("Model", "nearest, bilinear, bicubic or lanczos.", metavar="NAME")
+    ] = None,
+    mean: Annotated[
+        Any, _option("Model", "Subtracted from 0-1 pixels.", parser=numbers, metavar="R,G,B")
+    ] = None,
+    std: Annotated[
+        Any, _option("Model", "What they are then divided by.", parser=numbers, metavar="R,G,B")
+    ] = None,
+) -> None: ...
+
+
+def engine_options(
+    precision: Annotated[
+        Literal["auto", "fp32", "bf16", "int8"],
+        _option(
+            "Engine",
+            "auto (bf16 where the hardware has it), fp32 (exact), bf16 or int8 (fastest).",
+            metavar="NAME",
+            case_sensitive=False,
+        ),
+    ] = "auto",
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        _option("Engine", "auto, cpu or cuda.", metavar="NAME", case_sensitive=False),
+    ] = "auto",
+    workers: Annotated[
+        int | None, _option("Engine", "Processes; by default one a core or GPU.", metavar="N")
+    ] = None,
+    batch_size: Annotated[
+        int | None, _option("Engine", "The most images a worker is given at once.", metavar="N")
+    ] = None,
+    max_megapixels: Annotated[
+        float, _option("Engine", "A larger image gets an error row.", metavar="N")
+    ] = 200,
+    image_timeout_s: Annotated[
+        float,
+        _option(
+            "Engine",
+            "A worker that spends longer on one image is replaced.",
+            "--image-timeout",
+            parser=duration_s,
+            metavar="TIME",
+        ),
+    ] = "30s",  # type: ignore[assignment]
+) -> None: ...
+
+
+def with_options(*groups: Command, passed_on: bool = True) -> Callable[[Command], Command]:
+    """Add the groups' options to a command, which gets them as keywords if `passed_on`."""
+    added = [p for group in groups for p in inspect.signature(group).parameters.values()]
+
+    def extend(command: Command) -> Command:
+        @wraps(command)
+        def extended(**values: Any) -> None:
+            for parameter in () if passed_on else added:
+                del values[parameter.name]
+            command(**values)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        extended.__dict__["__signature__"] = inspect.Signature([*own, *added])
+        extended.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
+        return extended
+
+    return extend

@@ -1,0 +1,75 @@
+"""`shoal run`."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from .options import Inputs, Model, engine_options, everywhere, model_options, with_options
+from .terminal import EXIT_FAILURE, EXIT_SOME_FAILED, Terminal
+
+MAX_TABLE_ROWS = 1000
+_SUMMARY_FIELDS = (
+    *("total", "done", "failed", "resumed", "seconds", "rate", "engine", "precision"),
+    *("device", "workers", "skipped"),
+)
+
+
+@with_options(everywhere, passed_on=False)
+@with_options(model_options, engine_options)
+def run(
+    ctx: typer.Context,
+    model: Model,
+    inputs: Inputs,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .csv, .jsonl, .json or .parquet file. Without it, a table is printed.",
+        ),
+    ] = None,
+    top_k: Annotated[int, typer.Option(metavar="N", help="Labels for each image.")] = 5,
+    embeddings: Annotated[
+        bool, typer.Option("--embeddings", help="Add each image's pooled features.")
+    ] = False,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Only the first N inputs.")] = None,
+    **options: Any,
+) -> None:
+    """Classify images on this machine. If it is interrupted, the same command resumes."""
+    from .. import client
+    from . import views
+    from .progress import showing_progress
+
+    terminal: Terminal = ctx.obj
+    if output:
+        terminal.after_interrupt = "; the same command resumes"
+    elif embeddings and not terminal.as_json:
+        raise client.UsageError("a table has no room for --embeddings; pass -o FILE.parquet")
+    with showing_progress(terminal) as on_progress:
+        result = client.run(
+            model,
+            inputs,
+            output,
+            max_rows=MAX_TABLE_ROWS,
+            on_progress=on_progress,
+            on_note=terminal.note,
+            top_k=top_k,
+            embeddings=embeddings,
+            limit=limit,
+            **options,
+        )
+    summary = {name: getattr(result, name) for name in _SUMMARY_FIELDS}
+    summary["calibration"] = result.calibration and asdict(result.calibration)
+    if result.rows and terminal.as_json:
+        summary["rows"] = [row.as_dict(embeddings) for row in result.rows]
+    all_failed = result.failed == result.total
+    if not (all_failed and terminal.as_json):
+        terminal.result(summary, views.row_table(result.rows) if result.rows else None)
+    terminal.err.print(views.run_summary(result))
+    if all_failed:
+        first = result.first_errors[0]
+        terminal.error(f"every input failed; {first.path}: {first.error}", **summary)
+    if result.failed:
+        raise typer.Exit(EXIT_FAILURE if all_failed else EXIT_SOME_FAILED)

@@ -1,0 +1,69 @@
+"""Where output goes: results to stdout, all else to stderr, and users' text as plain text."""
+
+import json
+import re
+import sys
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.text import Text
+
+EXIT_FAILURE = 1
+EXIT_USAGE = 2
+EXIT_SOME_FAILED = 3
+EXIT_INTERRUPTED = 130
+
+# Control codes, overrides of the writing direction, and bytes that were not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Output that goes to a program is not wrapped.
+_PIPE_WIDTH = 100_000
+
+
+def plain(text: str, style: str = "") -> "Text":
+    """Text that is shown as it is: no markup, and nothing for the terminal to act on."""
+    from rich.text import Text
+
+    shown = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1].replace("udc", "x"), text)
+    return Text(shown, style)
+
+
+class Terminal:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        # Added to the word "interrupted".
+        self.after_interrupt = ""
+
+    @cached_property
+    def out(self) -> "Console":
+        return _console(stderr=False)
+
+    @cached_property
+    def err(self) -> "Console":
+        return _console(stderr=True)
+
+    def result(self, value: object, view: "RenderableType | None") -> None:
+        """What the command prints on stdout: the value with --json, or else the view."""
+        if self.as_json:
+            print(json.dumps(value))
+        elif view is not None:
+            self.out.print(view)
+
+    def note(self, text: str) -> None:
+        self.err.print(plain(text, "dim"))
+
+    def error(self, text: str, **details: object) -> None:
+        self.result({"error": text, **details}, None)
+        first, _, advice = text.rpartition("\n") if "\n" in text else (text, "", "")
+        self.err.print(plain("Error:", "bold red"), plain(first), soft_wrap=True)
+        if advice:
+            self.err.print(plain(advice), soft_wrap=True)
+
+
+def _console(stderr: bool) -> "Console":
+    from rich.console import Console
+
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    width = None if is_terminal else _PIPE_WIDTH
+    return Console(stderr=stderr, force_terminal=is_terminal, width=width, highlight=False)

@@ -1,0 +1,109 @@
+"""Results, laid out for a person."""
+
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from ..client import ModelCheck, Prediction, Preprocessing, Row, RunResult
+from .terminal import plain
+
+SHOWN_DISAGREEMENTS = 5
+
+
+def row_table(rows: list[Row]) -> Table:
+    table = Table(
+        Column("path", overflow="fold"),
+        Column("label", overflow="fold"),
+        Column("score", justify="right", no_wrap=True),
+        Column("next best", overflow="fold"),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+    )
+    for row in rows:
+        if row.error:
+            table.add_row(plain(row.path), plain("error", "red"), "", plain(row.error, "red"))
+        else:
+            score = "" if row.score is None else f"{row.score:.3f}"
+            others = plain(", ".join(map(_guess, (row.top or [])[1:])), "dim")
+            table.add_row(plain(row.path), plain(row.label or "", "bold"), score, others)
+    return table
+
+
+def run_summary(result: RunResult) -> RenderableType:
+    counts = [f"{result.done - result.failed:,} of {_count(result.total, 'image')} classified"]
+    counts += [f"{result.failed:,} failed"] * bool(result.failed)
+    counts += [f"{result.resumed:,} kept from an earlier run"] * bool(result.resumed)
+    headline = f"{', '.join(counts)}, in {result.seconds:,.1f} s ({result.rate:,.1f} images/s)"
+    lines = [plain(headline, "bold yellow" if result.failed else "bold green")]
+    if result.commonest_labels and result.total > 1:
+        commonest = ", ".join(f"{label} ({count:,})" for label, count in result.commonest_labels)
+        lines.append(plain(f"Commonest labels: {commonest}"))
+    if result.skipped:
+        skipped = ", ".join(f"{count:,} {reason}" for reason, count in result.skipped.items())
+        lines.append(plain(f"Skipped: {skipped}"))
+    lines += _errors(result.first_errors, result.failed)
+    if result.output:
+        lines.append(plain(f"Wrote {result.output}"))
+    return Group(*lines)
+
+
+def check_report(check: ModelCheck) -> RenderableType:
+    steps = check.preprocessing
+    facts = {
+        "Model": f"{check.model}, {check.classes:,} classes",
+        "Engine": f"{check.engine}, {check.precision}, {check.device}: {check.reason}",
+        "Resize": _resize(steps),
+        "Crop": "the middle {} x {} (height x width)".format(*steps.size),
+        "Normalise": f"mean {_numbers(steps.mean)}; std {_numbers(steps.std)}",
+        "Decoding": "exact" if steps.exact else "large pictures are first reduced cheaply",
+        "Compared": f"{_count(check.total - check.failed, 'image')} with plain PyTorch",
+        "Top-1 agreement": _percent(check.agreement),
+        "  where it is clear": f"{_percent(check.clear_agreement)} (best scores over 0.1 apart)",
+        "Score difference": f"at most {check.max_score_difference or 0:.4f}",
+        "Shoal": f"{check.rate:,.1f} images/s",
+        "Plain PyTorch": f"{check.pytorch_rate:,.1f} images/s",
+        "Speed-up": f"{check.rate / check.pytorch_rate:.1f}x, start-up left out of both",
+    }
+    table = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
+    for name, value in facts.items():
+        table.add_row(name, plain(value))
+    differences = [
+        plain(f"  {item.path}: {_guess(item.ours)}; PyTorch: {_guess(item.pytorch)}")
+        for item in check.disagreements[:SHOWN_DISAGREEMENTS]
+    ]
+    heading = [plain("Disagreements:", "yellow")] * bool(differences)
+    return Group(table, *heading, *differences, *_errors(check.first_errors, check.failed))
+
+
+def _errors(first: list[Row], count: int) -> Iterator[Text]:
+    if first:
+        yield plain(f"The first {len(first)} errors:" if count > len(first) else "Errors:", "red")
+        yield from (plain(f"  {row.path}: {row.error}") for row in first)
+
+
+def _resize(steps: Preprocessing) -> str:
+    height, width = steps.resize
+    if steps.fit == "center" and height == width:
+        return f"the shorter side to {height}, {steps.interpolation}"
+    verb = {"center": "to cover", "squash": "to exactly", "border": "to fit within"}[steps.fit]
+    return f"{verb} {height} x {width}, {steps.interpolation}"
+
+
+def _guess(prediction: Prediction) -> str:
+    return f"{prediction.label} {prediction.score:.2f}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _numbers(values: tuple[float, ...]) -> str:
+    return ", ".join(f"{value:g}" for value in values)
+
+
+def _percent(share: float | None) -> str:
+    return "none to compare" if share is None else f"{share:.1%}"

@@ -1,0 +1,102 @@
+"""`shoal model check`: the same images through Shoal and through plain PyTorch."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from ..actors.inference.blobs import decode_answers, encode_page
+from ..actors.inference.messages import LIBRARY, RunReference
+from ..bus import Bulk
+from .embedded import embedded_node
+from .errors import ShoalError, UsageError, public_errors
+from .local_job import Inputs, LocalJob, Observer
+from .manifest import PAGE_SIZE, read_pages
+from .options import Options, PathLike
+from .results import Disagreement, ModelCheck, Prediction, Preprocessing, Progress
+from .rows import to_row
+from .running import FIRST_ERRORS
+from .state import run_folder
+
+DEFAULT_LIMIT = 100
+# Enough ranks that PyTorch's choice is among ours even when we disagree.
+RANKS = 10
+CLEAR_MARGIN = 0.1
+
+
+def check_model(
+    model: PathLike,
+    inputs: Inputs,
+    *,
+    on_progress: Callable[[Progress], None] | None = None,
+    on_note: Callable[[str], None] | None = None,
+    **options: Any,
+) -> ModelCheck:
+    """Compare answers and speed on the first `limit` inputs: 100, or at most 1,000."""
+    limit = DEFAULT_LIMIT if options.get("limit") is None else options["limit"]
+    options.update(limit=limit, top_k=RANKS)
+    checked = Options(**options)
+    if limit > PAGE_SIZE:
+        raise UsageError(f"--limit must be at most {PAGE_SIZE:,} for a check")
+    observer = Observer(on_progress, on_note)
+    with public_errors():
+        job = LocalJob(model, inputs, checked, observer, set())
+        with run_folder(None) as folder, embedded_node(folder.node_data) as node:
+            job.list_inputs(node)
+            job.prepare_model()
+            job.submit(folder.draft)
+            status, ours, settings = job.compute(), list(job.rows()), job.settings
+            if status.failed == status.total:
+                raise ShoalError(f"no input could be read; {ours[0].path}: {ours[0].error}")
+            observer.progress(Progress("comparing", status.total, status.done, status.failed))
+            # An image that crashed a worker would crash the reference too.
+            (page,), good = read_pages(node, job.pages), [row for row in ours if not row.error]
+            page = replace(page, files=tuple(page.files[row.index] for row in good))
+            reference = node.ask(
+                LIBRARY,
+                RunReference(
+                    settings.model, Bulk(encode_page(page)), settings.top_k, settings.max_pixels
+                ),
+            )
+    theirs = [
+        to_row(0, "", answer, job.labels) for answer in decode_answers(reference.answers.data)
+    ]
+    pairs = [(a.path, a.top, b.top) for a, b in zip(good, theirs, strict=True) if a.top and b.top]
+    prepared, recipe = settings.model, settings.model.recipe
+    return ModelCheck(
+        model=os.fspath(model),
+        engine=prepared.engine,
+        reason=prepared.reason,
+        precision=prepared.precision,
+        device=prepared.device,
+        classes=prepared.classes,
+        preprocessing=Preprocessing(**asdict(recipe), exact=settings.exact),
+        total=status.total,
+        failed=status.failed,
+        agreement=_share([_agree(a, b) for _, a, b in pairs]),
+        clear_agreement=_share([_agree(a, b) for _, a, b in pairs if _is_clear(b)]),
+        max_score_difference=max((_score_difference(a, b) for _, a, b in pairs), default=None),
+        disagreements=[Disagreement(path, a[0], b[0]) for path, a, b in pairs if not _agree(a, b)],
+        rate=status.rate * len(good) / status.total,
+        pytorch_rate=reference.rate,
+        first_errors=[row for row in ours if row.error][:FIRST_ERRORS],
+    )
+
+
+def _agree(ours: list[Prediction], theirs: list[Prediction]) -> bool:
+    return ours[0].class_index == theirs[0].class_index
+
+
+def _is_clear(top: list[Prediction]) -> bool:
+    return top[0].score - sum(second.score for second in top[1:2]) > CLEAR_MARGIN
+
+
+def _score_difference(ours: list[Prediction], theirs: list[Prediction]) -> float:
+    """For the class that PyTorch chose."""
+    same = (item.score for item in ours if item.class_index == theirs[0].class_index)
+    return abs(theirs[0].score - next(same, 0.0))
+
+
+def _share(outcomes: Sequence[bool]) -> float | None:
+    return sum(outcomes) / len(outcomes) if outcomes else None

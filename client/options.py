@@ -1,0 +1,89 @@
+"""The options of a run, checked before anything is started."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ..actors.inference.messages import DEFAULT_MAX_PIXELS, ModelOrder, Overrides
+from ..actors.inference.models.names import parse_model
+from .errors import UsageError
+
+PathLike = str | os.PathLike[str]
+
+_RANGES = {
+    "top_k": (1, 100_000),
+    "limit": (1, 10**12),
+    "workers": (1, 1024),
+    "batch_size": (1, 1000),
+}
+_CHOICES = {
+    "precision": ("auto", "fp32", "bf16", "int8"),
+    "device": ("auto", "cpu", "cuda"),
+    "interpolation": (None, "nearest", "bilinear", "bicubic", "lanczos"),
+}
+MAX_INPUT_SIDE = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keyword arguments of `run` and `check_model`, named after the commands' options."""
+
+    top_k: int = 5
+    precision: Literal["auto", "fp32", "bf16", "int8"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    embeddings: bool = False
+    limit: int | None = None
+    workers: int | None = None
+    batch_size: int | None = None
+    weights: PathLike | None = None
+    labels: PathLike | None = None
+    input_size: int | tuple[int, int] | None = None  # (height, width)
+    crop: float | None = None
+    interpolation: str | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    max_megapixels: float = DEFAULT_MAX_PIXELS / 1e6
+    image_timeout_s: float = 30.0
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            fits = value is None or (isinstance(value, int) and low <= value <= high)
+            _require(fits, name, f"a whole number from {low} to {high:,}")
+        for name, choices in _CHOICES.items():
+            _require(getattr(self, name) in choices, name, " or ".join(filter(None, choices)))
+        sides = self._size() or (1, 1)
+        fits = len(sides) == 2 and all(1 <= side <= MAX_INPUT_SIDE for side in sides)
+        _require(fits, "input_size", f"from 1 to {MAX_INPUT_SIDE} pixels a side")
+        _require(self.crop is None or 0.1 <= self.crop <= 2, "crop", "from 0.1 to 2")
+        scale = "on a scale where white is 1, such as 0.485,0.456,0.406"
+        _require(all(0 <= value <= 1 for value in _floats(self.mean) or ()), "mean", scale)
+        _require(all(0 < v <= 1 for v in _floats(self.std) or ()), "std", f"above 0, {scale}")
+        _require(0 < self.max_megapixels < 1e9, "max_megapixels", "above 0")
+        _require(0 < self.image_timeout_s < math.inf, "image_timeout", "above 0")
+        if (self.precision, self.device) == ("int8", "cuda"):
+            raise UsageError("int8 runs on CPUs only; leave out --device cuda")
+
+    def _size(self) -> tuple[int, int] | None:
+        size = self.input_size
+        return (size, size) if isinstance(size, int) else size
+
+
+def model_order(model: PathLike, options: Options) -> ModelOrder:
+    mean, std = _floats(options.mean), _floats(options.std)
+    overrides = Overrides(options._size(), options.crop, options.interpolation, mean, std)
+    weights = Path(options.weights).expanduser() if options.weights else None
+    source = parse_model(os.fspath(model), weights, overrides, bool(options.embeddings))
+    return ModelOrder(source, options.precision, options.device)
+
+
+def _floats(values: Sequence[float] | None) -> tuple[float, ...] | None:
+    return None if values is None else tuple(map(float, values))
+
+
+def _require(condition: bool, name: str, what: str) -> None:
+    if not condition:
+        raise UsageError(f"--{name.replace('_', '-')} must be {what}")

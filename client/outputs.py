@@ -1,0 +1,140 @@
+"""Writing rows as CSV, JSON Lines, JSON or Parquet, without holding them all."""
+
+import csv
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..actors.durable import publish
+from .errors import ShoalError, UsageError
+from .results import Row
+
+# A cell that begins with one of these, even after spaces, may run in a spreadsheet.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+PARQUET_GROUP_ROWS = 20_000
+PARQUET_GROUP_WIDE_ROWS = 500
+
+
+@dataclass(frozen=True)
+class Columns:
+    top_k: int
+    embeddings: bool
+
+
+class Output:
+    def __init__(self, path: Path) -> None:
+        """Refuses now what could not be written later."""
+        if path.suffix.lower() not in _WRITERS:
+            raise UsageError(f"the output {path} must end in {', '.join(_WRITERS)}")
+        self._write = _WRITERS[path.suffix.lower()]
+        # Through a link, and not over it.
+        self.path = Path(os.path.realpath(path)) if os.path.islink(path) else path
+        if not os.path.isdir(self.path.parent):
+            raise ShoalError(f"cannot write {path}: there is no folder {self.path.parent}")
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise ShoalError(f"cannot write {path}: it is a folder or a device")
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            raise ShoalError(f"cannot write {path}: it is read-only")
+
+    def write(self, rows: Iterator[Row], columns: Columns, draft: Path) -> None:
+        """The file appears whole or not at all."""
+        try:
+            self._write(draft, rows, columns)
+            publish(draft, self.path)
+        except OSError as error:
+            raise ShoalError(f"cannot write {self.path}: {error.strerror or error}") from error
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:
+    ranks = ["", *(f"_{rank}" for rank in range(2, columns.top_k + 1))]
+    ranked = [name + rank for rank in ranks for name in ("label", "class_index", "score")]
+    # A name that is not UTF-8 keeps its bytes, so that the path still opens.
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(
+            ["index", "path", "status", "error", *ranked, *["embedding"] * columns.embeddings]
+        )
+        for row in rows:
+            cells = [row.index, _inert(row.path, "./"), row.status, _inert(row.error or "", "'")]
+            for item in row.top or ():
+                cells += _inert(item.label, "'"), item.class_index, item.score
+            cells += [""] * (4 + len(ranked) - len(cells))
+            if columns.embeddings:
+                cells.append(json.dumps(_shortened(row.embedding)) if row.embedding else "")
+            writer.writerow(cells)
+
+
+def _inert(text: str, guard: str) -> str:
+    is_risky = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r", "\n"))
+    return guard + text if is_risky else text
+
+
+def _write_jsonl(path: Path, rows: Iterator[Row], columns: Columns) -> None:
+    with _open_json(path) as file:
+        file.writelines(f"{_as_json(row, columns)}\n" for row in rows)
+
+
+def _write_json(path: Path, rows: Iterator[Row], columns: Columns) -> None:
+    with _open_json(path) as file:
+        file.write("[")
+        file.writelines(f"{',' * bool(row.index)}\n{_as_json(row, columns)}" for row in rows)
+        file.write("\n]\n")
+
+
+def _open_json(path: Path) -> TextIO:
+    # Bytes that are not UTF-8 become \udcXX, which Python reads back as the same path.
+    return path.open("w", encoding="utf-8", errors="backslashreplace")
+
+
+def _as_json(row: Row, columns: Columns) -> str:
+    record = row.as_dict(columns.embeddings)
+    if row.embedding:
+        record["embedding"] = _shortened(row.embedding)
+    return json.dumps(record, ensure_ascii=False)
+
+
+def _shortened(embedding: list[float]) -> list[float]:
+    """Nine digits pin down a float32; the rest would double the file."""
+    return [float(f"{value:.9g}") for value in embedding]
+
+
+def _write_parquet(path: Path, rows: Iterator[Row], columns: Columns) -> None:
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetWriter
+
+    ranked = [("label", pa.string()), ("class_index", pa.int64()), ("score", pa.float64())]
+    texts = [(name, pa.string()) for name in ("path", "status", "error")]
+    embedding = [("embedding", pa.list_(pa.float32()))] * columns.embeddings
+    top = "top", pa.list_(pa.struct(ranked))
+    schema = pa.schema(
+        [("index", pa.int64()), *texts, *ranked, top, *embedding, ("path_bytes", pa.binary())]
+    )
+    is_wide = columns.embeddings or columns.top_k > 20
+    size = PARQUET_GROUP_WIDE_ROWS if is_wide else PARQUET_GROUP_ROWS
+    with path.open("wb") as file, ParquetWriter(file, schema) as writer:
+        while group := [_for_parquet(row, columns) for row in islice(rows, size)]:
+            writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def _for_parquet(row: Row, columns: Columns) -> dict[str, Any]:
+    """Parquet's strings must be UTF-8, so any other path is also given as bytes."""
+    raw = os.fsencode(row.path)
+    path = raw.decode(errors="backslashreplace")
+    return row.as_dict(columns.embeddings) | {
+        "path": path,
+        "path_bytes": None if path == row.path else raw,
+    }
+
+
+_WRITERS: dict[str, Callable[[Path, Iterator[Row], Columns], None]] = {
+    ".csv": _write_csv,
+    ".jsonl": _write_jsonl,
+    ".json": _write_json,
+    ".parquet": _write_parquet,
+}

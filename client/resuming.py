@@ -1,0 +1,96 @@
+"""Which rows of an interrupted run still hold.
+
+A job's id is a hash of all that decides an answer, then a hash of the inputs' paths and stamps. So
+the same command on the same files finds its own job, rows and all. If only the inputs differ, the
+rows of files that have not changed are copied to the new job. Any other job is cancelled.
+"""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+
+import msgspec
+
+from ..actors.coordinator.messages import (
+    COORDINATOR,
+    CommitRows,
+    DescribeJob,
+    JobSpec,
+    ListJobs,
+    Page,
+    StopJob,
+)
+from ..actors.inference.blobs import ANSWER_BYTES, Answer, encode_answers, failures
+from ..actors.inference.messages import Classification
+from ..actors.inference.sources import locate
+from .embedded import EmbeddedNode
+from .errors import ShoalError
+from .manifest import PAGE_SIZE, read_pages
+from .rows import read_answers
+
+
+def job_id(settings: Classification, labels: Sequence[str], pages: Sequence[Page]) -> str:
+    deciding = settings.model.fingerprint, settings.top_k, settings.exact, settings.max_pixels
+    return f"{_hash([deciding, labels])}-{_hash(pages)}"
+
+
+def inherit_rows(node: EmbeddedNode, spec: JobSpec, scratch: Path) -> int:
+    """Leave `spec` as the only running job. Returns how many rows the others had."""
+    jobs = node.ask(COORDINATOR, ListJobs()).jobs
+    others = [job for job in jobs if job.id != spec.id and job.state != "cancelled"]
+    for job in others:
+        if job.done and job.id.partition("-")[0] == spec.id.partition("-")[0]:
+            try:
+                _copy_rows(node, node.ask(COORDINATOR, DescribeJob(job.id)), spec, scratch)
+            except sqlite3.Error as error:
+                raise ShoalError(f"cannot write {scratch}: {error}") from error
+            finally:
+                scratch.unlink(missing_ok=True)
+        node.ask(COORDINATOR, StopJob(job.id))
+    return max((job.done for job in others), default=0)
+
+
+def _copy_rows(node: EmbeddedNode, old: JobSpec, new: JobSpec, scratch: Path) -> None:
+    # The files may come in any order now, and a million rows need not fit in memory.
+    scratch.unlink(missing_ok=True)
+    with closing(sqlite3.connect(scratch)) as db:
+        db.execute("PRAGMA journal_mode = OFF")
+        db.execute("CREATE TABLE rows (file BLOB PRIMARY KEY, answer BLOB)")
+        db.executemany("INSERT OR IGNORE INTO rows VALUES (?, ?)", _answers_by_file(node, old))
+        query = "SELECT answer FROM rows WHERE file = ?"
+        found = enumerate(db.execute(query, [file]).fetchone() for file in _files(node, new))
+        for is_known, run in groupby(found, key=lambda item: item[1] is not None):
+            if is_known:
+                answers = ((i, msgspec.msgpack.decode(row[0], type=Answer)) for i, row in run)
+                _commit_run(node, new.id, answers)
+
+
+def _answers_by_file(node: EmbeddedNode, job: JobSpec) -> Iterator[tuple[bytes, bytes]]:
+    files = enumerate(_files(node, job))
+    for index, answer in read_answers(node, job.id):
+        yield next(file for at, file in files if at == index), msgspec.msgpack.encode(answer)
+
+
+def _files(node: EmbeddedNode, job: JobSpec) -> Iterator[bytes]:
+    for page in read_pages(node, job.pages):
+        yield from (locate(page.base, file.path) + b"\0" + file.stamp for file in page.files)
+
+
+def _commit_run(node: EmbeddedNode, job: str, answers: Iterator[tuple[int, Answer]]) -> None:
+    """Commit answers whose indexes are consecutive, in blocks that fit a message."""
+    for first, answer in answers:
+        block, size_bytes = [answer], answer.size_bytes
+        for _, answer in answers:
+            block.append(answer)
+            size_bytes += answer.size_bytes
+            if len(block) == PAGE_SIZE or size_bytes >= ANSWER_BYTES:
+                break
+        digest = node.put(encode_answers(block))
+        node.ask(COORDINATOR, CommitRows(job, first, len(block), digest, failures(block, first)))
+
+
+def _hash(facts: object) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(facts)).hexdigest()[:24]

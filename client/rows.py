@@ -1,0 +1,44 @@
+"""Reading a job's committed rows back, in input order and a block at a time."""
+
+import os
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from ..actors.coordinator.messages import COORDINATOR, JobSpec, ListRows
+from ..actors.inference.blobs import Answer, decode_answers
+from .embedded import EmbeddedNode
+from .manifest import read_pages
+from .results import Prediction, Row
+
+
+def read_answers(node: EmbeddedNode, job: str) -> Iterator[tuple[int, Answer]]:
+    """Each with its input's index. An unfinished job leaves gaps."""
+    block = lru_cache(2)(lambda digest: decode_answers(node.get(digest)))
+    start = 0
+    while segments := node.ask(COORDINATOR, ListRows(job, start)).segments:
+        for segment in segments:
+            answers = block(segment.digest)[segment.offset : segment.offset + segment.count]
+            yield from enumerate(answers, segment.first)
+        start = segments[-1].first + segments[-1].count
+
+
+def read_rows(node: EmbeddedNode, spec: JobSpec, labels: Sequence[str]) -> Iterator[Row]:
+    files = (file for page in read_pages(node, spec.pages) for file in page.files)
+    for file, (index, answer) in zip(files, read_answers(node, spec.id), strict=True):
+        yield to_row(index, os.fsdecode(file.path), answer, labels)
+
+
+def to_row(index: int, path: str, answer: Answer, labels: Sequence[str]) -> Row:
+    if answer.error:
+        return Row(index, path, "error", answer.error, None, None, None, None)
+    top = [
+        # The engine's floats have no more digits than this.
+        Prediction(labels[class_index], class_index, float(f"{score:.7g}"))
+        for class_index, score in zip(answer.classes, answer.scores, strict=True)
+    ]
+    embedding = None if answer.embedding is None else array("f", answer.embedding).tolist()
+    if not top:  # a model with no classifier
+        return Row(index, path, "ok", None, None, None, None, top, embedding)
+    best = top[0]
+    return Row(index, path, "ok", None, best.label, best.class_index, best.score, top, embedding)

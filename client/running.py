@@ -1,0 +1,116 @@
+"""`shoal run`: one job, on a node that lives as long as the call."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..actors.inference.messages import PreparedModel
+from .embedded import embedded_node
+from .errors import ShoalError, public_errors
+from .local_job import Inputs, LocalJob, Observer
+from .options import Options, PathLike
+from .outputs import Columns, Output
+from .results import Calibration, Progress, Row, RunResult
+from .state import RunFolder, run_folder, state_path
+
+COMMONEST_LABELS = 5
+FIRST_ERRORS = 5
+
+
+def run(
+    model: PathLike,
+    inputs: Inputs,
+    output: PathLike | None = None,
+    *,
+    max_rows: int | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+    on_note: Callable[[str], None] | None = None,
+    **options: Any,
+) -> RunResult:
+    """Classify the inputs, and write a row for each to `output`.
+
+    Without an output the rows are returned, and more than `max_rows` inputs are refused. With one,
+    the same call resumes an interrupted run. An input that fails gets an error row and raises
+    nothing. `Options` lists the other arguments. The callbacks run on the caller's thread.
+    """
+    began = time.monotonic()
+    checked, observer = Options(**options), Observer(on_progress, on_note)
+    file = None if output is None else Output(Path(output).expanduser())
+    own_files = {os.path.realpath(p) for p in (file.path, state_path(file.path))} if file else set()
+    tally = _Tally()
+    with public_errors():
+        job = LocalJob(model, inputs, checked, observer, own_files)
+        with (
+            run_folder(file.path if file else None) as folder,
+            embedded_node(folder.node_data) as node,
+        ):
+            job.list_inputs(node, None if file else max_rows)
+            job.prepare_model()
+            folder.worth_keeping = True
+            with _naming_the_state(folder if file else None):
+                resumed = job.submit(folder.draft)
+                status = job.compute()
+                observer.progress(Progress("writing", status.total, status.done, status.failed))
+                rows = tally.count(job.rows())
+                if file:
+                    file.write(rows, Columns(job.settings.top_k, checked.embeddings), folder.draft)
+                kept_rows = None if file else list(rows)
+            folder.worth_keeping = False
+    seconds, prepared = time.monotonic() - began, job.settings.model
+    return RunResult(
+        total=status.total,
+        done=status.done,
+        failed=status.failed,
+        resumed=resumed,
+        seconds=seconds,
+        rate=(status.done - resumed) / seconds,
+        engine=prepared.engine,
+        precision=prepared.precision,
+        device=prepared.device,
+        workers=job.plan.workers,
+        calibration=_calibration(prepared),
+        skipped=dict(job.listing.skipped),
+        commonest_labels=tally.labels.most_common(COMMONEST_LABELS),
+        first_errors=tally.errors,
+        output=file.path if file else None,
+        rows=kept_rows,
+    )
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.labels: Counter[str] = Counter()
+        self.errors: list[Row] = []
+
+    def count(self, rows: Iterator[Row]) -> Iterator[Row]:
+        for row in rows:
+            if row.label is not None:
+                self.labels[row.label] += 1
+            elif row.error and len(self.errors) < FIRST_ERRORS:
+                self.errors.append(row)
+            yield row
+
+
+@contextmanager
+def _naming_the_state(folder: RunFolder | None) -> Iterator[None]:
+    try:
+        with public_errors():
+            yield
+    except ShoalError as error:
+        if folder is None:
+            raise
+        raise ShoalError(
+            f"{error}\nThe same command resumes from {folder.path}; remove that to start afresh."
+        ) from error
+
+
+def _calibration(model: PreparedModel) -> Calibration | None:
+    if (trial := model.calibration) is None:
+        return None
+    return Calibration(
+        trial.images, trial.tested, trial.agreed / trial.tested if trial.tested else None
+    )

@@ -1,0 +1,83 @@
+"""`FILE.shoal/`, where a run keeps its node's data until FILE is written."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..actors.durable import FORMAT_FILE, claim_folder
+from ..actors.node import erase_data
+from .errors import ShoalError
+
+FORMAT = 1
+LOCK_FILE = "lock"
+
+
+@dataclass
+class RunFolder:
+    path: Path
+    # Whether it may hold rows that a later run would want.
+    worth_keeping: bool
+
+    @property
+    def node_data(self) -> Path:
+        return self.path / "node"
+
+    @property
+    def draft(self) -> Path:
+        """Beside the output, so that a rename can put it in place."""
+        return self.path / "output.partial"
+
+    def remove(self) -> None:
+        """In an order that leaves a usable folder wherever it is cut short."""
+        erase_data(self.node_data)
+        for file in (self.draft, self.path / FORMAT_FILE, self.path / LOCK_FILE):
+            file.unlink(missing_ok=True)
+        with suppress(OSError):  # the next run has moved in
+            self.path.rmdir()
+
+
+def state_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.shoal")
+
+
+@contextmanager
+def run_folder(output: Path | None) -> Iterator[RunFolder]:
+    """Holds the folder for this run alone. Without an output, it is a temporary one."""
+    if output is None:
+        with tempfile.TemporaryDirectory(prefix="shoal-") as temporary:
+            yield RunFolder(Path(temporary), worth_keeping=False)
+        return
+    path = state_path(output)
+    with ExitStack() as holding:
+        try:
+            folder = _occupy(path, holding)
+        except BlockingIOError:
+            raise ShoalError(
+                f"another run is writing {output}. Wait for it, or choose another output."
+            ) from None
+        except OSError as error:
+            raise ShoalError(f"cannot write {output}: {path}: {error.strerror}") from error
+        try:
+            yield folder
+        finally:
+            if not folder.worth_keeping:
+                folder.remove()
+
+
+def _occupy(path: Path, holding: ExitStack) -> RunFolder:
+    path.mkdir(exist_ok=True)
+    names = set(os.listdir(path))
+    if FORMAT_FILE not in names and names - {LOCK_FILE, f"{FORMAT_FILE}.partial"}:
+        raise ShoalError(f"{path} is in the way, and is not Shoal's. Move it or remove it.")
+    # The kernel lets go of the lock when this process ends, however it ends.
+    lock = holding.enter_context((path / LOCK_FILE).open("a"))
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if os.fstat(lock.fileno()).st_nlink == 0:
+        return _occupy(path, holding)  # its last holder finished and removed it just now
+    is_resumed = (path / FORMAT_FILE).exists()
+    claim_folder(path, "Shoal run folder", FORMAT)
+    return RunFolder(path, worth_keeping=is_resumed)
