@@ -46,9 +46,11 @@ class Context:
         """Send the request, again and again, until it is answered. Raises `Refused`, `NoReply`."""
         return await self._post.ask(self.address.actor, to, request, timeout_s)
 
-    async def ask_child(self, child: Child, request: Request[ReplyT]) -> ReplyT:
+    async def ask_child(
+        self, child: Child, request: Request[ReplyT], timeout_s: float = math.inf
+    ) -> ReplyT:
         """As `ask`, for as long as the child lives. Raises `ChildDied` after that."""
-        asking = asyncio.ensure_future(self.ask(child.address, request))
+        asking = asyncio.ensure_future(self.ask(child.address, request, timeout_s))
         try:
             either: list[asyncio.Future[Any]] = [asking, child.exited]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

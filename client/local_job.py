@@ -148,7 +148,8 @@ class LocalJob:
             return found
         self._observer.note(f"Preparing {self._name}. The first time, this can take a minute.")
         self._observer.progress(Progress("preparing", self.total))
-        return self._node.ask(LIBRARY, PrepareModel(order))
+        request = PrepareModel(order, image_timeout_s=self._options.image_timeout_s)
+        return self._node.ask(LIBRARY, request)
 
     def _labels(self, ready: ModelReady) -> list[str]:
         classes = ready.model.classes

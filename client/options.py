@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ..actors.inference.messages import DEFAULT_MAX_PIXELS, ModelOrder, Overrides
+from ..actors.inference.messages import (
+    DEFAULT_IMAGE_TIMEOUT_S,
+    DEFAULT_MAX_PIXELS,
+    ModelOrder,
+    Overrides,
+)
 from ..actors.inference.models.names import parse_model
 from .errors import UsageError
 
@@ -46,7 +51,7 @@ class Options:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     max_megapixels: float = DEFAULT_MAX_PIXELS / 1e6
-    image_timeout_s: float = 30.0
+    image_timeout_s: float = DEFAULT_IMAGE_TIMEOUT_S
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():

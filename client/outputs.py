@@ -94,7 +94,7 @@ def _open_json(path: Path) -> TextIO:
 
 def _as_json(row: Row, columns: Columns) -> str:
     record = row.as_dict(columns.embeddings)
-    if row.embedding:
+    if columns.embeddings and row.embedding:
         record["embedding"] = _shortened(row.embedding)
     return json.dumps(record, ensure_ascii=False)
 

@@ -90,7 +90,7 @@ def _scale_by_range(values: np.ndarray, is_float: bool) -> np.ndarray:
     low, high = float(levels.min()), float(levels.max())
     for white in (1, 255, 65535) if is_float else (255, 65535):
         # Resampling and sharpening overshoot a little.
-        if -0.25 * white <= low and high <= 1.25 * white:
+        if low >= -0.25 * high and high <= 1.25 * white:
             low, high = 0, white
             break
     scale = 255 / ((high - low) or 1)

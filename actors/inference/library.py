@@ -6,10 +6,27 @@ That child is the only process besides a torch worker that imports torch.
 import asyncio
 import os
 import signal
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
-from ...bus import Actor, ChildDied, Context, Launch, Refused, handles
+from msgspec.structs import replace
+
+from ...bus import (
+    Actor,
+    Child,
+    ChildDied,
+    Context,
+    Done,
+    Launch,
+    Message,
+    NoReply,
+    Refused,
+    handles,
+)
 from ...bus.message import ReplyT, Request
+from .blobs import InputPage, decode_page
 from .messages import (
     ConverterSettings,
     FindModel,
@@ -19,10 +36,12 @@ from .messages import (
     PrepareModel,
     Reference,
     RunReference,
+    Screen,
 )
 from .models.cache import ModelCache, source_digest
 from .models.target import choose_target
 from .resources import child_environment, may_have_gpu, usable_cores
+from .sources import locate
 
 # Faults in native code, as opposed to being killed from outside.
 _CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL}
@@ -41,11 +60,17 @@ class Library(Actor):
     @handles(PrepareModel)
     async def _prepare(self, request: PrepareModel) -> ModelReady:
         try:
-            return await self._ask_converter(request)
+            if sample := request.order.sample:
+                unsafe = await self._screen(decode_page(sample), request.image_timeout_s)
+                request = replace(request, unsafe=unsafe)
+            try:
+                return await self._ask_converter(request)
+            except ChildDied as death:
+                if death.ending.code not in _CRASHES:
+                    raise
+                return await self._ask_converter(replace(request, crash=str(death)))
         except ChildDied as death:
-            if request.crash or death.ending.code not in _CRASHES:
-                raise Refused(f"the process that prepares the model ended: {death}") from death
-            return await self._prepare(PrepareModel(request.order, crash=str(death)))
+            raise Refused(f"the process that prepares the model ended: {death}") from death
 
     @handles(RunReference)
     async def _run_reference(self, request: RunReference) -> Reference:
@@ -61,14 +86,32 @@ class Library(Actor):
         digest = source_digest(order.source)
         return ModelCache(self._cache).entry(order, target, digest).read() if digest else None
 
+    async def _screen(self, sample: InputPage, timeout_s: float) -> tuple[int, ...]:
+        unsafe, remaining = [], deque(enumerate(sample.files))
+        while remaining:
+            async with self._child("screener", Done()) as child:
+                await self.ctx.ask_child(child, Screen(None))
+                try:
+                    while remaining:
+                        place, file = remaining.popleft()
+                        request = Screen(locate(sample.base, file.path))
+                        await self.ctx.ask_child(child, request, timeout_s)
+                except (ChildDied, NoReply):
+                    unsafe.append(place)
+        return tuple(unsafe)
+
     async def _ask_converter(self, request: Request[ReplyT]) -> ReplyT:
+        settings = ConverterSettings(os.fsencode(self._cache), usable_cores())
+        async with self._child("converter", settings) as child:
+            return await self.ctx.ask_child(child, request)
+
+    @asynccontextmanager
+    async def _child(self, kind: str, settings: Message) -> AsyncIterator[Child]:
         async with self._one_child:
-            settings = ConverterSettings(os.fsencode(self._cache), usable_cores())
-            entry = f"{__package__}.converter:Converter"
-            launch = Launch("converter", entry, settings, child_environment(settings.threads))
-            child = self.ctx.spawn(launch)
+            entry = f"{__package__}.{kind}:{kind.title()}"
+            child = self.ctx.spawn(Launch(kind, entry, settings, child_environment(usable_cores())))
             try:
-                return await self.ctx.ask_child(child, request)
+                yield child
             finally:
                 # Its memory should be free before the workers are counted.
                 child.kill()

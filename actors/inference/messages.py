@@ -8,6 +8,7 @@ LIBRARY = "library"
 MANAGER = "manager"
 JOB_KIND = "classify"
 DEFAULT_MAX_PIXELS = 200_000_000
+DEFAULT_IMAGE_TIMEOUT_S = 30.0
 # A busy worker delivers after the first image that ends this long after its last delivery.
 DELIVER_EVERY_S = 1.0
 
@@ -111,6 +112,15 @@ class PrepareModel(Request[ModelReady], frozen=True):
     order: ModelOrder
     # Set once converting has crashed a process.
     crash: str | None = None
+    image_timeout_s: float = DEFAULT_IMAGE_TIMEOUT_S
+    # Places in the sample of images that crash or hang a decoder.
+    unsafe: tuple[int, ...] = ()
+
+
+class Screen(Request[Done], frozen=True):
+    """Decode this image. Without one, only answer."""
+
+    location: bytes | None
 
 
 class Reference(Message, frozen=True):

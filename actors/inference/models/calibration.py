@@ -10,7 +10,7 @@ from ....bus import Refused
 from ..blobs import decode_page
 from ..engines import Engine, as_batch
 from ..engines.quiet_openvino import ov  # noqa: F401  # silences NNCF's telemetry too
-from ..messages import DEFAULT_MAX_PIXELS, Calibration, Recipe
+from ..messages import DEFAULT_MAX_PIXELS, Calibration, PrepareModel, Recipe
 from ..preprocess import load_pixels
 from ..sources import BadImage, locate
 from .network import Network
@@ -19,10 +19,13 @@ from .probes import run_engine, run_plain
 CALIBRATION_IMAGES = 128
 
 
-def split_sample(sample: bytes, recipe: Recipe) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def split_sample(
+    request: PrepareModel, recipe: Recipe
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """The images to calibrate on, and at least a third to test on."""
-    page, pixels = decode_page(sample), []
-    for file in page.files:
+    assert request.order.sample
+    page, pixels = decode_page(request.order.sample), []
+    for file in (file for at, file in enumerate(page.files) if at not in request.unsafe):
         with suppress(BadImage):  # it gets its error row later
             location = locate(page.base, file.path)
             pixels.append(load_pixels(location, recipe, DEFAULT_MAX_PIXELS, exact=False))

@@ -1,6 +1,7 @@
 """A model as plain PyTorch runs it, whichever library it came from."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -80,10 +81,11 @@ def resize_for(size: tuple[int, int], crop: float) -> tuple[int, int]:
 
 
 def brief(error: BaseException) -> str:
-    """The line that names the cause. TorchScript puts a whole traceback before it."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    causes = [line for line in lines if line.partition(":")[0].endswith("Error")]
-    return (causes[-1:] or lines or [type(error).__name__])[0][:300].rstrip(".")
+    """The line that names the cause. TorchScript and OpenVINO put a traceback before it."""
+    lines = [line.strip("- \t") for line in str(error).splitlines() if line.strip()]
+    lines = [line for line in lines if not line.startswith(("Check '", "Exception from src/"))]
+    causes = [line for line in lines if re.match(r"\w+Error: |No conversion rule", line)]
+    return (causes[-1:] or lines or [type(error).__name__])[0][:300].rstrip(".:")
 
 
 def _as_list(output: Any) -> list[torch.Tensor]:

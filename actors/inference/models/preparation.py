@@ -75,7 +75,7 @@ def _build(
         obstacle = f"converting it crashed ({request.crash})"
     else:
         try:
-            return _for_openvino(model, request.order.sample, network, probes, draft, threads)
+            return _for_openvino(model, request, network, probes, draft, threads)
         except (Refused, OSError):
             raise
         except Exception as error:
@@ -88,7 +88,7 @@ def _build(
 
 def _for_openvino(
     model: PreparedModel,
-    sample: bytes | None,
+    request: PrepareModel,
     network: Network,
     probes: Probes,
     draft: Path,
@@ -100,8 +100,7 @@ def _for_openvino(
     exact = replace(model, precision="fp32")
     probes.check(OpenVinoEngine(exact, threads), "fp32")
     if model.precision == "int8":
-        assert sample
-        some, others = calibration.split_sample(sample, network.recipe)
+        some, others = calibration.split_sample(request, network.recipe)
         conversion.save(calibration.quantise(graph, network, some), network.recipe, draft)
         result = calibration.measure(OpenVinoEngine(model, threads), network, len(some), others)
         return replace(model, calibration=result)

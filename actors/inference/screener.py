@@ -1,0 +1,24 @@
+"""A child that only decodes, to find the images that would crash or hang a calibration."""
+
+from contextlib import suppress
+
+from ...bus import Actor, Context, Done, handles
+from .messages import DEFAULT_MAX_PIXELS, Screen
+from .preprocess import load_picture
+from .sources import BadImage
+
+ENOUGH_PX = 512
+
+
+class Screener(Actor):
+    def __init__(self, ctx: Context, _: Done) -> None:
+        super().__init__(ctx)
+
+    @handles(Screen)
+    async def _screen(self, request: Screen) -> Done:
+        if request.location:
+            with suppress(BadImage):  # which harms nobody
+                await self.ctx.offload(
+                    load_picture, request.location, DEFAULT_MAX_PIXELS, ENOUGH_PX
+                )
+        return Done()
