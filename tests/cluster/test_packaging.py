@@ -1,0 +1,72 @@
+"""A wheel and a git URL each give a `shoal` that works away from the checkout."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from importlib.metadata import requires
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+PACKAGES = ["actors", "bus", "cli", "client", "configs"]
+OFFLINE = "--quiet", "--no-deps", "--no-index", "--no-build-isolation"
+
+
+def run(*command, cwd=None):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = tmp_path / "source"
+    for name in PACKAGES:
+        shutil.copytree(CHECKOUT / name, folder / name, ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(CHECKOUT / name, folder)
+    return folder
+
+
+def as_wheel(source):
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, source, cwd=source.parent)
+    (wheel,) = source.parent.glob("*.whl")
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    files = (path for name in PACKAGES for path in (source / name).rglob("*") if path.is_file())
+    assert packed == {f"shoal/{path.relative_to(source)}" for path in files}
+    return wheel
+
+
+def as_git_url(source):
+    run("git", "init", cwd=source)
+    run("git", "add", ".", cwd=source)
+    who = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    run("git", *who, "commit", "--no-gpg-sign", "-m", "all", cwd=source)
+    return f"git+file://{source}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_an_installed_shoal_classifies(package, source, resnet18, samples, tmp_path):
+    home = tmp_path / "venv"
+    venv.create(home, symlinks=True)
+    # Borrow the dependencies, which are gigabytes. A plain path brings no editable install along.
+    (packages,) = home.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    run(home / "bin/python", "-m", "pip", "install", *OFFLINE, "-I", package(source))
+    shutil.rmtree(source)
+    where = run(home / "bin/python", "-c", "import shoal.bus as b; print(b.__file__)", cwd=home)
+    assert where.startswith(str(packages))
+    result = json.loads(run(home / "bin/shoal", "run", resnet18, samples, "--json", cwd=home))
+    assert result["rows"][1]["label"] == "espresso"
+
+
+def test_the_all_extra_brings_every_optional_part():
+    wanted = [line.partition("; extra == ") for line in requires("shoal")]
+    extras = {extra.strip('"') for _, _, extra in wanted} - {"", "all", "dev", "demo"}
+    (everything,) = (name for name, _, extra in wanted if extra == '"all"')
+    assert everything == f"shoal[{','.join(sorted(extras))}]"

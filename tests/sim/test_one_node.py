@@ -1,0 +1,190 @@
+"""A node's real actors and codec on virtual time. Only the model is replaced."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+from msgspec.structs import astuple
+
+from shoal.actors.coordinator.messages import (
+    COORDINATOR,
+    AwaitJob,
+    DescribeJob,
+    JobSpec,
+    ListRows,
+    Page,
+    SubmitJob,
+)
+from shoal.actors.inference.blobs import Answer, InputFile, InputPage, decode_answers, encode_page
+from shoal.actors.inference.messages import MANAGER, Classification
+from shoal.actors.inference.resources import WorkerPlan
+from shoal.actors.inference.worker import Worker
+from shoal.actors.node import Node
+from shoal.actors.replication.messages import STORE, GetBlob, PutBlob
+from shoal.bus import Bulk, Refused, pack
+from tests.sim.world import MemoryBlobs, MemoryLog, World, simulate
+from tests.support.records import prepared_model
+
+SETTINGS = pack(Classification(prepared_model(), 1, False, 10**6, 30.0, None))
+
+
+class ReadsTheName(Worker):
+    """Answers an input named 7 with class 7, and dies or hangs on those named so."""
+
+    def open_classifier(self, job):
+        return self, 0.1
+
+    def classify(self, page):
+        for file in page.files:
+            if file.path == b"crash":
+                raise MemoryError("poisoned")
+            if file.path == b"hang":
+                self.world.wires[self.ctx.address.peer].close()
+            yield [Answer(None, (int(file.path) if file.path.isdigit() else -1,), (1.0,))]
+
+
+class CannotOpen(Worker):
+    def open_classifier(self, job):
+        raise OSError("the weights are gone")
+
+
+class DiesAtBirth(Worker):
+    async def start(self):
+        raise ImportError("no engine")
+
+
+class Rig:
+    def __init__(self, seed, worker=ReadsTheName):
+        def make(ctx, settings):
+            actor = worker(ctx, settings)
+            actor.world = self.world
+            return actor
+
+        self.world = World(seed, {"shoal.actors.inference.worker:Worker": make})
+        self.log, self.blobs = MemoryLog(), MemoryBlobs()
+        self.plan = WorkerPlan(self.world.random.randint(1, 4), 1)
+
+    def boot(self):
+        self.runtime = self.world.runtime("n1")
+        self.lives, new_context = {}, self.runtime.context
+        self.runtime.context = lambda name: (
+            self.lives.update({name: new_context(name)}) or self.lives[name]
+        )
+        Node(self.runtime, self.log, self.blobs, Path()).start_computing(self.plan)
+        self.ctx = self.runtime.context("client")
+
+    async def ask(self, actor, request):
+        return await self.ctx.ask(self.ctx.local(actor), request, timeout_s=60)
+
+    async def submit(self, names):
+        pages, size = [], self.world.random.choice([7, 50, 1000])
+        for at in range(0, len(names), size):
+            files = tuple(InputFile(name, b"") for name in names[at : at + size])
+            stored = await self.ask(STORE, PutBlob(Bulk(encode_page(InputPage(b"/", files)))))
+            pages.append(Page(stored.digest, len(files)))
+        batch_size = self.world.random.choice([None, 1, 16])
+        spec = JobSpec("job", "classify", SETTINGS, tuple(pages), batch_size)
+        await self.ask(COORDINATOR, SubmitJob(spec))
+
+    async def cause_trouble(self):
+        random = self.world.random
+        await asyncio.sleep(random.expovariate(1))
+        fault = random.choice(["worker", "node", COORDINATOR, MANAGER])
+        if fault == "worker" and self.world.children:
+            random.choice(list(self.world.children.values())).kill()
+        elif fault == "node":
+            await self.runtime.stop()
+            self.boot()
+        elif fault in self.lives and not self.lives[fault].crashed.done():
+            self.lives[fault].crashed.set_result(KeyError("planted"))
+
+    async def finish(self):
+        for _ in range(100):
+            if (status := await self.ask(COORDINATOR, AwaitJob("job", 30))).state != "running":
+                return status
+        pytest.fail("the job is stuck")
+
+    async def answers(self):
+        answers = []
+        while segments := (await self.ask(COORDINATOR, ListRows("job", len(answers)))).segments:
+            for first, count, digest, offset in map(astuple, segments):
+                assert first == len(answers)
+                answers += decode_answers(self.blobs[digest])[offset : offset + count]
+        return answers
+
+
+async def job_under_faults(seed):
+    rig = Rig(seed)
+    random = rig.world.random
+    names = [b"%d" % number for number in range(random.randint(1, 120))]
+    for _ in range(random.randint(0, 2)):
+        names[random.randrange(len(names))] = random.choice([b"crash", b"hang"])
+    rig.boot()
+    await rig.submit(names)
+    for _ in range(random.randint(0, 4)):
+        await rig.cause_trouble()
+    status, answers = await rig.finish(), await rig.answers()
+    await rig.runtime.stop()
+    return rig, names, status, answers
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_each_input_gets_exactly_its_own_row_whatever_dies(seed):
+    rig, names, status, answers = simulate(job_under_faults(seed))
+    assert (status.state, status.done) == ("done", len(names))
+    assert status.failed == sum(not name.isdigit() for name in names)
+    for name, answer in zip(names, answers, strict=True):
+        if name.isdigit():
+            assert answer.classes == (int(name),)
+        else:
+            assert "two fresh workers" in answer.error
+    assert not rig.world.children
+
+
+def test_a_seed_replays_exactly():
+    first, again, other = (simulate(job_under_faults(seed))[0].world.trace for seed in (3, 3, 4))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "worker, reason", [(CannotOpen, "the weights are gone"), (DiesAtBirth, "no engine")]
+)
+def test_workers_that_cannot_start_fail_the_job_and_no_image(seed, worker, reason):
+    async def scenario():
+        rig = Rig(seed, worker)
+        rig.boot()
+        await rig.submit([b"1", b"2", b"3"])
+        return await rig.finish()
+
+    status = simulate(scenario())
+    assert (status.state, status.done) == ("failed", 0)
+    assert reason in status.error
+
+
+def test_a_full_disk_fails_the_job_and_submitting_again_resumes_it():
+    async def scenario():
+        rig = Rig(0)
+        rig.boot()
+        await rig.submit([b"%d" % number for number in range(40)])
+        rig.blobs.write = lambda *_: (_ for _ in ()).throw(OSError(28, "No space left on device"))
+        failed = await rig.finish()
+        del rig.blobs.write
+        await rig.ask(COORDINATOR, SubmitJob(await rig.ask(COORDINATOR, DescribeJob("job"))))
+        return failed, await rig.finish()
+
+    failed, resumed = simulate(scenario())
+    assert failed.state == "failed" and "No space left" in failed.error
+    assert (resumed.state, resumed.done, resumed.failed) == ("done", 40, 0)
+
+
+def test_a_blob_that_has_changed_on_disk_is_never_returned():
+    async def scenario():
+        rig = Rig(0)
+        rig.boot()
+        digest = (await rig.ask(STORE, PutBlob(Bulk(b"rows")))).digest
+        rig.blobs[digest] = b"rowz"
+        await rig.ask(STORE, GetBlob(digest))
+
+    with pytest.raises(Refused, match="corrupt"):
+        simulate(scenario())

@@ -1,0 +1,57 @@
+"""Small real networks, which convert and run in moments."""
+
+import torch
+from torch import nn
+
+
+class Small(nn.Module):
+    def __init__(self, classes=7, channels=3):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Sequential(
+            nn.Conv2d(channels, 8, 5, stride=4, bias=False),
+            nn.BatchNorm2d(8),
+            nn.ReLU(),
+            nn.Conv2d(8, 16, 3, stride=2),
+            nn.BatchNorm2d(16),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+        )
+        self.head = nn.Linear(16, classes)
+        for layer in self.body:
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.running_mean.normal_(0, 0.1)
+                layer.running_var.uniform_(0.05, 0.2)
+        self.eval()
+
+    def forward(self, images):
+        return self.head(self.body(images))
+
+
+class Unconvertible(Small):
+    """OpenVINO has no Bessel functions."""
+
+    def forward(self, images):
+        return self.head(torch.special.bessel_j0(self.body(images)))
+
+
+class Branching(Small):
+    """Tracing records only the branch that its example takes."""
+
+    def forward(self, images):
+        features = self.body(images)
+        signs = [1.0 if image.mean().item() >= 0 else -1.0 for image in images]
+        return self.head(features * torch.tensor(signs)[:, None])
+
+
+def save_script(module, path, size=(224, 224), channels=3):
+    torch.jit.trace(module, torch.zeros(2, channels, *size)).save(path)
+    return path
+
+
+def save_export(module, path, size=(224, 224), channels=3, batch=None):
+    shapes = None if batch else [{0: torch.export.Dim.AUTO}]
+    example = torch.zeros(batch or 2, channels, *size)
+    torch.export.save(torch.export.export(module, (example,), dynamic_shapes=shapes), path)
+    return path

@@ -1,0 +1,34 @@
+"""Pictures to test with."""
+
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import skimage.data
+from PIL import Image
+
+SAMPLE_NAMES = ["chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg"]
+
+
+def sample_photos():
+    return [Path(skimage.data.data_dir, name) for name in SAMPLE_NAMES]
+
+
+def cat():
+    return Image.open(sample_photos()[0]).convert("RGB")
+
+
+def write_crops(folder, count):
+    """That many different photos, cut from the samples."""
+    folder.mkdir(exist_ok=True)
+    random, photos = Random(0), [Image.open(path).convert("RGB") for path in sample_photos()]
+    for number in range(count):
+        photo = photos[number % len(photos)]
+        left, top = random.randrange(photo.width // 6), random.randrange(photo.height // 6)
+        photo.crop((left, top, photo.width, photo.height)).save(folder / f"{number:04}.jpg")
+    return folder
+
+
+def distance(a, b):
+    """The mean difference of two pictures, in grey levels."""
+    return np.abs(np.asarray(a, float) - np.asarray(b, float)).mean()

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import timm
+import torch
+
+from shoal.actors.inference.classifier import rank
+from shoal.actors.inference.engines.folding import fold_batch_norm
+from shoal.actors.inference.engines.on_torch import TorchEngine
+from shoal.actors.inference.models.network import Network
+from shoal.actors.inference.models.probes import run_plain
+from tests.support.models import Small
+from tests.support.records import RECIPE, prepared_model
+
+PIXELS = [
+    np.random.default_rng(level).integers(0, level, (224, 224, 3), np.uint8)
+    for level in range(20, 250, 25)
+]
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
+
+
+@pytest.mark.parametrize("make", [Small, lambda: timm.create_model("test_efficientnet").eval()])
+def test_folding_removes_batch_norm_and_keeps_the_answers(make):
+    network = Network(make(), False, RECIPE)
+    expected, folded = run_plain(network, PIXELS)[0], fold_batch_norm(network)
+    assert "batch_norm.default" not in str(folded.module.graph)
+    kernels = [weight for weight in folded.module.parameters() if weight.dim() == 4]
+    assert all(kernel.is_contiguous(memory_format=torch.channels_last) for kernel in kernels)
+    np.testing.assert_allclose(run_plain(folded, PIXELS)[0], expected, atol=1e-4)
+    np.testing.assert_array_equal(run_plain(network, PIXELS)[0], expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision, least, most", [("fp32", 0, 1e-4), ("bf16", 1e-4, 0.1)])
+def test_the_torch_engine_runs_in_the_precision_asked(device, precision, least, most):
+    expected = run_plain(Network(Small(), False, RECIPE), PIXELS)[0]
+    network = Network(Small().to(device), False, RECIPE, device=torch.device(device))
+    engine = TorchEngine(network, prepared_model(precision=precision, tuned=True), 5)
+    first, second = engine.start(PIXELS[:5]), engine.start(PIXELS[5:])
+    assert least <= np.abs(np.concatenate([first()[0], second()[0]]) - expected).max() < most
+
+
+class Cramped(Small):
+    room = 3
+
+    def forward(self, images):
+        if len(images) > self.room:
+            raise torch.OutOfMemoryError("out of memory")
+        return super().forward(images)
+
+
+def test_the_batch_shrinks_after_running_out_of_memory():
+    module = Cramped()
+    engine = TorchEngine(Network(module, False, RECIPE), prepared_model(), len(PIXELS))
+    expected = run_plain(Network(Small(), False, RECIPE), PIXELS)[0]
+    np.testing.assert_allclose(engine.start(PIXELS)()[0], expected, atol=1e-5)
+    assert engine.batch_size == 3
+    module.room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        engine.start(PIXELS)
+
+
+def test_ranking_caps_top_k_breaks_ties_by_index_and_refuses_nan():
+    logits = np.array([[0, 1, 1], [0, np.nan, 0]], np.float32)
+    good, bad = rank([logits], prepared_model(classes=3), top_k=5)
+    assert good.classes == (1, 2, 0) and sum(good.scores) == pytest.approx(1)
+    assert "not a finite number" in bad.error

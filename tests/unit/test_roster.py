@@ -1,0 +1,95 @@
+from shoal.actors.coordinator.messages import Batch
+from shoal.actors.inference.blobs import InputFile, InputPage
+from shoal.actors.inference.roster import Hand, Roster
+
+PAGE = InputPage(b"/", tuple(InputFile(b"%d" % number, b"") for number in range(100)))
+
+
+def roster_of(*sizes):
+    roster = Roster()
+    starts = [sum(sizes[:at]) for at in range(len(sizes))]
+    batches = [Batch("job", at, size, b"", at) for at, size in zip(starts, sizes, strict=True)]
+    for batch in roster.assign(batches):
+        roster.add(batch, PAGE)
+    return roster
+
+
+def hire(roster, name, loaded=True):
+    roster.hands[name] = Hand(loaded_job="job" if loaded else None)
+
+
+def inputs(piece):
+    return [int(file.path) for file in piece.page.files]
+
+
+def test_an_image_fails_only_after_killing_two_fresh_workers_alone():
+    roster = roster_of(3)
+    hire(roster, "a")
+    assert inputs(roster.take("a", 1)) == [0, 1, 2]
+    assert roster.bury("a") is None
+
+    hire(roster, "b")
+    assert inputs(roster.take("b", 1)) == [0]
+    roster.deliver("b", 1, 0, 1)
+    assert inputs(roster.take("b", 2)) == [1]
+    assert roster.bury("b") is None  # alone, but the worker had a past
+
+    hire(roster, "c")
+    assert inputs(roster.take("c", 1)) == [1]
+    assert roster.bury("c") is None
+
+    hire(roster, "d")
+    assert inputs(roster.take("d", 1)) == [1]
+    assert inputs(roster.take("d", 2)) == [2]
+    assert inputs(roster.bury("d")) == [1]
+    assert inputs(roster.next_piece()) == [2]
+
+
+def test_a_suspect_waits_for_a_fresh_worker():
+    roster = roster_of(1, 1)
+    hire(roster, "old")
+    hire(roster, "doomed")
+    roster.take("old", 1)
+    roster.take("doomed", 1)
+    roster.deliver("old", 1, 0, 1)
+    roster.bury("doomed")
+    assert roster.take("old", 2) is None and roster.needs_worker()
+
+
+def test_a_death_while_loading_blames_no_image():
+    roster = roster_of(1)
+    for _ in range(5):
+        hire(roster, "a", loaded=False)
+        assert roster.take("a", 1).strikes == 0
+        assert roster.bury("a") is None
+
+
+def test_only_undelivered_images_are_done_again():
+    roster = roster_of(4, 4)
+    hire(roster, "a")
+    roster.take("a", 1)
+    roster.take("a", 2)
+    assert inputs(roster.deliver("a", 1, 0, 2)) == [0, 1]
+    assert roster.deliver("a", 1, 0, 2) is None
+    roster.bury("a")
+    hire(roster, "b")
+    assert [inputs(roster.take("b", ticket)) for ticket in (1, 2, 3)] == [[2], [3], [4, 5, 6, 7]]
+
+
+def test_a_repeated_pull_gets_the_same_piece_and_nobody_hoards():
+    roster = roster_of(2, 2)
+    hire(roster, "a")
+    hire(roster, "b")
+    assert roster.take("a", 1) is roster.take("a", 1)
+    assert roster.take("a", 2) is None
+    assert inputs(roster.take("b", 1)) == [2, 3]
+    assert not roster.needs_worker()
+
+
+def test_work_that_is_no_longer_assigned_is_dropped():
+    roster = roster_of(2, 2)
+    hire(roster, "a")
+    roster.take("a", 1)
+    roster.assign([])
+    roster.bury("a")
+    assert roster.next_piece() is None
