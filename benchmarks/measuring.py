@@ -1,0 +1,55 @@
+"""Timing whole processes, and weighing them."""
+
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+SAMPLE_INTERVAL_S = 0.05
+
+
+def run(command) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def seconds(command) -> float:
+    began = time.perf_counter()
+    run(command)
+    return time.perf_counter() - began
+
+
+def interleaved(commands: dict, rounds: int) -> dict[str, list[float]]:
+    """Each command in turn, round after round, so that a slow spell falls on them all."""
+    times = {name: [] for name in commands}
+    for number in range(rounds):
+        for name in list(commands)[:: -1 if number % 2 else 1]:
+            times[name].append(seconds(commands[name]))
+            print(f"  {name}: {times[name][-1]:.2f} s", file=sys.stderr)
+    return times
+
+
+def ratio(slow: list[float], fast: list[float]) -> tuple[float, float, float]:
+    """The median, least and greatest of the rounds' own ratios."""
+    ratios = [a / b for a, b in zip(slow, fast, strict=True)]
+    return statistics.median(ratios), min(ratios), max(ratios)
+
+
+def peak_bytes(command) -> int:
+    """The most that all its processes had resident together. Shared pages count in each."""
+    peak = 0
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with psutil.Popen(list(map(str, command)), **quiet) as parent:
+        while parent.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                family = [parent, *parent.children(recursive=True)]
+                peak = max(peak, sum(process.memory_info().rss for process in family))
+            time.sleep(SAMPLE_INTERVAL_S)
+    if parent.returncode:
+        sys.exit(f"{command} failed")
+    return peak

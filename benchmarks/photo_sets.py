@@ -1,0 +1,48 @@
+"""The photos to measure on, made the same way every time from a folder of originals."""
+
+from pathlib import Path
+from random import Random
+
+import numpy as np
+from PIL import Image
+
+CROPS_EACH = 5
+SMALLEST_CROP = 0.85
+LARGE_SIZE = 4000, 3000
+
+
+def originals(folder: Path) -> list[Path]:
+    return sorted(p for p in folder.iterdir() if p.suffix.lower() in (".jpg", ".jpeg"))
+
+
+def make_crops(source: Path, folder: Path) -> Path:
+    folder.mkdir()
+    random = Random(0)
+    for path in originals(source):
+        photo = Image.open(path).convert("RGB")
+        for number in range(CROPS_EACH):
+            width, height = (round(side * random.uniform(SMALLEST_CROP, 1)) for side in photo.size)
+            left = random.randint(0, photo.width - width)
+            top = random.randint(0, photo.height - height)
+            crop = photo.crop((left, top, left + width, top + height))
+            crop.save(folder / f"{path.stem}_{number}.jpg", quality=90)
+    return folder
+
+
+def make_large(source: Path, folder: Path) -> Path:
+    """Each original at 12 MP, with grain, so that it costs as much to decode as a camera's."""
+    folder.mkdir()
+    noise = np.random.default_rng(0).normal(128, 36, LARGE_SIZE[::-1]).clip(0, 255)
+    grain = Image.fromarray(noise.astype(np.uint8)).convert("RGB")
+    for path in originals(source):
+        photo = Image.open(path).convert("RGB").resize(LARGE_SIZE, Image.Resampling.BILINEAR)
+        Image.blend(photo, grain, 0.1).save(folder / f"{path.stem}.jpg", quality=90)
+    return folder
+
+
+def make_repeated(source: Path, folder: Path, times: int) -> Path:
+    for number in range(times):
+        (folder / str(number)).mkdir(parents=True)
+        for path in source.iterdir():
+            (folder / str(number) / path.name).hardlink_to(path)
+    return folder
