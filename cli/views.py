@@ -59,7 +59,7 @@ def check_report(check: ModelCheck) -> RenderableType:
         "Resize": _resize(steps),
         "Crop": "the middle {} x {} (height x width)".format(*steps.size),
         "Normalise": f"mean {_numbers(steps.mean)}; std {_numbers(steps.std)}",
-        "Decoding": "exact" if steps.exact else "large pictures are first reduced cheaply",
+        "Decoding": "exact" if steps.exact else "with shortcuts; --precision fp32 takes none",
         "Compared": f"{_count(check.total - check.failed, 'image')} with plain PyTorch",
         "Top-1 agreement": _percent(check.agreement),
         "  where it is clear": f"{_percent(check.clear_agreement)} (best scores over 0.1 apart)",

@@ -1,7 +1,8 @@
 """From an input to the pixels that an engine takes. The engine itself normalises them.
 
 The exact mode gives the very pixels that timm's and torchvision's transforms give, down to how
-they round. The fast mode differs only on pictures several times larger than the model's input.
+they round. The fast mode scales only the part that is kept, which rounds a few pixels otherwise,
+and first reduces a much larger picture cheaply.
 """
 
 import numpy as np
@@ -41,13 +42,14 @@ def fit(picture: Image.Image, recipe: Recipe, exact: bool) -> np.ndarray:
     scaled_width, scaled_height = _scaled_size(picture, recipe)
     left, top = _margin(scaled_width, width), _margin(scaled_height, height)
     resample = Image.Resampling[recipe.interpolation.upper()]
-    if scaled_width * scaled_height > MAX_SCALED_PIXELS and min(left, top) >= 0:
+    gap = None if exact else REDUCE_MARGIN
+    is_sliver = scaled_width * scaled_height > MAX_SCALED_PIXELS
+    if (is_sliver or not exact) and min(left, top) >= 0:
         x, y = picture.width / scaled_width, picture.height / scaled_height
         right = min((left + width) * x, picture.width)
         bottom = min((top + height) * y, picture.height)
-        result = picture.resize((width, height), resample, (left * x, top * y, right, bottom))
+        result = picture.resize((width, height), resample, (left * x, top * y, right, bottom), gap)
     else:
-        gap = None if exact else REDUCE_MARGIN
         scaled = picture.resize((scaled_width, scaled_height), resample, reducing_gap=gap)
         border = tuple(round(255 * m) if recipe.fit == "border" else 0 for m in recipe.mean)
         result = Image.new(picture.mode, (width, height), border)

@@ -2,10 +2,13 @@ import numpy as np
 import pytest
 import timm
 import torch
+from msgspec.structs import replace
 
 from shoal.actors.inference.classifier import rank
 from shoal.actors.inference.engines.folding import fold_batch_norm
 from shoal.actors.inference.engines.on_torch import TorchEngine
+from shoal.actors.inference.engines.quiet_openvino import ov
+from shoal.actors.inference.models import conversion, winograd
 from shoal.actors.inference.models.network import Network
 from shoal.actors.inference.models.probes import run_plain
 from tests.support.models import Small
@@ -40,6 +43,19 @@ def test_the_torch_engine_runs_in_the_precision_asked(device, precision, least, 
     engine = TorchEngine(network, prepared_model(precision=precision, tuned=True), 5)
     first, second = engine.start(PIXELS[:5]), engine.start(PIXELS[5:])
     assert least <= np.abs(np.concatenate([first()[0], second()[0]]) - expected).max() < most
+
+
+@pytest.mark.parametrize("size", [(12, 12), (14, 14), (13, 27)])
+def test_winograd_replaces_only_what_it_can_and_keeps_the_answers(size):
+    conv = torch.nn.Conv2d
+    replaced = [conv(64, 80, 3, padding=1), conv(80, 64, 3, padding=1, bias=False)]
+    kept = [conv(64, 64, 3, padding=2, dilation=2), conv(64, 64, 3, 2, 1), conv(64, 64, 3, 1, 1)]
+    module = torch.nn.Sequential(conv(3, 64, 3, padding=1), *replaced, *kept).eval()
+    graph = winograd.rewrite(conversion.convert(Network(module, False, replace(RECIPE, size=size))))
+    assert sum(node.get_type_name() == "Convolution" for node in graph.get_ops()) == 1 + len(kept)
+    image = torch.randn(1, 3, *size)
+    compiled = ov.Core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    np.testing.assert_allclose(compiled(image.numpy())[0], module(image).detach(), atol=1e-5)
 
 
 class Cramped(Small):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,6 +116,7 @@ def test_published_weights_answer_as_plain_pytorch_does(prepare):
     module = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     ready = prepare("resnet18", embeddings=True)
     assert ready.model.engine == "openvino" and b'"tabby"' in ready.labels.data
+    assert 'type="Gather"' in Path(os.fsdecode(ready.model.folder), "model.xml").read_text()
     pooled = lambda images: module.global_pool(module.forward_features(images))  # noqa: E731
     assert_matches(ready.model, module, timm_transform(module), pooled, threads=2)
 

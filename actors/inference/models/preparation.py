@@ -7,6 +7,7 @@ is PyTorch, tuned as far as the model allows. Whatever was passed over, the user
 import hashlib
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -17,7 +18,7 @@ from ....bus import Refused
 from ..engines.on_openvino import MODEL_FILE, OpenVinoEngine
 from ..engines.on_torch import CPU_BATCH_SIZE, WEIGHTS_FILE, TorchEngine
 from ..messages import ModelReady, Precision, PreparedModel, PrepareModel
-from . import calibration, conversion
+from . import calibration, conversion, winograd
 from .cache import ModelCache, file_digest, source_digest
 from .loading import load_network
 from .network import Network, brief
@@ -95,6 +96,11 @@ def _for_openvino(
     threads: int,
 ) -> PreparedModel:
     graph = conversion.convert(network)
+    if model.precision == "fp32":
+        with suppress(ValueError, RuntimeError):  # the plain graph may still do
+            conversion.save(winograd.rewrite(graph), network.recipe, draft)
+            probes.check(OpenVinoEngine(model, threads), "fp32")
+            return model
     conversion.save(graph, network.recipe, draft)
     # The conversion is judged in fp32, where a fault cannot pass for rounding.
     exact = replace(model, precision="fp32")
