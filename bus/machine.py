@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -110,11 +111,20 @@ class Process:
         threading.Thread(target=self._attend, args=[pack(birth)], daemon=True).start()
 
     def kill(self) -> None:
-        self._process.kill()
+        """With whatever it has started, which the kernel would spare."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
 
     def _attend(self, birth: bytes) -> None:
-        self._process.communicate(birth)
-        ending = Exit(self._process.returncode, self._last_output())
+        assert self._process.stdin
+        with suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(birth)
+        # Until it is reaped, its id cannot pass to another process's group.
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+            self.kill()
+        ending = Exit(self._process.wait(), self._last_output())
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._announce, ending)
 

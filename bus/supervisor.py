@@ -19,7 +19,9 @@ from .message import Failure, Message
 from .post import Post
 
 MAILBOX_SIZE = 1024
-MAX_CONCURRENT_HANDLERS = 256
+# Beyond this, messages for async handlers are dropped. Waiting for room instead would hold up
+# the very messages that let those handlers finish.
+MAX_CONCURRENT_HANDLERS = 4096
 # A busy mailbox would otherwise starve timers.
 MESSAGES_PER_TURN = 32
 FIRST_BACKOFF_S = 0.05
@@ -77,25 +79,28 @@ class Supervisor:
     async def _live(self, ctx: Context, handling: set[tuple[str, int]]) -> None:
         actor = self._make_actor(ctx)
         await actor.start()
-        room = asyncio.Semaphore(MAX_CONCURRENT_HANDLERS)
+        running = 0
 
         async def handle_beside(peer: str, envelope: Envelope) -> None:
+            nonlocal running
             with self._answering(peer, envelope, handling) as answer:
                 answer(await actor.handlers[type(envelope.message)](actor, envelope.message))
-            room.release()
+            running -= 1
 
         while True:
             for _ in range(MESSAGES_PER_TURN):
-                await room.acquire()
                 peer, envelope = await self._mailbox.get()
-                handling.add((peer, envelope.request_id))
                 handler = actor.handlers.get(type(envelope.message), _unhandled)
-                if inspect.iscoroutinefunction(handler):
+                if not inspect.iscoroutinefunction(handler):
+                    with self._answering(peer, envelope, handling) as answer:
+                        answer(handler(actor, envelope.message))
+                elif running < MAX_CONCURRENT_HANDLERS:
+                    running += 1
+                    handling.add((peer, envelope.request_id))
                     ctx.start_task(handle_beside(peer, envelope))
-                    continue
-                with self._answering(peer, envelope, handling) as answer:
-                    answer(handler(actor, envelope.message))
-                room.release()
+                else:
+                    self._open.discard((peer, envelope.request_id))
+                    self._post.dropped["actor busy"] += 1
             await asyncio.sleep(0)
 
     @contextmanager

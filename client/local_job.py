@@ -9,7 +9,14 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ..actors.coordinator.messages import COORDINATOR, AwaitJob, JobSpec, JobStatus, SubmitJob
+from ..actors.coordinator.messages import (
+    COORDINATOR,
+    AwaitJob,
+    JobSpec,
+    JobStatus,
+    RetryJob,
+    SubmitJob,
+)
 from ..actors.inference.messages import (
     JOB_KIND,
     LIBRARY,
@@ -70,6 +77,7 @@ class LocalJob:
         self._order = model_order(model, options)
         self._options = options
         self._observer = observer
+        self._max_pixels = round(options.max_megapixels * 1e6)
         self._own_labels = read_labels(Path(options.labels).expanduser()) if options.labels else []
 
     def list_inputs(self, node: EmbeddedNode, max_rows: int | None = None) -> None:
@@ -98,7 +106,7 @@ class LocalJob:
             model=model,
             top_k=min(options.top_k, model.classes),
             exact=options.precision == "fp32",
-            max_pixels=round(options.max_megapixels * 1e6),
+            max_pixels=self._max_pixels,
             image_timeout_s=options.image_timeout_s,
             batch_size=options.batch_size,
         )
@@ -114,7 +122,9 @@ class LocalJob:
         on_gpu = self.settings.model.device == "cuda"
         batch_size = self._options.batch_size or (GPU_BATCH_SIZE if on_gpu else None)
         self._spec = JobSpec(id, JOB_KIND, pack(self.settings), self.pages, batch_size)
-        self._node.ask(COORDINATOR, SubmitJob(self._spec))
+        if (job := self._node.ask(COORDINATOR, SubmitJob(self._spec))).failed:
+            # The cause may have passed, as when a drive is mounted again.
+            self._node.ask(COORDINATOR, RetryJob(id, job.attempt + 1))
         earlier = inherit_rows(self._node, self._spec, scratch)
         resumed = self._node.ask(COORDINATOR, AwaitJob(id, 0)).done
         if resumed:
@@ -148,7 +158,8 @@ class LocalJob:
             return found
         self._observer.note(f"Preparing {self._name}. The first time, this can take a minute.")
         self._observer.progress(Progress("preparing", self.total))
-        request = PrepareModel(order, image_timeout_s=self._options.image_timeout_s)
+        limits = self._options.image_timeout_s, self._max_pixels
+        request = PrepareModel(order, None, *limits)
         return self._node.ask(LIBRARY, request)
 
     def _labels(self, ready: ModelReady) -> list[str]:

@@ -8,6 +8,7 @@ from itertools import islice
 
 from ..actors.coordinator.messages import Page
 from ..actors.inference.blobs import InputFile, InputPage, decode_page, encode_page
+from ..actors.inference.sources import is_url
 from .embedded import EmbeddedNode
 from .errors import ShoalError
 
@@ -40,7 +41,9 @@ def draw_sample(node: EmbeddedNode, pages: Iterable[Page]) -> bytes:
     """Distinct inputs from all over the job. Adding a few files seldom changes the draw."""
     sample: list[InputFile] = []
     for page in read_pages(node, pages):
-        sample = heapq.nsmallest(SAMPLE_SIZE, {*sample, *page.files}, key=_lot)
+        # A URL's stamp may be new every time, and with it so would the calibration.
+        files = (InputFile(file.path, b"") if is_url(file.path) else file for file in page.files)
+        sample = heapq.nsmallest(SAMPLE_SIZE, {*sample, *files}, key=_lot)
     while len(encoded := encode_page(InputPage(os.getcwdb(), tuple(sample)))) > MAX_SAMPLE_BYTES:
         sample.pop()
     return encoded

@@ -2,7 +2,8 @@
 
 A job's id is a hash of all that decides an answer, then a hash of the inputs' paths and stamps. So
 the same command on the same files finds its own job, rows and all. If only the inputs differ, the
-rows of files that have not changed are copied to the new job. Any other job is cancelled.
+rows of files that have not changed are copied to the new job. Any other job is cancelled. Error
+rows are never kept.
 """
 
 import hashlib
@@ -23,7 +24,7 @@ from ..actors.coordinator.messages import (
     Page,
     StopJob,
 )
-from ..actors.inference.blobs import ANSWER_BYTES, Answer, encode_answers, failures
+from ..actors.inference.blobs import ANSWER_BYTES, Answer, encode_answers
 from ..actors.inference.messages import Classification
 from ..actors.inference.sources import locate
 from .embedded import EmbeddedNode
@@ -71,7 +72,8 @@ def _copy_rows(node: EmbeddedNode, old: JobSpec, new: JobSpec, scratch: Path) ->
 def _answers_by_file(node: EmbeddedNode, job: JobSpec) -> Iterator[tuple[bytes, bytes]]:
     files = enumerate(_files(node, job))
     for index, answer in read_answers(node, job.id):
-        yield next(file for at, file in files if at == index), msgspec.msgpack.encode(answer)
+        if not answer.error:
+            yield next(file for at, file in files if at == index), msgspec.msgpack.encode(answer)
 
 
 def _files(node: EmbeddedNode, job: JobSpec) -> Iterator[bytes]:
@@ -89,7 +91,7 @@ def _commit_run(node: EmbeddedNode, job: str, answers: Iterator[tuple[int, Answe
             if len(block) == PAGE_SIZE or size_bytes >= ANSWER_BYTES:
                 break
         digest = node.put(encode_answers(block))
-        node.ask(COORDINATOR, CommitRows(job, first, len(block), digest, failures(block, first)))
+        node.ask(COORDINATOR, CommitRows(job, first, len(block), digest))
 
 
 def _hash(facts: object) -> str:

@@ -5,6 +5,7 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 IMAGE_SUFFIXES = (
@@ -27,6 +28,25 @@ def is_wanted(name: str, skipped: Counter[str]) -> bool:
     return True
 
 
+class _Pattern:
+    """A glob, matched one name at a time. A place is the number of parts matched so far."""
+
+    def __init__(self, parts: list[str]) -> None:
+        self.end = len(parts)
+        self._parts = [*parts, "**"]  # all that lies below a match is wanted
+
+    def step(self, places: set[int], name: str) -> set[int]:
+        reached = set()
+        for start in places:
+            for place, part in enumerate(self._parts[start:], start):
+                is_visible = part.startswith(".") or not name.startswith(".")
+                if is_visible and fnmatch.fnmatchcase(name, part):
+                    reached.add(place if part == "**" else place + 1)
+                if part != "**":  # which may also match nothing
+                    break
+        return reached
+
+
 class Walker:
     def __init__(self, skipped: Counter[str], own_files: set[str]) -> None:
         self._skipped = skipped
@@ -34,72 +54,42 @@ class Walker:
         self._own_names = {os.path.basename(path) for path in own_files}
 
     def images_in(self, folder: str) -> Iterator[str]:
-        for path, is_folder in self._walk(folder):
-            if not is_folder and is_wanted(path, self._skipped):
-                yield path
+        return self._search(folder, _Pattern([]))
 
     def matches(self, pattern: str) -> Iterator[str]:
         """As a shell would expand it; a folder that matches is then searched."""
-        root, parts = "/" * pattern.startswith("/"), [part for part in pattern.split("/") if part]
-        while parts[-2:] == ["**", "*"] or parts[-1:] == ["**"]:
-            parts.pop()  # which leaves the folder that they would search
-        is_recursive = "**" in parts
-        # The standard library's `**` follows links round and round.
-        paths = dict.fromkeys(self._expand(root, parts))
-        for path in sorted(paths, key=lambda path: path.split("/")):
-            if not os.path.isdir(path or "."):
-                yield from [path] * is_wanted(path, self._skipped)
-            elif not is_recursive or not glob.has_magic(parts[-1]):
-                yield from self.images_in(path)
+        parts = [*Path(pattern).parts, *["**"] * pattern.endswith("/")]
+        fixed = list(takewhile(lambda part: not glob.has_magic(part), parts))
+        return self._search(os.path.join("", *fixed), _Pattern(parts[len(fixed) :]))
 
-    def _expand(self, folder: str, parts: list[str]) -> Iterator[str]:
-        if not parts:
-            yield folder
-            return
-        part, rest = parts[0], parts[1:]
-        if part == "**":
-            # Only what the whole pattern passes over counts as skipped.
-            quiet = Walker(Counter(), self._own_files)
-            found = [folder, *(path for path, is_folder in quiet._walk(folder) if is_folder)]
-        elif glob.has_magic(part):
-            names = fnmatch.filter(self._names(folder), part)
-            shown = [name for name in names if part.startswith(".") or not name.startswith(".")]
-            self._skipped.update([HIDDEN] * (len(names) - len(shown)))
-            found = [os.path.join(folder, name) for name in shown]
-        else:
-            found = [os.path.join(folder, part)]
-        for path in found:
-            if os.path.isdir(path or ".") if rest else os.path.lexists(path):
-                yield from self._expand(path, rest)
-
-    def _walk(self, root: str) -> Iterator[tuple[str, bool]]:
-        """Every file and folder below, depth first. No folder is entered twice."""
-        real = Path(root).resolve()
+    def _search(self, root: str, pattern: "_Pattern") -> Iterator[str]:
+        """Depth first. Unlike the standard library's glob, it enters no folder twice."""
+        real = Path(os.path.realpath(root))
         # A link to a folder above would bring in everything beside the one that was asked for.
         seen = {_identity(folder) for folder in [real, *real.parents]}
-        stack = [self._entries(root)]
+        stack = [self._entries(root, pattern, {0})]
         while stack:
-            path, is_folder = next(stack[-1], (None, False))
-            if path is None:
+            if (entry := next(stack[-1], None)) is None:
                 stack.pop()
-            elif not is_folder:
-                yield path, False
-            elif (identity := _identity(path)) is None:
-                self._skipped[UNREADABLE] += 1
-            elif identity in seen:
+                continue
+            path, places = entry
+            if not os.path.isdir(path):
+                if pattern.end in places and is_wanted(path, self._skipped):
+                    yield path
+            elif (identity := _identity(path)) in seen:
                 self._skipped[REPEATED] += 1
             else:
                 seen.add(identity)
-                yield path, True
-                stack.append(self._entries(path))
+                stack.append(self._entries(path, pattern, places))
 
-    def _entries(self, folder: str) -> Iterator[tuple[str, bool]]:
+    def _entries(
+        self, folder: str, pattern: "_Pattern", places: set[int]
+    ) -> Iterator[tuple[str, set[int]]]:
         for name in self._names(folder):
-            if name.startswith("."):
+            if reached := pattern.step(places, name):
+                yield os.path.join(folder, name), reached
+            elif name.startswith(".") and pattern.step(places, name.lstrip(".")):
                 self._skipped[HIDDEN] += 1
-            else:
-                path = os.path.join(folder, name)
-                yield path, os.path.isdir(path)
 
     def _names(self, folder: str) -> list[str]:
         try:

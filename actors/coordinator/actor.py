@@ -10,7 +10,7 @@ from collections import defaultdict
 from ...bus import Actor, Bulk, Context, Done, Message, Refused, Subscribed, handles, pack, unpack
 from ..election.messages import LOG, Append, ReadLog
 from .dispatch import Dispatch
-from .jobs import Job, JobStopped, JobSubmitted, JobTable, RowsCommitted
+from .jobs import Job, JobRetried, JobStopped, JobSubmitted, JobTable, RowsCommitted
 from .messages import (
     Assignment,
     AwaitJob,
@@ -22,6 +22,7 @@ from .messages import (
     ListJobs,
     ListRows,
     NodeReport,
+    RetryJob,
     Segments,
     Stamp,
     StopJob,
@@ -59,6 +60,12 @@ class Coordinator(Actor):
         if self._job(spec.id).spec.pages != spec.pages:
             raise Refused(f"job {spec.id} exists, with other inputs")
         return self._status(self._job(spec.id))
+
+    @handles(RetryJob)
+    async def _retry(self, request: RetryJob) -> JobStatus:
+        job = self._job(request.job)
+        await self._record(JobRetried(request.job, request.attempt))
+        return self._status(job)
 
     @handles(StopJob)
     async def _stop(self, request: StopJob) -> Done:
@@ -155,6 +162,5 @@ class Coordinator(Actor):
 
     def _status(self, job: Job) -> JobStatus:
         id, error = job.spec.id, job.stopped.error if job.stopped else None
-        return JobStatus(
-            id, job.state, job.total, job.done, job.failed, self._paces[id].rate, error
-        )
+        rate = self._paces[id].rate
+        return JobStatus(id, job.state, job.total, job.done, job.failed, rate, error, job.attempt)

@@ -29,7 +29,7 @@ class Dispatch:
     def __init__(self, table: JobTable) -> None:
         self._jobs = table.jobs
         self.nodes: dict[str, _Node] = {}
-        self._waiting: dict[str, RangeSet] = {}
+        self._waiting: dict[tuple[str, int], RangeSet] = {}  # by job and attempt
         self._seconds_per_input: dict[str, float] = {}
 
     def offer(self, name: str, slots: int, held: tuple[Batch, ...]) -> None:
@@ -38,7 +38,11 @@ class Dispatch:
             return
         self._follow_jobs()
         # What an earlier coordinator assigned stays put, so that it is not computed twice.
-        kept = [b for b in held if b.job in self._waiting and self._waiting[b.job].remove(_span(b))]
+        kept = [
+            batch
+            for batch in filter(self._is_wanted, held)
+            if self._waiting[batch.job, batch.attempt].remove(_span(batch))
+        ]
         self.nodes[name] = _Node(slots, kept)
 
     def measure(self, job: str, count: int, seconds: float) -> None:
@@ -59,29 +63,31 @@ class Dispatch:
         return [name for name, node in self.nodes.items() if node.batches != before[name]]
 
     def _follow_jobs(self) -> None:
+        running = (
+            ((id, job.attempt), job) for id, job in self._jobs.items() if job.state == "running"
+        )
         self._waiting = {
-            id: self._waiting[id] if id in self._waiting else job.missing.copy()
-            for id, job in self._jobs.items()
-            if job.state == "running"
+            key: self._waiting[key] if key in self._waiting else job.missing.copy()
+            for key, job in running
         }
 
     def _is_wanted(self, batch: Batch) -> bool:
-        return batch.job in self._waiting and bool(
-            self._jobs[batch.job].missing.within(_span(batch))
-        )
+        is_current = (batch.job, batch.attempt) in self._waiting
+        return is_current and bool(self._jobs[batch.job].missing.within(_span(batch)))
 
     def _next_batch(self) -> Batch | None:
-        for id, waiting in self._waiting.items():
+        for (id, _), waiting in self._waiting.items():
             job = self._jobs[id]
             while waiting.size:
-                span = next(iter(waiting))[: self._batch_size(job, waiting.size)]
-                # Rows can arrive for indexes that this coordinator never assigned.
-                wanted = job.missing.within(span)
-                if wanted:
-                    batch = job.batch(wanted[0])
-                    waiting.remove(range(span.start, batch.first + batch.count))
+                span = next(iter(waiting))
+                if (first := job.missing.first_from(span.start)) == span.start:
+                    batch = job.batch(
+                        job.missing.within(span[: self._batch_size(job, waiting.size)])[0]
+                    )
+                    waiting.remove(_span(batch))
                     return batch
-                waiting.remove(span)
+                # Rows have arrived for indexes that this coordinator never assigned.
+                waiting.remove(range(span.start, job.total if first is None else first))
         return None
 
     def _batch_size(self, job: Job, waiting: int) -> int:

@@ -3,6 +3,7 @@
 The log's entries are stored data. Their names and fields never change; new fields have defaults.
 """
 
+from array import array
 from bisect import bisect_left, bisect_right, insort
 from itertools import accumulate
 
@@ -21,6 +22,11 @@ class JobStopped(Message, frozen=True):
     error: str | None
 
 
+class JobRetried(Message, frozen=True):
+    job: str
+    attempt: int
+
+
 class RowsCommitted(Message, frozen=True):
     job: str
     first: int
@@ -35,13 +41,18 @@ class Job:
         self._page_starts = [0, *accumulate(page.count for page in spec.pages)]
         self.total = self._page_starts[-1]
         self.missing = RangeSet(range(self.total))
-        self.failed = 0
+        self.attempt = 0
+        self._failed = array("q")
         self.stopped: JobStopped | None = None
         self._segments: list[Segment] = []
 
     @property
     def done(self) -> int:
         return self.total - self.missing.size
+
+    @property
+    def failed(self) -> int:
+        return len(self._failed)
 
     @property
     def state(self) -> JobState:
@@ -54,7 +65,20 @@ class Job:
         for part in self.missing.remove(range(rows.first, rows.first + rows.count)):
             segment = Segment(part.start, len(part), rows.digest, part.start - rows.first)
             insort(self._segments, segment, key=_start)
-            self.failed += sum(index in part for index in rows.failed)
+            self._failed.extend(index for index in rows.failed if index in part)
+
+    def retry(self) -> None:
+        good = RangeSet(range(self.total))
+        for index in sorted(self._failed):
+            good.remove(range(index, index + 1))
+        segments, self._segments = self._segments, []
+        self.missing, self._failed = RangeSet(range(self.total)), array("q")
+        self.attempt += 1
+        for old in segments:
+            for part in good.within(range(old.first, old.first + old.count)):
+                self.missing.remove(part)
+                offset = old.offset + part.start - old.first
+                self._segments.append(Segment(part.start, len(part), old.digest, offset))
 
     def segments(self, start: int, limit: int) -> list[Segment]:
         at = bisect_left(self._segments, start, key=_start)
@@ -65,7 +89,8 @@ class Job:
         page = bisect_right(self._page_starts, span.start) - 1
         count = min(span.stop, self._page_starts[page + 1]) - span.start
         offset = span.start - self._page_starts[page]
-        return Batch(self.spec.id, span.start, count, self.spec.pages[page].digest, offset)
+        digest = self.spec.pages[page].digest
+        return Batch(self.spec.id, span.start, count, digest, offset, self.attempt)
 
 
 class JobTable:
@@ -81,6 +106,8 @@ class JobTable:
                     job.spec, job.stopped = spec, None
             case JobStopped() if self.jobs[entry.job].state == "running":
                 self.jobs[entry.job].stopped = entry
+            case JobRetried(id, attempt) if attempt == self.jobs[id].attempt + 1:
+                self.jobs[id].retry()
             case RowsCommitted():
                 self.jobs[entry.job].commit(entry)
 

@@ -45,12 +45,21 @@ class JobStatus(Message, frozen=True):
     # Inputs a second, from the start of the first batch that this coordinator saw.
     rate: float
     error: str | None
+    attempt: int
 
 
 class SubmitJob(Request[JobStatus], frozen=True):
     """Under a known id, this keeps the job's rows and sets it running again."""
 
     spec: JobSpec
+
+
+class RetryJob(Request[JobStatus], frozen=True):
+    """Drop the error rows, so that their inputs are done again."""
+
+    job: str
+    # One more than the job's, which makes a repeat of this request harmless.
+    attempt: int
 
 
 class StopJob(Request[Done], frozen=True):
@@ -119,6 +128,7 @@ class Batch(Record, frozen=True):
     count: Count
     page: Digest
     offset: Index
+    attempt: int = 0
 
 
 class Stamp(Record, frozen=True, order=True, array_like=True):

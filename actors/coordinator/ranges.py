@@ -13,6 +13,10 @@ class RangeSet:
     def __iter__(self) -> Iterator[range]:
         return (range(*self._edges[at : at + 2]) for at in range(0, len(self._edges), 2))
 
+    def first_from(self, index: int) -> int | None:
+        at = bisect_right(self._edges, index)
+        return index if at % 2 else next(iter(self._edges[at : at + 1]), None)
+
     def within(self, span: range) -> list[range]:
         """The parts of `span` that are in the set."""
         if not span:

@@ -15,6 +15,8 @@ from .preprocess import load_pixels
 from .sources import BadImage, locate
 
 MAX_REASON_CHARS = 300
+PATIENCE_STEPS = 10
+SLOW_DECODE_S = 1.0
 
 
 class Classifier:
@@ -25,11 +27,16 @@ class Classifier:
         self._decoders = ThreadPoolExecutor(threads, "decode") if threads > 1 else None
 
     def warm_up(self) -> float:
-        """Prove that the model runs before any image can be blamed. Returns the seconds taken."""
+        """Prove that the model runs before any image can be blamed.
+
+        Returns how long it may be silent, beyond the time for one image, without being hung.
+        """
         recipe = self._settings.model.recipe
         began = time.monotonic()
         self._engine.start([np.zeros((*recipe.size, len(recipe.mean)), np.uint8)])()
-        return time.monotonic() - began
+        in_flight = self._engine.batch_size * (1 + self._engine.steps_ahead)
+        decoding_s = (in_flight - 1) / self._threads * SLOW_DECODE_S
+        return PATIENCE_STEPS * (time.monotonic() - began) + decoding_s
 
     def classify(self, page: InputPage) -> Iterator[list[Answer]]:
         """The answers in order, one step of the engine at a time.

@@ -23,7 +23,6 @@ _UPRIGHT = {
 }
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-Image.MAX_IMAGE_PIXELS = None  # each job has a limit of its own
 warnings.filterwarnings("ignore", module="PIL")  # one for each odd EXIF block would fill the log
 
 
@@ -31,13 +30,13 @@ def decode(file: BinaryIO, max_pixels: int, enough_px: int | None = None) -> Ima
     """The first frame. A JPEG may come out smaller, but with no side under `enough_px`."""
     if not file.read(1):
         raise BadImage("the file is empty")
+    over_the_limit = f"over the limit of {max_pixels / 1e6:g} MP; --max-megapixels raises it"
+    # Pillow raises only at twice this, but does so before opening a GIF takes the memory.
+    Image.MAX_IMAGE_PIXELS = max(1, max_pixels)
     try:
         image = Image.open(file, formats=FORMATS)
         if image.width * image.height > max_pixels:
-            raise BadImage(
-                f"{image.width} x {image.height} pixels is over the limit of "
-                f"{max_pixels / 1e6:g} MP; --max-megapixels raises it"
-            )
+            raise BadImage(f"{image.width} x {image.height} pixels is {over_the_limit}")
         if enough_px and image.format in ("JPEG", "MPO"):
             image.draft(None, (enough_px, enough_px))
         image.load()
@@ -46,6 +45,8 @@ def decode(file: BinaryIO, max_pixels: int, enough_px: int | None = None) -> Ima
         return rgb if turn is None else rgb.transpose(turn)
     except BadImage:
         raise
+    except Image.DecompressionBombError:
+        raise BadImage(f"the picture is far {over_the_limit}") from None
     except UnidentifiedImageError:
         raise BadImage("not an image in a supported format, or its header is damaged") from None
     except Exception as error:  # decoders raise nearly anything on damaged data

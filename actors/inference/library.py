@@ -61,7 +61,7 @@ class Library(Actor):
     async def _prepare(self, request: PrepareModel) -> ModelReady:
         try:
             if sample := request.order.sample:
-                unsafe = await self._screen(decode_page(sample), request.image_timeout_s)
+                unsafe = await self._screen(decode_page(sample), request)
                 request = replace(request, unsafe=unsafe)
             try:
                 return await self._ask_converter(request)
@@ -86,16 +86,16 @@ class Library(Actor):
         digest = source_digest(order.source)
         return ModelCache(self._cache).entry(order, target, digest).read() if digest else None
 
-    async def _screen(self, sample: InputPage, timeout_s: float) -> tuple[int, ...]:
+    async def _screen(self, sample: InputPage, limits: PrepareModel) -> tuple[int, ...]:
         unsafe, remaining = [], deque(enumerate(sample.files))
         while remaining:
             async with self._child("screener", Done()) as child:
-                await self.ctx.ask_child(child, Screen(None))
+                await self.ctx.ask_child(child, Screen(None, 0))
                 try:
                     while remaining:
                         place, file = remaining.popleft()
-                        request = Screen(locate(sample.base, file.path))
-                        await self.ctx.ask_child(child, request, timeout_s)
+                        request = Screen(locate(sample.base, file.path), limits.max_pixels)
+                        await self.ctx.ask_child(child, request, limits.image_timeout_s)
                 except (ChildDied, NoReply):
                     unsafe.append(place)
         return tuple(unsafe)

@@ -38,15 +38,13 @@ TICK_S = 0.5
 LOAD_TIMEOUT_S = 300.0
 MAX_FAILED_LOADS = 5
 FIRST_BACKOFF_S = 0.1
-# A slow model is not a hung one: this many of its steps are added to the image timeout.
-PATIENCE_STEPS = 10
 
 
 @dataclass
 class _Process:
     child: Child
     slot: int
-    step_s: float = 0.0
+    allowance_s: float = 0.0
     silent_s: float = 0.0
     verdict: str | None = None  # why the manager killed it
 
@@ -95,7 +93,7 @@ class Manager(Actor):
             hand.loaded_job = piece.batch.job
             del self._failed_loads[piece.batch.job]
             process = self._processes[loaded.worker]
-            process.step_s, process.silent_s = loaded.step_s, 0
+            process.allowance_s, process.silent_s = loaded.allowance_s, 0
         return Done()
 
     @handles(CannotLoad)
@@ -202,7 +200,7 @@ class Manager(Actor):
             elif hand.current:
                 job = unpack(self._settings[hand.current.batch.job])
                 assert isinstance(job, Classification)
-                limit_s = job.image_timeout_s + PATIENCE_STEPS * process.step_s
+                limit_s = job.image_timeout_s + process.allowance_s
             else:
                 continue
             # Ticks are counted, not read off the clock: time spent suspended is no worker's fault.

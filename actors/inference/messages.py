@@ -113,6 +113,7 @@ class PrepareModel(Request[ModelReady], frozen=True):
     # Set once converting has crashed a process.
     crash: str | None = None
     image_timeout_s: float = DEFAULT_IMAGE_TIMEOUT_S
+    max_pixels: int = DEFAULT_MAX_PIXELS
     # Places in the sample of images that crash or hang a decoder.
     unsafe: tuple[int, ...] = ()
 
@@ -121,6 +122,7 @@ class Screen(Request[Done], frozen=True):
     """Decode this image. Without one, only answer."""
 
     location: bytes | None
+    max_pixels: int
 
 
 class Reference(Message, frozen=True):
@@ -178,8 +180,8 @@ class Loaded(Request[Done], frozen=True):
 
     worker: str
     ticket: int
-    # What one step of the engine takes.
-    step_s: float
+    # To be added to the image timeout, for a model that is slow or takes many images at once.
+    allowance_s: float
 
 
 class CannotLoad(Request[Done], frozen=True):

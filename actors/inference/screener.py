@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ...bus import Actor, Context, Done, handles
-from .messages import DEFAULT_MAX_PIXELS, Screen
+from .messages import Screen
 from .preprocess import load_picture
 from .sources import BadImage
 
@@ -19,6 +19,6 @@ class Screener(Actor):
         if request.location:
             with suppress(BadImage):  # which harms nobody
                 await self.ctx.offload(
-                    load_picture, request.location, DEFAULT_MAX_PIXELS, ENOUGH_PX
+                    load_picture, request.location, request.max_pixels, ENOUGH_PX
                 )
         return Done()

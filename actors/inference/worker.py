@@ -39,7 +39,7 @@ class Worker(Actor):
         self.ctx.start_task(self._compute())
 
     def open_classifier(self, job: Classification) -> tuple[Classifier, float]:
-        """Blocks. Also returns what one step of the engine takes."""
+        """Blocks. Also returns its allowance of time."""
         engine = open_engine(job.model, self._settings.threads, self._settings.gpu, job.batch_size)
         classifier = Classifier(job, engine, self._settings.threads)
         return classifier, classifier.warm_up()
@@ -64,11 +64,11 @@ class Worker(Actor):
         job = unpack(work.settings)
         assert isinstance(job, Classification)
         try:
-            classifier, step_s = await self.ctx.offload(self.open_classifier, job)
+            classifier, allowance_s = await self.ctx.offload(self.open_classifier, job)
         except Exception as error:
             await self.ctx.ask(self._settings.manager, CannotLoad(self._name, str(error)))
             raise
-        await self.ctx.ask(self._settings.manager, Loaded(self._name, ticket, step_s))
+        await self.ctx.ask(self._settings.manager, Loaded(self._name, ticket, allowance_s))
         return classifier
 
     async def _deliver(self, ticket: int, steps: Iterator[list[Answer]], count: int) -> None:

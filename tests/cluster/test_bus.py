@@ -255,13 +255,16 @@ async def test_a_child_is_an_actor_at_lower_priority_whose_key_is_not_on_show(tm
 
 
 @on_a_loop
-async def test_the_death_of_a_child_ends_the_wait_for_it(tmp_path):
+async def test_the_death_of_a_child_ends_the_wait_for_it_and_its_own_children(tmp_path):
     async with peer("server", listens=True, logs=tmp_path) as server:
         child = server.ctx.spawn(CHILD)
-        await server.ctx.ask_child(child, Echo("up"))
+        grandchild = psutil.Process(
+            int((await server.ctx.ask_child(child, Echo("have a child"))).text)
+        )
         os.kill(child.pid, signal.SIGSEGV)
         with pytest.raises(ChildDied, match="segmentation fault"):
             await server.ctx.ask_child(child, Linger())
+        await until(lambda: is_gone(grandchild))
         missing = server.ctx.spawn(Launch("child", "no_such_module:Actor", Done()))
         assert "No module named 'no_such_module'" in str(await missing.exited)
 

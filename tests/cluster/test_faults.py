@@ -126,6 +126,24 @@ def test_only_files_that_have_changed_are_done_again(resnet18, undisturbed, tmp_
     assert [row["top"] for row in read_jsonl(output)] == [undisturbed[n]["top"] for n in sources]
 
 
+@pytest.mark.parametrize("added", [0, 1])
+def test_inputs_that_failed_are_tried_again_on_resuming(resnet18, tmp_path, output, added):
+    photos = write_crops(tmp_path / "p", 4)
+
+    def unplug(progress):
+        if progress.stage == "listing":
+            photos.rename(tmp_path / "away")
+        elif progress.failed == 4:
+            raise Interrupt
+
+    with pytest.raises(Interrupt):
+        client.run(resnet18, photos, output, on_progress=unplug)
+    (tmp_path / "away").rename(photos)
+    write_crops(photos / "more", added)
+    result = client.run(resnet18, photos, output)
+    assert (result.done, result.failed) == (4 + added, 0)
+
+
 def test_a_file_rewritten_under_its_old_size_and_time_is_done_again(resnet18, tmp_path, output):
     photo = write_crops(tmp_path / "p", 1) / "0000.jpg"
     interrupt(resnet18, photo, output, after_rows=1)

@@ -141,6 +141,18 @@ def test_each_input_gets_exactly_its_own_row_whatever_dies(seed):
     assert not rig.world.children
 
 
+def test_hundreds_of_waiting_workers_do_not_block_the_manager():
+    async def scenario():
+        rig = Rig(0)
+        rig.plan, rig.world.loss = WorkerPlan(300, 1), 0
+        rig.boot()
+        await rig.submit([b"%d" % number for number in range(1200)])
+        return await rig.finish(), next(rig.world.births) - 1
+
+    status, spawned = simulate(scenario())
+    assert (status.state, status.failed, spawned) == ("done", 0, 300)
+
+
 def test_a_seed_replays_exactly():
     first, again, other = (simulate(job_under_faults(seed))[0].world.trace for seed in (3, 3, 4))
     assert first == again != other

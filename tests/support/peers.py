@@ -46,6 +46,8 @@ class Parrot(Actor):
         faults = {"refuse": Refused("no"), "crash": KeyError("oops"), "fatal": Fatal("disk")}
         if request.text in faults:
             raise faults[request.text]
+        if request.text == "have a child":
+            return Echoed(str(os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "60")))
         if request.text == "niceness":
             return Echoed(str(os.nice(0)))
         return Echoed(request.text, request.payload)

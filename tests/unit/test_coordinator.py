@@ -2,7 +2,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.actors.coordinator.dispatch import BATCHES_PER_SLOT, Dispatch
-from shoal.actors.coordinator.jobs import JobStopped, JobSubmitted, JobTable, RowsCommitted
+from shoal.actors.coordinator.jobs import (
+    JobRetried,
+    JobStopped,
+    JobSubmitted,
+    JobTable,
+    RowsCommitted,
+)
 from shoal.actors.coordinator.messages import JobSpec, Page
 from shoal.actors.coordinator.ranges import RangeSet
 
@@ -73,6 +79,24 @@ def test_no_index_is_assigned_twice_and_no_slot_lacks_work(page_sizes, random):
         commit(table, random.choice([span_of(random.choice(batches)), range(stray, stray + 1)]))
     dispatch.plan()
     assert not any(node.batches for node in dispatch.nodes.values())
+
+
+@given(st.sets(st.integers(0, TOTAL - 1)))
+def test_a_retry_redoes_the_failed_rows_and_no_others(failed):
+    table = table_of(TOTAL)
+    job, dispatch, redone = table.jobs["job"], Dispatch(table), []
+    dispatch.offer("a", 1, ())
+    dispatch.plan()
+    commit(table, range(TOTAL), b"old", failed)
+    table.apply(JobRetried("job", 1))
+    assert (job.done, job.failed) == (TOTAL - len(failed), 0)
+    while dispatch.plan() and (batches := dispatch.nodes["a"].batches):
+        assert batches[0].attempt == 1
+        redone += span_of(batches[0])
+        commit(table, span_of(batches[0]), b"new", span_of(batches[0]))
+    table.apply(JobRetried("job", 1))
+    assert redone == sorted(failed) and (job.state, job.failed) == ("done", len(failed))
+    assert all(s.offset == s.first for s in job.segments(0, TOTAL) if s.digest == b"old")
 
 
 def test_batches_follow_the_measured_cost_and_shrink_at_the_end():

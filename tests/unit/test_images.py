@@ -109,6 +109,13 @@ def test_the_pixel_limit_is_checked_before_decoding():
         decode(io.BytesIO(header), LIMIT)
 
 
+def test_a_tiny_gif_cannot_claim_a_huge_canvas():
+    content = bytearray(saved(Image.new("P", (1, 1)), "GIF"))
+    content[6:10] = b"\xff" * 4
+    with pytest.raises(BadImage, match="far over the limit of 200 MP"):
+        decode(io.BytesIO(content), LIMIT)
+
+
 def test_formats_that_would_start_another_program_are_not_read():
     with pytest.raises(BadImage, match="not an image"):
         through(cat(), "EPS")

@@ -247,6 +247,21 @@ def test_an_export_knows_its_size_and_a_wrong_size_is_explained(prepare, tmp_pat
         prepare(save_script(flat, tmp_path / "flat.pt", (8, 8)))
 
 
+def test_an_exports_limit_on_the_batch_is_kept(prepare, tmp_path):
+    module, shapes = Small(), [{0: torch.export.Dim("batch", max=3)}]
+    program = torch.export.export(module, (torch.zeros(2, 3, 224, 224),), dynamic_shapes=shapes)
+    torch.export.save(program, tmp_path / "m.pt2")
+    assert open_engine(prepare(tmp_path / "m.pt2", "crashed").model, 1, 0, None).batch_size == 3
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_fp32_on_a_gpu_answers_as_plain_pytorch_does_on_a_cpu(prepare):
+    module = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+    model = prepare("resnet50", device="cuda").model
+    assert (model.device, model.tuned) == ("cuda", True)
+    assert_matches(model, module, timm_transform(module), threads=2)
+
+
 def test_a_model_that_ends_in_softmax_does_not_get_a_second(prepare, tmp_path):
     module = Small()
     path = save_script(torch.nn.Sequential(module, torch.nn.Softmax(1)), tmp_path / "m.pt")

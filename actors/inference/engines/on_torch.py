@@ -37,12 +37,10 @@ class TorchEngine:
         self._half_type = _HALF_TYPES.get(model.precision)
         self._layout = torch.channels_last if model.tuned else torch.contiguous_format
         self._network = fold_batch_norm(network) if model.tuned else network
-        self.batch_size = model.fixed_batch or batch_size
+        self.batch_size = model.fixed_batch or min(batch_size, network.max_batch)
         self.steps_ahead = int(self._device.type == "cuda")
         if self._device.type == "cuda":
             self._copies = torch.cuda.Stream(self._device)
-            # TF32 keeps 10 bits of each number, and fp32 promises them all.
-            torch.backends.cudnn.allow_tf32 = False
 
     def start(self, pixels: Sequence[np.ndarray]) -> Pending:
         if len(pixels) > self.batch_size:

@@ -10,7 +10,7 @@ from ....bus import Refused
 from ..blobs import decode_page
 from ..engines import Engine, as_batch
 from ..engines.quiet_openvino import ov  # noqa: F401  # silences NNCF's telemetry too
-from ..messages import DEFAULT_MAX_PIXELS, Calibration, PrepareModel, Recipe
+from ..messages import Calibration, PrepareModel, Recipe
 from ..preprocess import load_pixels
 from ..sources import BadImage, locate
 from .network import Network
@@ -28,7 +28,7 @@ def split_sample(
     for file in (file for at, file in enumerate(page.files) if at not in request.unsafe):
         with suppress(BadImage):  # it gets its error row later
             location = locate(page.base, file.path)
-            pixels.append(load_pixels(location, recipe, DEFAULT_MAX_PIXELS, exact=False))
+            pixels.append(load_pixels(location, recipe, request.max_pixels, exact=False))
     if not pixels:
         raise Refused(
             f"int8 needs images to calibrate on, but none of {len(page.files)} is readable"

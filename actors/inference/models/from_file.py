@@ -79,7 +79,11 @@ def _load_export(file: BinaryIO, embeddings: bool, device: torch.device) -> Netw
     if embeddings:
         _expose_export_features(module)
     recipe = _usual_recipe((height or USUAL_SIZE[0], width or USUAL_SIZE[1]), channels or 3)
-    return Network(module, embeddings, recipe, fixed_batch=batch)
+    network = Network(module, embeddings, recipe, fixed_batch=batch)
+    bounds = None if batch else program.range_constraints.get(shapes[0][0].node.expr)
+    if bounds and bounds.upper.is_Integer:
+        network.max_batch = int(bounds.upper)
+    return network
 
 
 def _expose_export_features(module: torch.fx.GraphModule) -> None:

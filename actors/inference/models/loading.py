@@ -9,6 +9,8 @@ CPU = torch.device("cpu")
 
 
 def load_network(source: ModelSource, device: torch.device = CPU) -> Network:
+    # TF32, CUDA's default for convolutions, keeps 10 bits of each number; fp32 promises them all.
+    torch.backends.cudnn.allow_tf32 = False
     # Each library takes seconds to import, so only the one that is needed is.
     if source.library == "timm":
         from . import from_timm

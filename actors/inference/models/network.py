@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,6 +28,7 @@ class Network:
     transform: Callable[[Image.Image], torch.Tensor] | None = None
     has_classifier: bool = True
     fixed_batch: int | None = None
+    max_batch: int = sys.maxsize
     notes: list[str] = field(default_factory=list)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
@@ -50,7 +52,7 @@ class Network:
 
     def run_any(self, images: torch.Tensor) -> list[torch.Tensor]:
         """As `run`, for a number of images that the model may not take at once."""
-        size = self.fixed_batch or 4
+        size = self.fixed_batch or min(4, self.max_batch)
         steps = []
         for batch in images.contiguous().to(self.device).split(size):
             filled = torch.cat([batch, *[batch[:1]] * ((self.fixed_batch or 0) - len(batch))])

@@ -77,7 +77,7 @@ def _build(
     else:
         try:
             return _for_openvino(model, request, network, probes, draft, threads)
-        except (Refused, OSError):
+        except (Refused, OSError, MemoryError):  # no fault of the model's, so not to be cached
             raise
         except Exception as error:
             obstacle = brief(error)

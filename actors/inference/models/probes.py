@@ -42,6 +42,8 @@ def probe(network: Network) -> Probes:
     pixels = _pictures(network.recipe)
     try:
         expected = run_plain(network, pixels)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise Refused("there is too little free memory to run the model") from error
     except Exception as error:
         if network.fixed_batch is None:
             network.fixed_batch = 1  # tracing can bake the example's batch size in
