@@ -1,7 +1,6 @@
 """The command tree, and what every command does about errors, interrupts and exit codes."""
 
 import logging
-import os
 import signal
 import sys
 import traceback
@@ -45,8 +44,9 @@ def main() -> None:
     if debug := "--debug" in flags:
         logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
         logging.getLogger("shoal").setLevel(logging.DEBUG)
-    # Also where a shell has started us in the background with SIGINT ignored.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    # Also where a shell has started us in the background with SIGINT ignored, but not under nohup.
+    hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM, *hangup):
         signal.signal(number, signal.default_int_handler)
     try:
         code = app(prog_name="shoal", standalone_mode=False, obj=terminal) or 0
@@ -59,10 +59,6 @@ def main() -> None:
         terminal.error(text)
     if code == EXIT_INTERRUPTED:
         terminal.error(f"interrupted{terminal.after_interrupt}")
-    try:
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os._exit(EXIT_FAILURE)  # the reader has gone, as with `| head`
     sys.exit(code)
 
 
@@ -75,4 +71,6 @@ def _explain(error: Exception) -> tuple[str, int]:
 
     if isinstance(error, ShoalError):
         return str(error), EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILURE
+    if isinstance(error, OSError):
+        return str(error), EXIT_FAILURE
     return f"{type(error).__name__}: {error}\nPass --debug to see where.", EXIT_FAILURE

@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import wraps
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -50,7 +49,7 @@ def everywhere(
     as_json: Annotated[bool, _option("General", "Print one JSON value.", "--json")] = False,
     debug: Annotated[bool, _option("General", "Show tracebacks and logs.", "--debug")] = False,
     cluster: Annotated[
-        Path | None,
+        str | None,
         _option("General", "The cluster's folder, if one is used.", metavar="DIR"),
     ] = None,
     timeout: Annotated[
@@ -62,11 +61,11 @@ def everywhere(
 
 def model_options(
     weights: Annotated[
-        Path | None,
+        str | None,
         _option("Model", "Fine-tuned weights: safetensors or a state dict.", metavar="FILE"),
     ] = None,
     labels: Annotated[
-        Path | None, _option("Model", "Class names, one on each line.", metavar="FILE")
+        str | None, _option("Model", "Class names, one on each line.", metavar="FILE")
     ] = None,
     input_size: Annotated[
         Any,

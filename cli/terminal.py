@@ -1,8 +1,11 @@
 """Where output goes: results to stdout, all else to stderr, and users' text as plain text."""
 
+import io
 import json
+import os
 import re
 import sys
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -45,16 +48,22 @@ class Terminal:
 
     def result(self, value: object, view: "RenderableType | None") -> None:
         """What the command prints on stdout: the value with --json, or else the view."""
-        if self.as_json:
-            print(json.dumps(value))
-        elif view is not None:
-            self.out.print(view)
+        try:
+            if self.as_json:
+                print(json.dumps(value), flush=True)
+            elif view is not None:
+                self.out.print(view)
+        except OSError:
+            # Or the error report, and Python's exit, would fail on it again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
 
     def note(self, text: str) -> None:
         self.err.print(plain(text, "dim"))
 
     def error(self, text: str, **details: object) -> None:
-        self.result({"error": text, **details}, None)
+        with suppress(OSError):
+            self.result({"error": text, **details}, None)
         first, _, advice = text.rpartition("\n") if "\n" in text else (text, "", "")
         self.err.print(plain("Error:", "bold red"), plain(first), soft_wrap=True)
         if advice:
@@ -64,6 +73,9 @@ class Terminal:
 def _console(stderr: bool) -> "Console":
     from rich.console import Console
 
-    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    is_terminal = bool(stream and stream.isatty())
     width = None if is_terminal else _PIPE_WIDTH
     return Console(stderr=stderr, force_terminal=is_terminal, width=width, highlight=False)

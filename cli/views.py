@@ -25,7 +25,7 @@ def row_table(rows: list[Row]) -> Table:
     )
     for row in rows:
         if row.error:
-            table.add_row(plain(row.path), plain("error", "red"), "", plain(row.error, "red"))
+            table.add_row(plain(row.path), plain(f"error: {row.error}", "red"))
         else:
             score = "" if row.score is None else f"{row.score:.3f}"
             others = plain(", ".join(map(_guess, (row.top or [])[1:])), "dim")

@@ -13,12 +13,16 @@ from pathlib import Path
 from ..actors.inference.resources import WorkerPlan
 from ..actors.node import Node, NodeConfig
 from ..actors.replication.messages import STORE, GetBlob, PutBlob
-from ..bus import Bulk, Request
+from ..bus import Bulk, Fatal, Request
 from ..bus.keys import ClusterKey
 from ..bus.message import ReplyT
 from ..bus.supervisor import describe
 from .errors import ShoalError
 from .folders import cache_folder
+
+
+class UnusableNode(ShoalError):
+    """The node could not start on its data."""
 
 
 class EmbeddedNode:
@@ -68,7 +72,9 @@ def embedded_node(data_folder: Path) -> Iterator[EmbeddedNode]:
                 started.set_result(EmbeddedNode(Node.open(config, closing)))
                 await asyncio.wrap_future(stop)
         except OSError as error:
-            started.set_exception(ShoalError(f"cannot use {data_folder}: {error.strerror}"))
+            started.set_exception(UnusableNode(f"cannot use {data_folder}: {error.strerror}"))
+        except Fatal as error:
+            started.set_exception(UnusableNode(error))
         except Exception as error:
             started.set_exception(error)
 

@@ -6,6 +6,11 @@ from pathlib import Path
 import platformdirs
 
 
+def as_path(name: str | os.PathLike[str]) -> Path:
+    # Unlike Path's own, this leaves an unknown ~name alone.
+    return Path(os.path.expanduser(name))
+
+
 def cluster_folder() -> Path:
     return _named_by("SHOAL_CLUSTER") or platformdirs.user_data_path("shoal") / "cluster"
 
@@ -16,4 +21,4 @@ def cache_folder() -> Path:
 
 def _named_by(variable: str) -> Path | None:
     value = os.environ.get(variable)
-    return Path(value).expanduser().absolute() if value else None
+    return as_path(value).absolute() if value else None

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ..actors.inference.blobs import InputFile
 from ..actors.inference.sources import is_url
-from .errors import ShoalError
+from .errors import ShoalError, UsageError
+from .folders import as_path
 from .textfiles import read_lines
 from .urls import list_url, unknown_stamp
 from .walking import Walker
@@ -20,6 +21,7 @@ class Listing:
         """`own_files` are the run's output and state, which may lie among the photos."""
         self.arguments = list(arguments)
         self.skipped: Counter[str] = Counter()
+        self._own_files = own_files
         self._walker = Walker(self.skipped, own_files)
 
     def __iter__(self) -> Iterator[InputFile]:
@@ -39,10 +41,16 @@ class Listing:
         if os.path.lexists(path):
             return self._local(path)
         if path.startswith("@"):
-            return self._listed(Path(path[1:]).expanduser())
+            if os.path.realpath(as_path(path[1:])) in self._own_files:
+                raise UsageError(f"{path[1:]} is both an input and the output")
+            return self._listed(as_path(path[1:]))
         if glob.has_magic(path):
             return self._at_least_one(argument, map(_stamped, self._walker.matches(path)))
-        raise ShoalError(f"there is no file or folder {argument!r}")
+        try:
+            os.lstat(path)
+        except OSError as error:
+            raise ShoalError(f"cannot read {argument or repr('')}: {error.strerror}") from error
+        return self._local(path)
 
     def _local(self, path: str) -> Iterator[InputFile]:
         return map(_stamped, self._walker.images_in(path) if os.path.isdir(path) else [path])

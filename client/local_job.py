@@ -30,6 +30,7 @@ from ..actors.inference.resources import free_memory_bytes, plan_workers, usable
 from ..bus import pack
 from .embedded import EmbeddedNode
 from .errors import ShoalError, UsageError
+from .folders import as_path
 from .listing import Listing
 from .manifest import draw_sample, store_pages
 from .options import Options, PathLike, model_order
@@ -78,7 +79,7 @@ class LocalJob:
         self._options = options
         self._observer = observer
         self._max_pixels = round(options.max_megapixels * 1e6)
-        self._own_labels = read_labels(Path(options.labels).expanduser()) if options.labels else []
+        self._own_labels = read_labels(as_path(options.labels)) if options.labels else []
 
     def list_inputs(self, node: EmbeddedNode, max_rows: int | None = None) -> None:
         def on_count(total: int) -> None:
@@ -189,8 +190,8 @@ def _notes(model: PreparedModel) -> Iterator[str]:
     yield from model.notes
     if (trial := model.calibration) and trial.tested:
         yield (
-            f"int8 was calibrated on {trial.images} images. Top-1 agreement with plain PyTorch on "
-            f"{trial.tested} others: {trial.agreed / trial.tested:.1%}."
+            f"int8 was calibrated on {trial.images} of the images. Top-1 agreement with plain "
+            f"PyTorch on {trial.tested} more: {trial.agreed / trial.tested:.1%}."
         )
     elif trial:
-        yield f"int8 was calibrated on {trial.images} images; its agreement could not be measured."
+        yield f"int8 was calibrated on {trial.images} of the images; no agreement was measured."

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from numbers import Integral
 from typing import Literal
 
 from ..actors.inference.messages import (
@@ -15,6 +15,7 @@ from ..actors.inference.messages import (
 )
 from ..actors.inference.models.names import parse_model
 from .errors import UsageError
+from .folders import as_path
 
 PathLike = str | os.PathLike[str]
 
@@ -56,14 +57,15 @@ class Options:
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
             value = getattr(self, name)
-            fits = value is None or (isinstance(value, int) and low <= value <= high)
+            fits = value is None or (isinstance(value, Integral) and low <= int(value) <= high)
             _require(fits, name, f"a whole number from {low} to {high:,}")
+            object.__setattr__(self, name, value and int(value))  # it may be NumPy's
         for name, choices in _CHOICES.items():
             _require(getattr(self, name) in choices, name, " or ".join(filter(None, choices)))
         sides = self._size() or (1, 1)
         fits = len(sides) == 2 and all(1 <= side <= MAX_INPUT_SIDE for side in sides)
         _require(fits, "input_size", f"from 1 to {MAX_INPUT_SIDE} pixels a side")
-        _require(self.crop is None or 0.1 <= self.crop <= 2, "crop", "from 0.1 to 2")
+        _require(self.crop is None or 0.1 <= self.crop <= 1.25, "crop", "from 0.1 to 1.25")
         scale = "on a scale where white is 1, such as 0.485,0.456,0.406"
         _require(all(0 <= value <= 1 for value in _floats(self.mean) or ()), "mean", scale)
         _require(all(0 < v <= 1 for v in _floats(self.std) or ()), "std", f"above 0, {scale}")
@@ -80,7 +82,7 @@ class Options:
 def model_order(model: PathLike, options: Options) -> ModelOrder:
     mean, std = _floats(options.mean), _floats(options.std)
     overrides = Overrides(options._size(), options.crop, options.interpolation, mean, std)
-    weights = Path(options.weights).expanduser() if options.weights else None
+    weights = as_path(options.weights) if options.weights else None
     source = parse_model(os.fspath(model), weights, overrides, bool(options.embeddings))
     return ModelOrder(source, options.precision, options.device)
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -44,6 +45,8 @@ class Output:
         """The file appears whole or not at all."""
         try:
             self._write(draft, rows, columns)
+            if self.path.exists():
+                shutil.copymode(self.path, draft)
             publish(draft, self.path)
         except OSError as error:
             raise ShoalError(f"cannot write {self.path}: {error.strerror or error}") from error

@@ -5,12 +5,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from ..actors.inference.messages import PreparedModel
-from .embedded import embedded_node
+from ..bus import Refused
+from .embedded import UnusableNode, embedded_node
 from .errors import ShoalError, public_errors
+from .folders import as_path
 from .local_job import Inputs, LocalJob, Observer
 from .options import Options, PathLike
 from .outputs import Columns, Output
@@ -39,19 +40,20 @@ def run(
     """
     began = time.monotonic()
     checked, observer = Options(**options), Observer(on_progress, on_note)
-    file = None if output is None else Output(Path(output).expanduser())
+    file = None if output is None else Output(as_path(output))
     own_files = {os.path.realpath(p) for p in (file.path, state_path(file.path))} if file else set()
     tally = _Tally()
     with public_errors():
         job = LocalJob(model, inputs, checked, observer, own_files)
         with (
             run_folder(file.path if file else None) as folder,
+            _naming_the_state(folder, UnusableNode),
             embedded_node(folder.node_data) as node,
         ):
             job.list_inputs(node, None if file else max_rows)
             job.prepare_model()
             folder.worth_keeping = True
-            with _naming_the_state(folder if file else None):
+            with _naming_the_state(folder, ShoalError, Refused):
                 resumed = job.submit(folder.draft)
                 status = job.compute()
                 observer.progress(Progress("writing", status.total, status.done, status.failed))
@@ -96,15 +98,14 @@ class _Tally:
 
 
 @contextmanager
-def _naming_the_state(folder: RunFolder | None) -> Iterator[None]:
+def _naming_the_state(folder: RunFolder, *kinds: type[Exception]) -> Iterator[None]:
     try:
-        with public_errors():
-            yield
-    except ShoalError as error:
-        if folder is None:
+        yield
+    except kinds as error:
+        if folder.is_temporary or not folder.worth_keeping:
             raise
         raise ShoalError(
-            f"{error}\nThe same command resumes from {folder.path}; remove that to start afresh."
+            f"{error}\nThe rows so far are kept in {folder.path}; remove that to start afresh."
         ) from error
 
 

@@ -21,6 +21,7 @@ class RunFolder:
     path: Path
     # Whether it may hold rows that a later run would want.
     worth_keeping: bool
+    is_temporary: bool = False
 
     @property
     def node_data(self) -> Path:
@@ -49,7 +50,7 @@ def run_folder(output: Path | None) -> Iterator[RunFolder]:
     """Holds the folder for this run alone. Without an output, it is a temporary one."""
     if output is None:
         with tempfile.TemporaryDirectory(prefix="shoal-") as temporary:
-            yield RunFolder(Path(temporary), worth_keeping=False)
+            yield RunFolder(Path(temporary), worth_keeping=False, is_temporary=True)
         return
     path = state_path(output)
     with ExitStack() as holding:

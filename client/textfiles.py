@@ -29,7 +29,7 @@ def read_lines(path: Path, role: str) -> Iterator[str]:
 
 
 def read_labels(path: Path) -> list[str]:
-    """A name on each line; or in a .json file, a list, or an object from index to name."""
+    """A name on each line; or in a .json file, a list, or an object between index and name."""
     if path.suffix.lower() == ".json":
         labels = _json_labels(path)
     else:
@@ -57,8 +57,11 @@ def _json_labels(path: Path) -> list[str]:
     except (ValueError, RecursionError) as error:
         raise ShoalError(f"the label file {path} is not valid JSON in UTF-8: {error}") from error
     if isinstance(names, dict):
+        names = dict((str(v), k) if isinstance(v, int) else (k, v) for k, v in names.items())
         names = [names.get(str(index)) for index in range(len(names))]
-    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+    if not (
+        isinstance(names, list) and all(isinstance(name, str) and name.strip() for name in names)
+    ):
         raise ShoalError(
             f'the label file {path} must hold ["cat", "dog"] or {{"0": "cat", "1": "dog"}}'
         )

@@ -14,9 +14,9 @@ IMAGE_SUFFIXES = (
 )
 
 HIDDEN = "hidden"
-NOT_IMAGES = "not images"
-REPEATED = "links to folders already searched"
-UNREADABLE = "unreadable folders"
+NOT_IMAGES = "without an image extension"
+REPEATED = "already searched"
+UNREADABLE = "unreadable"
 
 Identity = tuple[int, int]
 

@@ -81,9 +81,11 @@ def failure(error: BadImage) -> Answer:
     return Answer(reason.encode(errors="backslashreplace").decode())
 
 
-def softmax(logits: np.ndarray) -> np.ndarray:
-    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    scores: np.ndarray = powers / powers.sum(axis=-1, keepdims=True)
+def _probabilities(logits: np.ndarray) -> np.ndarray:
+    """The softmax. That of a lone logit would always be 1, so it gets the sigmoid."""
+    rivals = np.append(logits, 0) if len(logits) == 1 else logits
+    powers = np.exp(rivals - rivals.max())
+    scores: np.ndarray = powers[: len(logits)] / powers.sum()
     return scores
 
 
@@ -91,7 +93,7 @@ def rank(outputs: Outputs, model: PreparedModel, top_k: int) -> list[Answer]:
     answers = []
     for at, logits in enumerate(outputs[0]):
         features = outputs[1][at].astype("<f4") if model.source.embeddings else None
-        scores = logits if model.gives_probabilities else softmax(logits)
+        scores = logits if model.gives_probabilities else _probabilities(logits)
         if not np.isfinite(scores).all() or not (features is None or np.isfinite(features).all()):
             answers.append(Answer("the model's output is not a finite number"))
             continue

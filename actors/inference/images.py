@@ -1,5 +1,7 @@
 """From a file to the picture that a viewer would show: upright, 8-bit RGB, on white."""
 
+import os
+import struct
 import warnings
 from typing import BinaryIO
 
@@ -11,6 +13,7 @@ from .sources import BadImage
 
 # Pillow knows others, and for some, such as EPS, would start another program. JPEG covers MPO.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
+MAX_HEIF_BOXES = 1000
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -40,6 +43,8 @@ def decode(file: BinaryIO, max_pixels: int, enough_px: int | None = None) -> Ima
         if enough_px and image.format in ("JPEG", "MPO"):
             image.draft(None, (enough_px, enough_px))
         image.load()
+        if image.format == "HEIF" and _is_cut_short(file):
+            raise BadImage("cannot decode the image: the file is truncated")
         turn = _turn(image)
         rgb = _to_rgb(image)
         return rgb if turn is None else rgb.transpose(turn)
@@ -52,6 +57,18 @@ def decode(file: BinaryIO, max_pixels: int, enough_px: int | None = None) -> Ima
     except Exception as error:  # decoders raise nearly anything on damaged data
         reason = str(error).strip() or type(error).__name__
         raise BadImage(f"cannot decode the image: {reason}") from None
+
+
+def _is_cut_short(file: BinaryIO) -> bool:
+    """The HEIF decoder leaves missing tiles blank, and says nothing. The boxes give their sizes."""
+    end, at = file.seek(0, os.SEEK_END), 0
+    for _ in range(MAX_HEIF_BOXES):
+        file.seek(min(at, end))
+        size, kind, long_size = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
+        at += long_size if size == 1 else size
+        if size == 0 or at > end:
+            return bool(at > end and kind == b"mdat")
+    return False
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

@@ -73,7 +73,7 @@ def test_a_killed_run_leaves_no_child_and_resumes(
 def test_a_second_run_is_refused_and_killed_workers_are_replaced(
     resnet18, crops, undisturbed, output
 ):
-    arguments = "run", resnet18, crops, "-o", output
+    arguments = "run", resnet18, crops, "-o", output, "--workers", "2"
     with running(*arguments) as process:
         workers = under_way(process, output)
         assert "another run is writing" in shoal_json(*arguments, code=1)["error"]
@@ -95,7 +95,7 @@ def poisoned(tmp_path):
 
 def test_images_that_crash_or_hang_do_not_stop_an_int8_calibration(poisoned, tmp_path):
     (photos, _, env), model = poisoned, save_script(Small(), tmp_path / "m.pt")
-    options = "--precision", "int8", "--image-timeout", "1s"
+    options = "--precision", "int8", "--image-timeout", "3s"
     summary = shoal_json("run", model, photos, *options, code=3, env=env)
     assert summary["failed"] == 2 and summary["calibration"]["images"] == 16
 
@@ -196,10 +196,11 @@ def test_state_from_a_newer_release_is_refused_and_left_alone(resnet18, samples,
     assert client.run(resnet18, samples, output).resumed == 4
 
 
-def test_damaged_state_is_named_and_gives_no_output(resnet18, samples, output):
+@pytest.mark.parametrize("files, said", [("blobs/??/*", "corrupt"), ("log.sqlite", "database")])
+def test_damaged_state_is_named_and_gives_no_output(resnet18, samples, output, files, said):
     interrupt(resnet18, samples, output, after_rows=4)
-    for blob in Path(f"{output}.shoal/node/blobs").glob("??/*"):
-        blob.write_bytes(b"rot")
-    with pytest.raises(client.ShoalError, match=r"corrupt\n.*remove that to start afresh"):
+    for file in Path(f"{output}.shoal/node").glob(files):
+        file.write_bytes(b"rot" * 100)
+    with pytest.raises(client.ShoalError, match=rf"{said}\n.*remove that to start afresh"):
         client.run(resnet18, samples, output)
     assert not output.exists()

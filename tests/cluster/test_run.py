@@ -49,6 +49,13 @@ def test_without_an_output_a_plain_table_is_printed(resnet18, samples):
     assert "\x1b" not in done.stdout + done.stderr
 
 
+def test_a_full_stdout_is_one_line_of_error(resnet18, samples):
+    with open("/dev/full", "w") as full:
+        command = [SHOAL, "run", resnet18, samples, "--json"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1 and done.stderr.endswith("No space left on device\n")
+
+
 def test_a_terminal_gets_a_progress_bar(resnet18, crops, tmp_path):
     ours, theirs = pty.openpty()
     command = [SHOAL, "run", resnet18, crops, "--limit", "60", "-o", tmp_path / "o.csv"]
@@ -109,13 +116,18 @@ def test_awkward_names_survive_and_still_open(resnet18, tmp_path):
 @pytest.mark.parametrize(
     "arguments, code, said",
     [
-        (["resnet18", "absent"], 1, "no file or folder"),
+        (["resnet18", "absent"], 1, "cannot read absent: No such file"),
         (["resnet18", "empty", "-o", "o.csv"], 1, "no images in empty"),
         (["resnet81", "p", "-o", "o.csv"], 1, "Did you mean resnet18"),
         (["resnet18", "p", "-o", "o.csv", "--labels", "labels"], 1, "2 names, but resnet18 has"),
-        (["resnet18", "p", "-o", "o.csv", "--weights", "absent"], 1, "no weights file"),
+        (
+            ["resnet18", "p", "-o", "o.csv", "--weights", "absent"],
+            1,
+            "cannot read the weights file",
+        ),
         (["resnet18", "p", "-o", "/proc/o.csv"], 1, "cannot write /proc/o.csv"),
         (["resnet18", "p", "-o", "taken.csv"], 1, "not Shoal's"),
+        (["resnet18", "@list.csv", "-o", "list.csv"], 2, "both an input and the output"),
         (["resnet18", "p", "-o", "o.txt"], 2, "must end in"),
         (["resnet18", "p", "--top-k", "0"], 2, "--top-k must be"),
         (["resnet18", "p", "--precision", "fp8"], 2, "--precision"),

@@ -78,6 +78,11 @@ def test_the_batch_shrinks_after_running_out_of_memory():
         engine.start(PIXELS)
 
 
+def test_a_lone_logit_gets_the_sigmoid():
+    answers = rank([np.array([[0], [-200], [np.log(3)]], np.float32)], prepared_model(classes=1), 5)
+    assert [answer.scores[0] for answer in answers] == pytest.approx([0.5, 0, 0.75])
+
+
 def test_ranking_caps_top_k_breaks_ties_by_index_and_refuses_nan():
     logits = np.array([[0, 1, 1], [0, np.nan, 0]], np.float32)
     good, bad = rank([logits], prepared_model(classes=3), top_k=5)

@@ -103,6 +103,13 @@ def test_a_truncated_file_is_an_error(format):
         decode(io.BytesIO(content[: len(content) // 2]), LIMIT)
 
 
+def test_a_tiled_heic_that_lacks_tiles_is_an_error():
+    content = saved(cat(), "HEIF", tile_size=128)
+    assert distance(decode(io.BytesIO(content), LIMIT), cat()) < 6
+    with pytest.raises(BadImage, match="truncated"):
+        decode(io.BytesIO(content[: len(content) // 2]), LIMIT)
+
+
 def test_the_pixel_limit_is_checked_before_decoding():
     header = saved(Image.new("1", (15_000, 15_000)), "PNG")[:200]
     with pytest.raises(BadImage, match="15000 x 15000 pixels is over the limit of 200 MP"):

@@ -30,7 +30,7 @@ EVERYTHING = ["p/a/deep/y.jpg", "p/a/z.HeIc", "p/a.png", "p/b.JPG", "p/c.jpg"]
 def test_a_folder_is_searched_in_name_order_and_skips_are_counted():
     listing = Listing(["p"], set())
     assert [os.fsdecode(file.path) for file in listing] == EVERYTHING
-    assert listing.skipped == {"hidden": 2, "not images": 1}
+    assert listing.skipped == {"hidden": 2, "without an image extension": 1}
 
 
 def test_arguments_keep_their_order_and_a_named_file_is_always_taken():
@@ -76,7 +76,7 @@ def test_the_runs_own_files_are_passed_over_in_silence():
     touch("p/out.csv")
     touch("p/out.csv.shoal/lock")
     listing = Listing(["p"], {os.path.realpath(f"p/out.csv{end}") for end in ("", ".shoal")})
-    assert len(list(listing)) == 5 and listing.skipped["not images"] == 1
+    assert len(list(listing)) == 5 and listing.skipped["without an image extension"] == 1
 
 
 def test_a_list_is_read_as_people_save_it(tmp_path):
@@ -93,7 +93,7 @@ def test_a_list_is_read_as_people_save_it(tmp_path):
 @pytest.mark.parametrize(
     "argument, cause",
     [
-        ("nowhere", "no file or folder 'nowhere'"),
+        ("nowhere", "cannot read nowhere: No such file"),
         ("p/*.gif", "no image matches"),
         ("@nowhere", "cannot read the list"),
         ("@utf16", "UTF-16"),
@@ -121,6 +121,7 @@ def test_a_url_prefix_is_listed_like_a_folder(tmp_path):
         ("a.txt", "\ufeff cat \r\n\r\ncrème, brûlée\r\n\r\n"),
         ("a.txt", "cat\rcrème, brûlée"),
         ("a.JSON", '\ufeff["cat", "crème, brûlée"]'),
+        ("a.json", '{"crème, brûlée": 1, "cat": 0}'),
         ("a.json", '{"1": "crème, brûlée", "0": "cat"}'),
     ],
 )
@@ -135,10 +136,11 @@ def test_labels_are_read_as_people_save_them(tmp_path, name, content):
         ("a.txt", "crème".encode("cp1252"), "not UTF-8"),
         ("a.txt", "cat".encode("utf-16"), "UTF-16"),
         ("a.txt", b"\n\n", "empty"),
-        ("a.json", b'{"cat": 0}', "must hold"),
+        ("a.json", b'{"cat": 1}', "must hold"),
+        ("a.json", b'["cat", " "]', "must hold"),
         ("a.json", b"[" * 100_000, "not valid JSON"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_label_file_that_cannot_be_read_says_why(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)

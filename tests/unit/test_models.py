@@ -1,5 +1,6 @@
 """Loading, converting and running real models, in this process."""
 
+import argparse
 import os
 import shutil
 from pathlib import Path
@@ -104,7 +105,8 @@ def test_model_names(name, library, full):
         ("timm:resnet50.a1_in1q", "timm:resnet50.a1_in1k"),
         ("torchvision:mobilenet_2", "torchvision:mobilenet_v2"),
         ("torchvision:resnet50.v9", "IMAGENET1K_V1"),
-        ("absent.pt2", "no model file absent.pt2"),
+        ("convnext_tiny", "timm:convnext_tiny"),
+        ("absent.pt2", "model file absent.pt2: No such file"),
     ],
 )
 def test_an_unknown_model_gets_suggestions(name, said):
@@ -184,7 +186,8 @@ def test_a_model_with_no_classifier_gives_only_embeddings(prepare, tmp_path):
 
 def test_checkpoints_are_unwrapped(tmp_path):
     state = {"module._orig_mod.fc.weight": torch.ones(1), "module._orig_mod.b": torch.ones(1)}
-    torch.save({"epoch": 3, "state_dict": state}, tmp_path / "w")
+    extras = {"epoch": 3, "args": argparse.Namespace(lr=0.1), "accuracy": np.float64(0.9)}
+    torch.save({"state_dict": state | {"criterion.weight": torch.ones(1)}} | extras, tmp_path / "w")
     assert list(read_state(os.fsencode(tmp_path / "w"))) == ["fc.weight", "b"]
 
 
@@ -205,8 +208,9 @@ def test_files_of_the_wrong_kind_are_named(tmp_path):
     for model, weights, said in [
         ("resnet18", tmp_path / "small.pth", "does not fit timm:resnet18"),
         ("resnet18", tmp_path / "junk.pt2", "junk.pt2 is not"),
-        (tmp_path / "small.pth", None, "pass it with --weights"),
-        (tmp_path / "junk.pt2", None, "not a .pt2 or TorchScript model"),
+        (tmp_path / "small.pth", None, "pass a state dict with --weights"),
+        (tmp_path / "junk.pt2", None, "not a .pt2 model"),
+        ("resnet18", save_script(Small(), tmp_path / "s.pt"), "give it as MODEL"),
         (save_export(Small().train(), tmp_path / "t.pt2"), None, "training mode"),
         (save_script(torch.nn.BatchNorm2d(3), tmp_path / "t.pt"), None, "training mode"),
     ]:
@@ -243,7 +247,7 @@ def test_a_model_file_takes_the_users_preprocessing(prepare, tmp_path):
 def test_an_export_knows_its_size_and_a_wrong_size_is_explained(prepare, tmp_path):
     assert prepare(save_export(Small(), tmp_path / "m.pt2", (64, 96))).model.recipe.size == (64, 96)
     flat = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 2))
-    with pytest.raises(Refused, match="pass --input-size"):
+    with pytest.raises(Refused, match="--input-size must be"):
         prepare(save_script(flat, tmp_path / "flat.pt", (8, 8)))
 
 

@@ -95,6 +95,11 @@ def test_the_table_shows_names_as_text():
     assert r"[red]a\x1b[2J\n\xe9:smile:.jpg" in shown and "[link=y]z" in shown and "[/x]" in shown
 
 
+def test_a_private_output_stays_private(tmp_path):
+    (tmp_path / "o.csv").touch(0o600)
+    assert write(tmp_path / "o.csv", ROWS).stat().st_mode & 0o777 == 0o600
+
+
 def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
     def rows():
         yield ROWS[0]

@@ -44,9 +44,12 @@ def load(source: ModelSource, device: torch.device) -> Network:
     except _Unfit as error:
         raise Refused(f"cannot use {name}: {error}") from error
     except Exception as error:
+        kind = "a .pt2" if source.library == "export" else "a TorchScript"
+        # Any other archive, such as one from torch.save, lacks this member.
+        cause = "" if "constants.pkl" in str(error) else f": {brief(error)}"
         raise Refused(
-            f"{name} is not a .pt2 or TorchScript model: {brief(error)[:120]}.\n"
-            "If it holds only weights, name their architecture and pass it with --weights."
+            f"{name} is not {kind} model{cause}.\n"
+            "Save a model with torch.export.save as .pt2, or pass a state dict with --weights."
         ) from error
     if not (source.overrides.mean and source.overrides.std):
         network.notes.append(
@@ -101,7 +104,7 @@ def _expose_export_features(module: torch.fx.GraphModule) -> None:
 
 def _load_torchscript(file: BinaryIO, embeddings: bool, device: torch.device) -> Network:
     module: Any = torch.jit.load(file, map_location=device)
-    module = torch.jit.freeze(module.eval())
+    module = torch.jit.freeze(module.eval().float())
     for layer, flag in _TRAINING_FLAGS.items():
         nodes = module.graph.findAllNodes(f"aten::{layer}", True)
         if any(node.inputsAt(flag).toIValue() is True for node in nodes):

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -25,12 +26,13 @@ def parse_model(
         return ModelSource("timm", short or name, _existing(weights), overrides, embeddings)
     if name and prefix.lower() == "torchvision":
         return ModelSource("torchvision", name, _existing(weights), overrides, embeddings)
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     if not (os.path.isfile(path) or path.suffix.lower() in _FILE_SUFFIXES):
+        example = model if model.isidentifier() else "NAME"
         raise Refused(
             f"unknown model {model!r}.{suggest(_folded(model), SHORT_NAMES)}\n"
-            f"Use {', '.join(SHORT_NAMES)}, timm:NAME, torchvision:NAME, "
-            "or a .pt2 or TorchScript file."
+            f"Use {', '.join(SHORT_NAMES)}, a .pt2 or TorchScript file, or a library's name for "
+            f"one, as in timm:{example} or torchvision:{example}."
         )
     if weights:
         raise Refused(f"{model} holds its own weights; --weights goes with a model's name")
@@ -51,8 +53,10 @@ def _folded(name: str) -> str:
 def _existing(path: Path | None, role: str = "weights") -> bytes | None:
     if path is None:
         return None
-    if not os.path.isfile(path):
-        raise Refused(f"there is no {role} file {path}")
-    if not os.access(path, os.R_OK):
-        raise Refused(f"cannot read the {role} file {path}: permission denied")
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise Refused(f"the {role} file {path} is a folder or a device")
+        path.open("rb").close()
+    except OSError as error:
+        raise Refused(f"cannot read the {role} file {path}: {error.strerror}") from error
     return os.fsencode(path.absolute())

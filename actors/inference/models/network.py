@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -87,7 +88,8 @@ def brief(error: BaseException) -> str:
     lines = [line.strip("- \t") for line in str(error).splitlines() if line.strip()]
     lines = [line for line in lines if not line.startswith(("Check '", "Exception from src/"))]
     causes = [line for line in lines if re.match(r"\w+Error: |No conversion rule", line)]
-    return (causes[-1:] or lines or [type(error).__name__])[0][:300].rstrip(".:")
+    sentence = (causes[-1:] or lines or [type(error).__name__])[0].partition(". ")[0]
+    return textwrap.shorten(sentence, 200, placeholder=" ...").rstrip(".:")
 
 
 def _as_list(output: Any) -> list[torch.Tensor]:

@@ -68,7 +68,7 @@ def _build(
         size_bytes=0,
         fixed_batch=network.fixed_batch,
         tuned=False,
-        notes=(*network.notes, *filter(None, [target.note])),
+        notes=(*network.notes, *probes.notes(), *filter(None, [target.note])),
     )
     if target.device == "cuda":
         return _for_torch(replace(model, reason="the engine for CUDA"), network, probes, draft)

@@ -1,5 +1,6 @@
 """Made-up pictures, and the check that an engine answers them as plain PyTorch does."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,13 @@ class Probes:
         scores = self.expected[0]
         return bool((scores >= 0).all() and np.allclose(scores.sum(axis=1), 1, atol=1e-3))
 
+    def notes(self) -> Iterator[str]:
+        scores = self.expected[0]
+        if scores.shape[1] == 1:
+            yield "The model has one output, so the score is its sigmoid."
+        if ((scores >= 0) & (scores <= 1)).all() and not self.are_probabilities:
+            yield "The outputs are taken as logits. If the model ends in a sigmoid, leave that out."
+
     def check(self, engine: Engine, precision: Precision) -> None:
         """Raises `ValueError` if the engine's answers are off."""
         for got, expected in zip(run_engine(engine, self.pixels), self.expected, strict=True):
@@ -51,7 +59,7 @@ def probe(network: Network) -> Probes:
         height, width = network.recipe.size
         raise Refused(
             f"the model does not classify a {height} x {width} image: {brief(error)}.\n"
-            "If it takes another size, pass --input-size."
+            "--input-size must be a size that it takes."
         ) from error
     if not all(np.isfinite(output).all() for output in expected):
         raise Refused("the model's outputs are not finite numbers; its weights may be damaged")
