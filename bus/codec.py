@@ -41,9 +41,6 @@ class Envelope(NamedTuple):
     message: Message
 
 
-_Wire = tuple[int, int, Kind, str, str, int, str, dict[str, Any]]
-
-
 def encode(envelope: Envelope, epoch: int) -> list[bytes]:
     frames = [b""]
     message = envelope.message
@@ -57,14 +54,14 @@ def encode(envelope: Envelope, epoch: int) -> list[bytes]:
 def decode(frames: Sequence[bytes], epoch: int) -> Envelope:
     if problem := _size_problem(frames):
         raise BadMessage(f"the message {problem}")
-    items = _load(frames[0])
-    match items:
+    match _load(frames[0]):
         case [int(version), int(), *_] if version != PROTOCOL_VERSION:
             raise Incompatible(f"it speaks protocol version {version}, not {PROTOCOL_VERSION}")
         case [int(), int(theirs), *_] if theirs != epoch:
             raise Incompatible(f"it belongs to cluster epoch {theirs}, not {epoch}")
-    _, _, kind, sender, target, request_id, tag, fields = _validate(items, _Wire, frames)
-    return Envelope(kind, sender, target, request_id, _to_message(tag, fields, frames))
+        case [int(), int(), 0 | 1 | 2 as kind, str(sender), str(target), int(id), str(tag), fields]:
+            return Envelope(Kind(kind), sender, target, id, _to_message(tag, fields, frames))
+    raise BadMessage("not an envelope")
 
 
 def notice(epoch: int) -> list[bytes]:
@@ -87,8 +84,10 @@ def pack(message: Message) -> bytes:
 
 
 def unpack(data: bytes) -> Message:
-    tag, fields = _validate(_load(data), tuple[str, dict[str, Any]], [data])
-    return _to_message(tag, fields, [data])
+    match _load(data):
+        case [str(tag), fields]:
+            return _to_message(tag, fields, [data])
+    raise BadMessage("not a packed message")
 
 
 def _size_problem(frames: Sequence[bytes]) -> str | None:
@@ -111,21 +110,19 @@ def _to_fields(message: Message, frames: list[bytes]) -> Any:
     return msgspec.to_builtins(message, builtin_types=(bytes,), enc_hook=to_frame)
 
 
-def _to_message(tag: str, fields: dict[str, Any], frames: Sequence[bytes]) -> Message:
+def _to_message(tag: str, fields: object, frames: Sequence[bytes]) -> Message:
     if tag not in MESSAGE_TYPES:
         raise BadMessage(f"unknown message {tag[:60]!r}")
-    message: Message = _validate(fields, MESSAGE_TYPES[tag], frames)
-    return message
 
-
-def _validate(value: Any, shape: Any, frames: Sequence[bytes]) -> Any:
     def from_frame(_: type, number: Any) -> Bulk:
         if type(number) is not int or not 0 < number < len(frames):
             raise ValueError("no such frame")
         return Bulk(frames[number])
 
     try:
-        return msgspec.convert(value, shape, builtin_types=(bytes,), dec_hook=from_frame)
+        return msgspec.convert(
+            fields, MESSAGE_TYPES[tag], builtin_types=(bytes,), dec_hook=from_frame
+        )
     except (msgspec.ValidationError, RecursionError) as error:
         raise BadMessage(str(error)) from error
 

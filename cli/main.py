@@ -1,5 +1,6 @@
 """The command tree, and what every command does about errors, interrupts and exit codes."""
 
+import gc
 import logging
 import signal
 import sys
@@ -12,7 +13,10 @@ from . import model, run
 from .options import everywhere, with_options
 from .terminal import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_USAGE, Terminal
 
-app = typer.Typer(help="Classify images fast, with exactly one row for every input.")
+# Help is plain text: importing what rich's needs would triple the time that it takes.
+app = typer.Typer(
+    rich_markup_mode=None, help="Classify images fast, with exactly one row for every input."
+)
 app.command()(run.run)
 app.add_typer(model.app, name="model")
 
@@ -59,6 +63,7 @@ def main() -> None:
         terminal.error(text)
     if code == EXIT_INTERRUPTED:
         terminal.error(f"interrupted{terminal.after_interrupt}")
+    gc.freeze()  # or Python spends a tenth of a second on garbage as it exits
     sys.exit(code)
 
 

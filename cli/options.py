@@ -41,20 +41,16 @@ def numbers(text: str) -> tuple[float, ...]:
         raise typer.BadParameter(f"{text!r} is not numbers, such as 0.5,0.5,0.5") from None
 
 
-def _option(panel: str, help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel=panel, **more)
-
-
 def everywhere(
-    as_json: Annotated[bool, _option("General", "Print one JSON value.", "--json")] = False,
-    debug: Annotated[bool, _option("General", "Show tracebacks and logs.", "--debug")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON value.")] = False,
+    debug: Annotated[bool, Option("--debug", help="Show tracebacks and logs.")] = False,
     cluster: Annotated[
         str | None,
-        _option("General", "The cluster's folder, if one is used.", metavar="DIR"),
+        Option(help="The cluster's folder, if one is used.", metavar="DIR"),
     ] = None,
     timeout: Annotated[
         float,
-        _option("General", "How long to wait for a cluster.", parser=duration_s, metavar="TIME"),
+        Option(help="How long to wait for a cluster.", parser=duration_s, metavar="TIME"),
     ] = "30s",  # type: ignore[assignment]
 ) -> None: ...
 
@@ -62,27 +58,27 @@ def everywhere(
 def model_options(
     weights: Annotated[
         str | None,
-        _option("Model", "Fine-tuned weights: safetensors or a state dict.", metavar="FILE"),
+        Option(help="Fine-tuned weights: safetensors or a state dict.", metavar="FILE"),
     ] = None,
     labels: Annotated[
-        str | None, _option("Model", "Class names, one on each line.", metavar="FILE")
+        str | None, Option(help="Class names, one on each line.", metavar="FILE")
     ] = None,
     input_size: Annotated[
         Any,
-        _option("Model", "The model's input: 224, or HEIGHTxWIDTH.", parser=size, metavar="SIZE"),
+        Option(help="The model's input: 224, or HEIGHTxWIDTH.", parser=size, metavar="SIZE"),
     ] = None,
     crop: Annotated[
         float | None,
-        _option("Model", "The share of the shorter side that is kept.", metavar="SHARE"),
+        Option(help="The share of the shorter side that is kept.", metavar="SHARE"),
     ] = None,
     interpolation: Annotated[
-        str | None, _option("Model", "nearest, bilinear, bicubic or lanczos.", metavar="NAME")
+        str | None, Option(help="nearest, bilinear, bicubic or lanczos.", metavar="NAME")
     ] = None,
     mean: Annotated[
-        Any, _option("Model", "Subtracted from 0-1 pixels.", parser=numbers, metavar="R,G,B")
+        Any, Option(help="Subtracted from 0-1 pixels.", parser=numbers, metavar="R,G,B")
     ] = None,
     std: Annotated[
-        Any, _option("Model", "What they are then divided by.", parser=numbers, metavar="R,G,B")
+        Any, Option(help="What they are then divided by.", parser=numbers, metavar="R,G,B")
     ] = None,
 ) -> None: ...
 
@@ -90,32 +86,30 @@ def model_options(
 def engine_options(
     precision: Annotated[
         Literal["auto", "fp32", "bf16", "int8"],
-        _option(
-            "Engine",
-            "auto (bf16 where the hardware has it), fp32 (exact), bf16 or int8 (fastest).",
+        Option(
+            help="auto (bf16 where the hardware has it), fp32 (exact), bf16 or int8 (fastest).",
             metavar="NAME",
             case_sensitive=False,
         ),
     ] = "auto",
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
-        _option("Engine", "auto, cpu or cuda.", metavar="NAME", case_sensitive=False),
+        Option(help="auto, cpu or cuda.", metavar="NAME", case_sensitive=False),
     ] = "auto",
     workers: Annotated[
-        int | None, _option("Engine", "Processes; by default one a core or GPU.", metavar="N")
+        int | None, Option(help="Processes; by default one a core or GPU.", metavar="N")
     ] = None,
     batch_size: Annotated[
-        int | None, _option("Engine", "The most images a worker is given at once.", metavar="N")
+        int | None, Option(help="The most images a worker is given at once.", metavar="N")
     ] = None,
     max_megapixels: Annotated[
-        float, _option("Engine", "A larger image gets an error row.", metavar="N")
+        float, Option(help="A larger image gets an error row.", metavar="N")
     ] = 200,
     image_timeout_s: Annotated[
         float,
-        _option(
-            "Engine",
-            "A worker that spends longer on one image is replaced.",
+        Option(
             "--image-timeout",
+            help="A worker that spends longer on one image is replaced.",
             parser=duration_s,
             metavar="TIME",
         ),

@@ -14,7 +14,8 @@ from .ranges import RangeSet
 # For each slot: one running, one waiting in the worker, and one whose rows are being committed.
 BATCHES_PER_SLOT = 3
 # Long enough to hide the cost of a commit; short enough that an interruption loses little.
-BATCH_SECONDS = 0.5
+BATCH_SECONDS = 1.0
+LAST_BATCH_SECONDS = 0.1
 FIRST_BATCH_SIZE = 4
 COST_SMOOTHING = 0.2
 
@@ -95,7 +96,7 @@ class Dispatch:
         size = job.spec.batch_size or (BATCH_SECONDS / cost if cost else FIRST_BATCH_SIZE)
         # Batches shrink towards the end, so that the workers finish together.
         share = waiting / (BATCHES_PER_SLOT * sum(node.slots for node in self.nodes.values()))
-        return math.ceil(min(size, share))
+        return math.ceil(min(size, max(share, LAST_BATCH_SECONDS / cost if cost else 1)))
 
 
 def _span(batch: Batch) -> range:

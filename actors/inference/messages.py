@@ -10,7 +10,7 @@ JOB_KIND = "classify"
 DEFAULT_MAX_PIXELS = 200_000_000
 DEFAULT_IMAGE_TIMEOUT_S = 30.0
 # A busy worker delivers after the first image that ends this long after its last delivery.
-DELIVER_EVERY_S = 1.0
+DELIVER_EVERY_S = 1.5
 
 Precision = Literal["fp32", "bf16", "fp16", "int8"]
 Device = Literal["cpu", "cuda"]

@@ -107,7 +107,7 @@ def test_batches_follow_the_measured_cost_and_shrink_at_the_end():
     while dispatch.plan() and (batches := dispatch.nodes["a"].batches):
         sizes.append(batches[0].count)
         commit(table, span_of(batches[0]))
-    assert sizes[0] == 16 and sizes[-1] == 1 and sizes == sorted(sizes, reverse=True)
+    assert sizes[0] == 32 and sizes[-2] == 4 and sizes == sorted(sizes, reverse=True)
 
 
 def test_a_new_coordinator_leaves_a_node_the_batches_that_it_has():
