@@ -82,6 +82,14 @@ class Benchmark:
         extra_s = uncalibrated_s - median(times["int8"])
         self.report("Converting and calibrating for `int8`, once", f"{extra_s:.0f} s")
 
+    def headline(self):
+        """Only the default against the loop, so that a noisy machine can afford more rounds."""
+        setting, loop = self.best_loop(self.crops)
+        times = interleaved({"auto": self.shoal(self.crops), "loop": loop}, self.rounds)
+        self.report_rate(f"PyTorch loop ({setting})", times["loop"], self.crops)
+        self.report_rate("Shoal, `auto`", times["auto"], self.crops)
+        self.report_ratio("`auto` / loop", times["loop"], times["auto"], SPEED_TARGETS["auto"])
+
     def agreement(self):
         plain = self.rows("loop")
         for precision, target in AGREEMENT_TARGETS.items():
@@ -132,7 +140,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of about 200 JPEG photos")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=[*PARTS, "headline"], default=PARTS)
     args = parser.parse_args()
     if not (args.photos.is_dir() and photo_sets.originals(args.photos)):
         parser.error(f"there are no JPEG photos in {args.photos}")
