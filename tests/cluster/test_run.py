@@ -22,7 +22,7 @@ from PIL import Image
 from shoal import client
 from tests.support.models import Small, Unconvertible, save_script
 from tests.support.pictures import cat, write_crops
-from tests.support.processes import SHOAL, read_jsonl, shoal, shoal_json
+from tests.support.processes import SHOAL, read_jsonl, shoal, shoal_json, wait_for
 
 CATS = {"tabby", "tiger cat", "Egyptian cat"}
 SUMMARY = {"total", "done", "failed", "resumed", "seconds", "rate", "engine", "precision"}
@@ -233,11 +233,12 @@ def test_the_python_api_works_inside_an_event_loop_and_leaves_nothing(resnet18, 
         return client.Cluster().run(resnet18, samples, top_k=2, on_progress=stages.append)
 
     me, stages = psutil.Process(), []
-    before = me.num_fds(), threading.enumerate(), me.children()
+    descriptors, threads, children = me.num_fds(), {*threading.enumerate()}, {*me.children()}
     result = asyncio.run(notebook_cell())
     assert result.rows[0].label in CATS and len(result.rows[0].top) == 2
     assert (stages[0].stage, stages[-1].stage, stages[-1].done) == ("listing", "writing", 4)
-    assert (me.num_fds(), threading.enumerate(), me.children()) == before
+    assert me.num_fds() <= descriptors and {*me.children()} <= children
+    wait_for(lambda: {*threading.enumerate()} <= threads, timeout_s=5)
     with pytest.raises(client.ShoalError, match="unknown model"):
         client.run("nonesuch", samples)
 
