@@ -43,7 +43,7 @@ Inputs = PathLike | Iterable[PathLike]
 
 PROGRESS_INTERVAL_S = 0.25
 # A GPU's steps are large, and each batch should hold several.
-GPU_BATCH_SIZE = 1000
+GPU_INPUTS_PER_BATCH = 1000
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class LocalJob:
         """Returns how many rows an earlier run has left for it."""
         id = job_id(self.settings, self.labels, self.pages)
         on_gpu = self.settings.model.device == "cuda"
-        batch_size = self._options.batch_size or (GPU_BATCH_SIZE if on_gpu else None)
+        batch_size = self._options.batch_size or (GPU_INPUTS_PER_BATCH if on_gpu else None)
         self._spec = JobSpec(id, JOB_KIND, pack(self.settings), self.pages, batch_size)
         if (job := self._node.ask(COORDINATOR, SubmitJob(self._spec))).failed:
             # The cause may have passed, as when a drive is mounted again.
@@ -159,8 +159,9 @@ class LocalJob:
             return found
         self._observer.note(f"Preparing {self._name}. The first time, this can take a minute.")
         self._observer.progress(Progress("preparing", self.total))
-        limits = self._options.image_timeout_s, self._max_pixels
-        request = PrepareModel(order, None, *limits)
+        request = PrepareModel(
+            order, image_timeout_s=self._options.image_timeout_s, max_pixels=self._max_pixels
+        )
         return self._node.ask(LIBRARY, request)
 
     def _labels(self, ready: ModelReady) -> list[str]:

@@ -59,8 +59,8 @@ def decode_answers(blob: bytes) -> list[Answer]:
     return _decode(blob, list[Answer], "a block of rows")
 
 
-def failures(answers: Iterable[Answer], first: int = 0) -> tuple[int, ...]:
-    return tuple(index for index, answer in enumerate(answers, first) if answer.error)
+def failures(answers: Iterable[Answer]) -> tuple[int, ...]:
+    return tuple(index for index, answer in enumerate(answers) if answer.error)
 
 
 def _decode(blob: bytes, shape: type[T], what: str) -> T:

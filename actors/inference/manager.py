@@ -44,7 +44,7 @@ FIRST_BACKOFF_S = 0.1
 class _Process:
     child: Child
     slot: int
-    allowance_s: float = 0.0
+    image_limit_s: float = 0.0
     silent_s: float = 0.0
     verdict: str | None = None  # why the manager killed it
 
@@ -93,7 +93,9 @@ class Manager(Actor):
             hand.loaded_job = piece.batch.job
             del self._failed_loads[piece.batch.job]
             process = self._processes[loaded.worker]
-            process.allowance_s, process.silent_s = loaded.allowance_s, 0
+            job = unpack(self._settings[piece.batch.job])
+            assert isinstance(job, Classification)
+            process.image_limit_s, process.silent_s = job.image_timeout_s + loaded.allowance_s, 0
         return Done()
 
     @handles(CannotLoad)
@@ -198,9 +200,7 @@ class Manager(Actor):
             if hand.is_loading:
                 limit_s = LOAD_TIMEOUT_S
             elif hand.current:
-                job = unpack(self._settings[hand.current.batch.job])
-                assert isinstance(job, Classification)
-                limit_s = job.image_timeout_s + process.allowance_s
+                limit_s = process.image_limit_s
             else:
                 continue
             # Ticks are counted, not read off the clock: time spent suspended is no worker's fault.

@@ -78,19 +78,19 @@ class Roster:
         return next(iter(self._for_fresh or self._queue), None)
 
     def needs_worker(self) -> bool:
-        free = sum(not hand.pieces for hand in self.hands.values())
         fresh = sum(hand.last_ticket == 0 for hand in self.hands.values())
-        return len(self._for_fresh) > fresh or len(self._queue) + len(self._for_fresh) > free
+        return (
+            len(self._for_fresh) > fresh or len(self._queue) + len(self._for_fresh) > self._idle()
+        )
 
     def take(self, worker: str, ticket: int) -> Piece | None:
         hand = self.hands[worker]
         if ticket <= hand.last_ticket:
             return hand.pieces.get(ticket)
         # No worker gets a piece in reserve while another has none.
-        free = sum(not other.pieces for other in self.hands.values())
         if hand.last_ticket == 0 and self._for_fresh:
             hand.pieces[ticket] = self._for_fresh.popleft()
-        elif len(self._queue) > (free if hand.pieces else 0):
+        elif len(self._queue) > (self._idle() if hand.pieces else 0):
             hand.pieces[ticket] = self._queue.popleft()
         else:
             return None
@@ -116,17 +116,19 @@ class Roster:
         pieces = list(hand.pieces.values())
         if pieces and not hand.is_loading:
             suspect = pieces.pop(0)
-            was_fresh = 1 in hand.pieces and hand.delivered == 0
-            if suspect.count - hand.delivered > 1 or hand.delivered:
+            strikes = suspect.strikes + (1 in hand.pieces)  # only a worker's first piece counts
+            if suspect.count > 1:
                 pieces[:0] = [suspect.part(at, 1) for at in range(hand.delivered, suspect.count)]
-            elif suspect.strikes + was_fresh < STRIKES_TO_FAIL:
-                strikes = suspect.strikes + was_fresh
+            elif strikes < STRIKES_TO_FAIL:
                 pieces.insert(0, replace(suspect, needs_fresh_worker=True, strikes=strikes))
             else:
                 self._put_back(pieces)
                 return suspect
         self._put_back(pieces)
         return None
+
+    def _idle(self) -> int:
+        return sum(not hand.pieces for hand in self.hands.values())
 
     def _put_back(self, pieces: list[Piece]) -> None:
         for piece in reversed(self._still_assigned(pieces)):

@@ -48,7 +48,8 @@ def _download(url: str) -> BinaryIO:
     with fsspec.open(url, "rb", expand=False, **options) as remote:
         content = io.BytesIO()
         while chunk := remote.read(8 << 20):
-            if content.write(chunk) and content.tell() > MAX_DOWNLOAD_BYTES:
+            content.write(chunk)
+            if content.tell() > MAX_DOWNLOAD_BYTES:
                 raise BadImage(f"the file is over {MAX_DOWNLOAD_BYTES >> 30} GiB")
     content.seek(0)
     return content
