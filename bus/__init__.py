@@ -8,12 +8,14 @@ Any message may be lost, late or duplicated, so `ask` repeats and handlers are i
 """
 
 from .actor import Actor, handles
+from .clock import WakingClock
 from .codec import pack, unpack
 from .context import Context
-from .errors import BadMessage, ChildDied, Fatal, MessageTooLarge, NoReply, Refused
-from .message import Address, Bulk, Done, Message, Record, Request, Subscribed
+from .epoch import Epoch
+from .errors import BadMessage, ChildDied, Fatal, MessageTooLarge, NoReply, Refused, Unavailable
+from .message import Address, Bulk, Done, Endpoints, Message, Record, Request, Subscribed
 from .runtime import Runtime
-from .world import Child, Exit, Host, Launch, Transport
+from .world import Child, Exit, Host, Launch, Problem, Transport
 
 __all__ = [
     "Actor",
@@ -24,6 +26,8 @@ __all__ = [
     "ChildDied",
     "Context",
     "Done",
+    "Endpoints",
+    "Epoch",
     "Exit",
     "Fatal",
     "Host",
@@ -31,12 +35,15 @@ __all__ = [
     "Message",
     "MessageTooLarge",
     "NoReply",
+    "Problem",
     "Record",
     "Refused",
     "Request",
     "Runtime",
     "Subscribed",
     "Transport",
+    "Unavailable",
+    "WakingClock",
     "handles",
     "pack",
     "unpack",

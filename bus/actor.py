@@ -12,15 +12,15 @@ Handler = Callable[[Any, Any], Any]
 HandlerT = TypeVar("HandlerT", bound=Handler)
 
 
-def handles(message_type: type[Message]) -> Callable[[HandlerT], HandlerT]:
-    """Mark a method as the handler of one type of message. What it returns is the reply.
+def handles(*message_types: type[Message]) -> Callable[[HandlerT], HandlerT]:
+    """Mark a method as the handler of these types of message. What it returns is the reply.
 
     A plain method runs to its end before the next message is looked at. An `async` one starts in
     its turn and then runs beside the others, so the actor's state may change at each `await`.
     """
 
     def mark(method: HandlerT) -> HandlerT:
-        method.__dict__["message_type"] = message_type
+        method.__dict__["message_types"] = message_types
         return method
 
     return mark
@@ -32,7 +32,7 @@ class Actor:
     handlers: ClassVar[dict[type[Message], Handler]] = {}
 
     def __init_subclass__(cls) -> None:
-        own = {m.message_type: m for m in vars(cls).values() if hasattr(m, "message_type")}
+        own = {t: m for m in vars(cls).values() for t in getattr(m, "message_types", ())}
         cls.handlers = cls.handlers | own
 
     def __init__(self, ctx: "Context") -> None:

@@ -14,6 +14,7 @@ import sys
 from random import Random
 
 from .codec import unpack
+from .epoch import Epoch
 from .keys import ClusterKey
 from .machine import CHILD_ACTOR, Birth, Machine
 from .runtime import Runtime
@@ -29,7 +30,7 @@ async def live(birth: Birth) -> None:
     settings = unpack(birth.settings)
     transport = ZeroMQTransport(birth.peer, ClusterKey(birth.key))
     transport.introduce(birth.parent, birth.parent_endpoints)
-    runtime = Runtime(birth.peer, transport, Machine(), Random(), birth.epoch)
+    runtime = Runtime(birth.peer, transport, Machine(), Random(), Epoch(follows_newest=True))
     runtime.start(CHILD_ACTOR, lambda ctx: actor_class(ctx, settings), max_restarts=0)
     # The parent has no way to a child that has not dialled.
     transport.dial(birth.parent)

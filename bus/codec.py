@@ -6,17 +6,18 @@ The first frame is the msgpack array
 
 and each `Bulk` field is replaced by the number of a later frame. The first two items keep their
 meaning in every version, so that peers of different versions can tell each other so: an array of
-those two alone is such a notice.
+those two alone is such a notice. Epoch 0 is that of a peer that belongs to no cluster yet, which
+can talk with any.
 """
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgpack
 import msgspec
 
-from .errors import BadMessage, Incompatible, MessageTooLarge
+from .errors import BadMessage, Incompatible, MessageTooLarge, Oversized
 from .message import MESSAGE_TYPES, Bulk, Message
 
 PROTOCOL_VERSION = 1
@@ -41,6 +42,20 @@ class Envelope(NamedTuple):
     message: Message
 
 
+class _Opening(msgspec.Struct, array_like=True):
+    version: int
+    epoch: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+
+
+class _Body(_Opening):
+    kind: Kind
+    sender: str
+    target: str
+    request_id: int
+    tag: str
+    fields: Any
+
+
 def encode(envelope: Envelope, epoch: int) -> list[bytes]:
     frames = [b""]
     message = envelope.message
@@ -52,16 +67,27 @@ def encode(envelope: Envelope, epoch: int) -> list[bytes]:
 
 
 def decode(frames: Sequence[bytes], epoch: int) -> Envelope:
+    if not frames:
+        raise BadMessage("the message is empty")
     if problem := _size_problem(frames):
-        raise BadMessage(f"the message {problem}")
-    match _load(frames[0]):
-        case [int(version), int(), *_] if version != PROTOCOL_VERSION:
+        raise Oversized(f"the message {problem}")
+    items = _load(frames[0])
+    try:
+        version, theirs = msgspec.structs.astuple(msgspec.convert(items, _Opening))
+        if version != PROTOCOL_VERSION:
             raise Incompatible(f"it speaks protocol version {version}, not {PROTOCOL_VERSION}")
-        case [int(), int(theirs), *_] if theirs != epoch:
-            raise Incompatible(f"it belongs to cluster epoch {theirs}, not {epoch}")
-        case [int(), int(), 0 | 1 | 2 as kind, str(sender), str(target), int(id), str(tag), fields]:
-            return Envelope(Kind(kind), sender, target, id, _to_message(tag, fields, frames))
-    raise BadMessage("not an envelope")
+        if theirs and epoch and theirs != epoch:
+            raise Incompatible(f"it belongs to cluster epoch {theirs}, not {epoch}", theirs)
+        body = msgspec.convert(items, _Body)
+    except msgspec.ValidationError as error:
+        raise BadMessage(f"not an envelope: {error}") from error
+    message = _to_message(body.tag, body.fields, frames)
+    return Envelope(body.kind, body.sender, body.target, body.request_id, message)
+
+
+def epoch_of(frames: Sequence[bytes]) -> int:
+    """Of a message that `decode` has accepted."""
+    return int(_load(frames[0])[1])
 
 
 def notice(epoch: int) -> list[bytes]:
@@ -91,7 +117,7 @@ def unpack(data: bytes) -> Message:
 
 
 def _size_problem(frames: Sequence[bytes]) -> str | None:
-    if not 1 <= len(frames) <= MAX_FRAMES:
+    if len(frames) > MAX_FRAMES:
         return f"has {len(frames)} frames; the limit is {MAX_FRAMES}"
     if len(frames[0]) > MAX_BODY_BYTES:
         return f"has a body of {len(frames[0])} bytes; the limit is {MAX_BODY_BYTES}"

@@ -6,6 +6,7 @@ child processes that were started through it.
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from functools import partial
 from random import Random
@@ -13,9 +14,9 @@ from typing import Any, ParamSpec, TypeVar
 
 from .codec import Envelope, Kind
 from .errors import ChildDied
-from .message import Address, Message, ReplyT, Request
+from .message import Address, Endpoints, Message, ReplyT, Request
 from .post import Post
-from .world import Child, Host, Launch
+from .world import Child, Host, Launch, Problem
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class Context:
         self.address = Address(post.peer, actor)
         self.random = random
         self.crashed: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self.epoch = post.epoch
         self._post = post
         self._host = host
         # Dicts, not sets: a seeded run must end things in the same order every time.
@@ -36,6 +38,21 @@ class Context:
     def local(self, actor: str) -> Address:
         """Another actor in this process."""
         return Address(self.address.peer, actor)
+
+    def introduce(self, peer: str, endpoints: Endpoints) -> None:
+        """Say where a peer listens now, for every actor of this process."""
+        self._post.introduce(peer, endpoints)
+
+    def problem(self, peer: str) -> Problem | None:
+        return self._post.problem(peer)
+
+    def dropped(self) -> Counter[str]:
+        """How much of what came to this process was dropped, by reason."""
+        return self._post.dropped.copy()
+
+    def sent_bytes(self, *message_types: type[Message]) -> int:
+        """What this process has sent to others in such messages, before encryption."""
+        return sum(self._post.sent_bytes[message_type] for message_type in message_types)
 
     def tell(self, to: Address, message: Message) -> None:
         self._post.send(to.peer, Envelope(Kind.TELL, self.address.actor, to.actor, 0, message))
@@ -70,7 +87,17 @@ class Context:
         return self._host.now()
 
     async def sleep(self, delay_s: float) -> None:
-        await self.wait(asyncio.Event(), delay_s)
+        woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        timer = self._host.call_later(delay_s, wake)
+        try:
+            await woken
+        finally:
+            timer.cancel()
 
     async def wait(self, event: asyncio.Event, timeout_s: float) -> None:
         """Return once the event is set or the time has passed."""

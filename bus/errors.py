@@ -10,6 +10,14 @@ class BadMessage(Exception):
 class Incompatible(BadMessage):
     """The peer speaks another protocol version, or belongs to another cluster epoch."""
 
+    def __init__(self, reason: str, epoch: int = 0) -> None:
+        super().__init__(reason)
+        self.epoch = epoch  # the peer's, if that is what differs
+
+
+class Oversized(BadMessage):
+    """The peer sent more than a message may hold."""
+
 
 class MessageTooLarge(Exception):
     """Our fault: the receiver would hang up on this message and lose those behind it."""
@@ -17,6 +25,10 @@ class MessageTooLarge(Exception):
 
 class Refused(Exception):
     """An operating error. A handler raises it, and `ask` raises it again with the same text."""
+
+
+class Unavailable(Refused):
+    """Not here, or not now. Asked of another peer, or later, the request may succeed."""
 
 
 class NoReply(Exception):

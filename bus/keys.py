@@ -3,6 +3,8 @@
 The key is one CURVE key pair that every member holds, and uses both as server and as client.
 """
 
+import struct
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
@@ -22,6 +24,13 @@ class ClusterKey:
     @classmethod
     def generate(cls) -> Self:
         return cls(zmq.curve_keypair()[1])
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        with suppress(KeyError, struct.error):
+            if len(z85.decode(text)) == 32:
+                return cls(text.encode())
+        raise ValueError("not a key")
 
     @cached_property
     def public(self) -> bytes:

@@ -2,31 +2,36 @@
 
 ZeroMQ's own reconnection has two faults. A DEALER saves up messages for a dead peer and delivers
 them to its replacement, and a socket that was sent an oversized frame never reconnects. So a link
-watches its socket, and on any failure reads what has arrived, throws the socket away and dials
-again after a pause. Meanwhile messages are dropped. What the watch saw tells the user why.
+watches its socket, and on any failure reads what has arrived and throws the socket away. During a
+pause, messages are dropped; the first one after it dials again. What the watch saw tells the user
+why.
 """
 
 import asyncio
-import itertools
+import threading
 from collections.abc import Callable
+from contextlib import suppress
+from socket import gethostbyname
 
 import zmq
-from zmq.utils.monitor import parse_monitor_message
 
 from .keys import Socket
-from .sockets import HIGH_WATER_MARK, Watched
+from .sockets import HIGH_WATER_MARK, STALL_S, Monitor, Watched
+from .world import Problem
 
 FIRST_REDIAL_S = 0.05
-LONGEST_REDIAL_S = 1.0
+LONGEST_REDIAL_S = 0.4
 
+_ABSENT = "nothing is listening at {}"
+_CLOSED = "{} closed the connection"
+_SILENT = "{} does not answer"
 _FAILURES: dict[int, str] = {
-    zmq.EVENT_CONNECT_RETRIED: "nothing is listening at {}",
+    zmq.EVENT_CONNECT_RETRIED: _ABSENT,
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: "{} refused our key",
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "{} has another cluster key",
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "{} is not a Shoal node",
-    zmq.EVENT_DISCONNECTED: "{} closed the connection",
+    zmq.EVENT_DISCONNECTED: _CLOSED,
 }
-_monitor_ids = itertools.count()
 
 
 class Link:
@@ -36,62 +41,115 @@ class Link:
         make_socket: Callable[[], Socket],
         on_frames: Callable[[list[bytes]], None],
     ) -> None:
-        self.problem: str | None = None
-        self._endpoint = endpoint
+        self.problem: Problem | None = None
+        # Whether to dial again with nothing to send, because the peer may speak first.
+        self.is_kept = False
+        self.is_connected = False
+        self._loop = asyncio.get_running_loop()
+        self.used_at = self._loop.time()
+        self._place = endpoint.removeprefix("tcp://")
         self._make_socket = make_socket
         self._on_frames = on_frames
         self._pause_s = FIRST_REDIAL_S
-        self._redial: asyncio.TimerHandle | None = None
+        self._pause: asyncio.TimerHandle | None = None
+        self._last_failure = ""
         self._topics: list[bytes] = []
+        self._line: Watched | None = None
         self._dial()
 
     def send(self, frames: list[bytes]) -> bool:
-        return self._redial is None and self._line.send(frames)
+        self.used_at = self._loop.time()
+        self._dial_if_due()
+        return self._line is not None and self._line.send(frames)
+
+    def keep(self) -> None:
+        self.is_kept = True
+        self._dial_if_due()
 
     def subscribe(self, topic: bytes) -> None:
+        self.keep()
         self._topics.append(topic)
         self._set_option(zmq.SUBSCRIBE, topic)
 
     def unsubscribe(self, topic: bytes) -> None:
         self._topics.remove(topic)
         self._set_option(zmq.UNSUBSCRIBE, topic)
+        self.is_kept = bool(self._topics)
+
+    def move(self, endpoint: str) -> None:
+        self.close()
+        self._place, self.problem = endpoint.removeprefix("tcp://"), None
+        self._dial()
 
     def close(self) -> None:
-        if self._redial:
-            self._redial.cancel()
-        else:
-            self._hang_up()
+        if self._pause:
+            self._pause.cancel()
+            self._pause = None
+        if self._line:
+            self._monitor.close()
+            self._line.close()
+            self._line, self.is_connected = None, False
 
     def _set_option(self, option: int, value: bytes) -> None:
-        if self._redial is None:
+        if self._line:
             self._line.socket.setsockopt(option, value)
             self._line.look_soon()
 
+    def _dial_if_due(self) -> None:
+        if self._line is None and self._pause is None:
+            self._dial()
+
     def _dial(self) -> None:
-        self._redial = None
         socket = self._make_socket()
         events = sum(_FAILURES) | zmq.EVENT_HANDSHAKE_SUCCEEDED
-        monitor = socket.get_monitor_socket(events, f"inproc://monitor-{next(_monitor_ids)}")
-        # A monitor that nobody reads freezes every socket of the context.
-        self._monitor = Watched(monitor, self._on_event)
+        self._monitor = Monitor(socket, events, self._on_event)
         self._line = Watched(socket, self._on_frames)
+        self._dialled_at = self._loop.time()
         for topic in self._topics:
             socket.subscribe(topic)
-        socket.connect(self._endpoint)
+        host = self._place.rpartition(":")[0]
+        if host.replace(".", "").isdecimal():
+            self._connect(socket, host)
+        else:
+            # ZeroMQ would look the name up on the one thread that serves every connection.
+            threading.Thread(target=self._resolve, args=[socket, host], daemon=True).start()
 
-    def _hang_up(self) -> None:
-        self._line.socket.disable_monitor()  # closing without this freezes the context too
-        self._monitor.close()
-        self._line.close()
+    def _resolve(self, socket: Socket, host: str) -> None:
+        found = None
+        with suppress(OSError, UnicodeError):
+            found = gethostbyname(host)
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._connect, socket, found)
 
-    def _on_event(self, frames: list[bytes]) -> None:
-        event = parse_monitor_message(frames)["event"]
-        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self.problem = None
-            self._pause_s = FIRST_REDIAL_S
+    def _connect(self, socket: Socket, ip: str | None) -> None:
+        if socket.closed:
             return
-        self.problem = _FAILURES[event].format(self._endpoint)
+        if ip:
+            socket.connect(f"tcp://{ip}:{self._place.rpartition(':')[2]}")
+        else:
+            self._fail("the host name in {} is unknown")
+
+    def _on_event(self, event: int) -> None:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.problem, self._last_failure, self._pause_s = None, "", FIRST_REDIAL_S
+            self.is_connected = True
+        elif event != zmq.EVENT_DISCONNECTED and self._loop.time() > self._dialled_at + STALL_S / 2:
+            self._fail(_SILENT)
+        else:
+            self._fail(_FAILURES[event], may_be_refusal=_FAILURES[event] not in (_ABSENT, _CLOSED))
+
+    def _fail(self, failure: str, may_be_refusal: bool = False) -> None:
+        # A peer that dies during a handshake looks, once, like one that has another key.
+        is_refusal = may_be_refusal and failure == self._last_failure
+        shown = _CLOSED if may_be_refusal and not is_refusal else failure
+        self.problem, self._last_failure = Problem(shown.format(self._place), is_refusal), failure
+        assert self._line
         self._line.read(2 * HIGH_WATER_MARK)
-        self._hang_up()
-        self._redial = asyncio.get_running_loop().call_later(self._pause_s, self._dial)
+        self.close()
+        self._pause = self._loop.call_later(self._pause_s, self._end_pause, shown != failure)
         self._pause_s = min(2 * self._pause_s, LONGEST_REDIAL_S)
+
+    def _end_pause(self, is_in_doubt: bool) -> None:
+        self._pause = None
+        if self.is_kept or is_in_doubt:
+            self._dial()

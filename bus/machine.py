@@ -17,9 +17,8 @@ from typing import TypeVar
 
 from .codec import pack
 from .keys import ClusterKey
-from .message import Address, Message
+from .message import Address, Endpoints, Message
 from .world import Child, Exit, Launch
-from .zeromq import Endpoints
 
 THREADS = 4
 CHILD_ACTOR = "main"
@@ -40,7 +39,6 @@ class Birth(Message, frozen=True):
     parent_pid: int
     parent_endpoints: Endpoints
     key: bytes
-    epoch: int
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,6 @@ class Parent:
     peer: str
     endpoints: Endpoints
     key: ClusterKey
-    epoch: int
     log_folder: Path
 
 
@@ -94,7 +91,6 @@ class Process:
             parent_pid=os.getpid(),
             parent_endpoints=parent.endpoints,
             key=parent.key.secret,
-            epoch=parent.epoch,
         )
         with self._log.open("wb") as output:
             self._process = subprocess.Popen(

@@ -66,6 +66,13 @@ class Address(Record, frozen=True):
         return f"{self.actor} on {self.peer}"
 
 
+class Endpoints(Record, frozen=True, array_like=True):
+    """Where a peer listens."""
+
+    messages: str
+    events: str
+
+
 class Done(Message, frozen=True):
     """The reply to a request that has nothing to return."""
 
@@ -74,6 +81,7 @@ class Failure(Message, frozen=True):
     """The reply that carries a `Refused`."""
 
     reason: str
+    is_temporary: bool = False
 
 
 class Subscribed(Message, frozen=True):

@@ -14,12 +14,14 @@ from random import Random
 
 from . import codec
 from .codec import Envelope, Kind
-from .errors import BadMessage, Incompatible, NoReply, Refused
+from .epoch import Epoch
+from .errors import BadMessage, Incompatible, NoReply, Oversized, Refused, Unavailable
 from .message import Address, Failure, Message, ReplyT, Request, Subscribed, reply_type
-from .world import Host, Transport
+from .world import Host, Problem, Transport
 
 FIRST_RESEND_S = 0.25
 LONGEST_RESEND_S = 1.0
+MAX_INCOMPATIBLE_PEERS = 1024
 
 log = logging.getLogger(__name__)
 
@@ -29,26 +31,29 @@ Inbox = Callable[[str, Envelope], bool]
 
 class Post:
     def __init__(
-        self, peer: str, transport: Transport, host: Host, random: Random, epoch: int
+        self, peer: str, transport: Transport, host: Host, random: Random, epoch: Epoch
     ) -> None:
         self.peer = peer
         self.inboxes: dict[str, Inbox] = {}
         self.dropped: Counter[str] = Counter()
+        self.sent_bytes: Counter[type[Message]] = Counter()
+        self.epoch = epoch
+        self.introduce = transport.introduce
         self._transport = transport
         self._host = host
-        self._epoch = epoch
         # A random start keeps a restarted peer from taking a late reply for its own.
         self._request_ids = itertools.count(random.getrandbits(62))
         self._asks: dict[int, asyncio.Future[Message]] = {}
         self._subscribers: dict[tuple[str, str], list[str]] = {}
-        self._incompatible: dict[str, str] = {}
+        self._incompatible: dict[str, Problem] = {}
         transport.attach(self)
 
     def send(self, peer: str, envelope: Envelope) -> None:
-        frames = codec.encode(envelope, self._epoch)
+        frames = codec.encode(envelope, self.epoch.current)
         if peer == self.peer:
             self.on_message(peer, frames)
         else:
+            self.sent_bytes[type(envelope.message)] += sum(map(len, frames))
             self._transport.send(peer, frames, is_reply=envelope.kind is Kind.REPLY)
 
     async def ask(
@@ -79,13 +84,13 @@ class Post:
             if timer:
                 timer.cancel()
         if isinstance(reply, Failure):
-            raise Refused(reply.reason)
+            raise (Unavailable if reply.is_temporary else Refused)(reply.reason)
         if not isinstance(reply, reply_type(request)):
             raise BadMessage(f"{to} answered {type(request).__name__} with {type(reply).__name__}")
         return reply
 
     def publish(self, sender: str, topic: str, message: Message) -> None:
-        frames = codec.encode(Envelope(Kind.TELL, sender, "", 0, message), self._epoch)
+        frames = codec.encode(Envelope(Kind.TELL, sender, "", 0, message), self.epoch.current)
         self._transport.publish(f"{sender}/{topic}", frames)
 
     def subscribe(self, actor: str, publisher: Address, topic: str) -> Callable[[], None]:
@@ -101,6 +106,9 @@ class Post:
             self._transport.unsubscribe(*key)
 
         return end
+
+    def problem(self, peer: str) -> Problem | None:
+        return self._transport.problem(peer) or self._incompatible.get(peer)
 
     def on_message(self, peer: str, frames: list[bytes]) -> None:
         envelope = self._open(peer, frames)
@@ -122,17 +130,24 @@ class Post:
 
     def _open(self, peer: str, frames: list[bytes]) -> Envelope | None:
         try:
-            envelope = codec.decode(frames, self._epoch)
+            envelope = codec.decode(frames, self.epoch.current)
         except Incompatible as error:
             self.dropped["incompatible"] += 1
-            self._incompatible[peer] = str(error)
+            self.epoch.hear(error.epoch)
+            if error.epoch and error.epoch == self.epoch.current:
+                return None  # we have followed it there, and the request will be repeated
+            if len(self._incompatible) >= MAX_INCOMPATIBLE_PEERS:
+                self._incompatible.clear()
+            self._incompatible[peer] = Problem(str(error), is_refusal=True)
             if not codec.is_notice(frames):
-                self._transport.send(peer, codec.notice(self._epoch), is_reply=True)
+                self._transport.send(peer, codec.notice(self.epoch.current), is_reply=True)
             return None
         except BadMessage as error:
-            self.dropped["malformed"] += 1
+            self.dropped["oversized" if isinstance(error, Oversized) else "malformed"] += 1
             log.debug("dropped a message from %r: %s", peer, error)
             return None
+        if not self.epoch.current:
+            self.epoch.hear(codec.epoch_of(frames))
         self._incompatible.pop(peer, None)
         return envelope
 
@@ -144,5 +159,5 @@ class Post:
             self.dropped["mailbox full"] += 1
 
     def _silence(self, to: Address, timeout_s: float) -> str:
-        cause = self._incompatible.get(to.peer) or self._transport.problem(to.peer)
+        cause = self.problem(to.peer)
         return f"no answer from {to} in {timeout_s:g} s" + (f": {cause}" if cause else "")

@@ -7,6 +7,7 @@ from random import Random
 
 from .actor import Actor
 from .context import Context
+from .epoch import Epoch
 from .post import Post
 from .supervisor import Supervisor
 from .world import Host, Transport
@@ -16,7 +17,7 @@ MAX_RESTARTS = 5
 
 class Runtime:
     def __init__(
-        self, peer: str, transport: Transport, host: Host, random: Random, epoch: int = 0
+        self, peer: str, transport: Transport, host: Host, random: Random, epoch: Epoch
     ) -> None:
         self.peer = peer
         # Resolves with the error after which this runtime's owner must stop it.

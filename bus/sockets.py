@@ -6,9 +6,11 @@ reader that takes what is there.
 """
 
 import asyncio
+import itertools
 from collections.abc import Callable
 
 import zmq
+from zmq.utils.monitor import parse_monitor_message
 
 from .codec import MAX_MESSAGE_BYTES
 from .keys import Socket
@@ -16,13 +18,20 @@ from .keys import Socket
 # Memory is this times the message size, for each peer and direction; the default is 1,000.
 HIGH_WATER_MARK = 256
 READS_PER_TURN = 32
+# After this long without progress, a connection is given up. Left to itself, TCP backs off for
+# minutes, and so would not notice that a partition has healed.
+STALL_S = 4
+
+_monitor_ids = itertools.count()
 
 
 def new_socket(context: zmq.Context[Socket], socket_type: int) -> Socket:
     socket = context.socket(socket_type)
     socket.linger = 0  # the default hangs the exit while a peer is away
     socket.sndhwm = socket.rcvhwm = HIGH_WATER_MARK
-    socket.maxmsgsize = MAX_MESSAGE_BYTES + 1024  # room for CURVE's own bytes
+    # ZeroMQ hangs up on a larger frame without a word. Up to here, we can count it.
+    socket.maxmsgsize = MAX_MESSAGE_BYTES * 3 // 2
+    socket.tcp_maxrt = socket.connect_timeout = socket.handshake_ivl = 1000 * STALL_S
     # ZeroMQ's heartbeats abort the process when a queue is full; the kernel's are harmless.
     socket.tcp_keepalive = 1
     socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 10
@@ -80,3 +89,18 @@ class Watched:
         finally:
             if more:
                 self.look_soon()
+
+
+class Monitor:
+    """Passes on a socket's events. Unread, or closed after its socket, it freezes the context."""
+
+    def __init__(self, socket: Socket, events: int, on_event: Callable[[int], None]) -> None:
+        self._socket = socket
+        self._watched = Watched(
+            socket.get_monitor_socket(events, f"inproc://monitor-{next(_monitor_ids)}"),
+            lambda frames: on_event(parse_monitor_message(frames)["event"]),
+        )
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._watched.close()

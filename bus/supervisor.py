@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from .actor import Actor
 from .codec import Envelope, Kind
 from .context import Context
-from .errors import Fatal, Refused
+from .errors import Fatal, Refused, Unavailable
 from .message import Failure, Message
 from .post import Post
 
@@ -68,7 +68,8 @@ class Supervisor:
             finally:
                 await ctx.close()
             self._open -= handling
-            log.error("%s crashed", ctx.address, exc_info=error)
+            if not isinstance(error, Fatal):
+                log.error("%s crashed", ctx.address, exc_info=error)
             crashes.append(ctx.now())
             while crashes[0] < ctx.now() - CRASH_WINDOW_S:
                 crashes.popleft()
@@ -79,6 +80,7 @@ class Supervisor:
     async def _live(self, ctx: Context, handling: set[tuple[str, int]]) -> None:
         actor = self._make_actor(ctx)
         await actor.start()
+        concurrent = {t for t, m in actor.handlers.items() if inspect.iscoroutinefunction(m)}
         running = 0
 
         async def handle_beside(peer: str, envelope: Envelope) -> None:
@@ -91,7 +93,7 @@ class Supervisor:
             for _ in range(MESSAGES_PER_TURN):
                 peer, envelope = await self._mailbox.get()
                 handler = actor.handlers.get(type(envelope.message), _unhandled)
-                if not inspect.iscoroutinefunction(handler):
+                if type(envelope.message) not in concurrent:
                     with self._answering(peer, envelope, handling) as answer:
                         answer(handler(actor, envelope.message))
                 elif running < MAX_CONCURRENT_HANDLERS:
@@ -117,7 +119,7 @@ class Supervisor:
             yield answer
         except Refused as error:
             log.debug("refused %s", type(envelope.message).__name__, exc_info=True)
-            answer(Failure(str(error)))
+            answer(Failure(str(error), isinstance(error, Unavailable)))
         except Exception as error:
             # Unanswered, the request would be repeated and crash each new life in turn.
             answer(Failure(describe(error)))

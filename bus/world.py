@@ -2,17 +2,32 @@
 
 import asyncio
 import signal
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from .message import Address, Message
+from .message import Address, Endpoints, Message
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Problem:
+    """Why a peer cannot be reached."""
+
+    text: str
+    # It is there, and turns us away: waiting will not help.
+    is_refusal: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+
 class Receiver(Protocol):
     """What a transport calls when something arrives."""
+
+    dropped: Counter[str]
 
     def on_message(self, peer: str, frames: list[bytes]) -> None: ...
 
@@ -26,6 +41,8 @@ class Transport(Protocol):
 
     def attach(self, receiver: Receiver) -> None: ...
 
+    def introduce(self, peer: str, endpoints: Endpoints) -> None: ...
+
     def send(self, peer: str, frames: list[bytes], *, is_reply: bool) -> None: ...
 
     def publish(self, topic: str, frames: list[bytes]) -> None: ...
@@ -34,7 +51,7 @@ class Transport(Protocol):
 
     def unsubscribe(self, peer: str, topic: str) -> None: ...
 
-    def problem(self, peer: str) -> str | None:
+    def problem(self, peer: str) -> Problem | None:
         """Why the peer cannot be reached, if that is known."""
 
     def close(self) -> None: ...

@@ -5,6 +5,7 @@ that peer listens, and otherwise on the connection that the peer opened, so a wo
 needs no port. Everything is TCP: an ipc path is short, and a second bind steals it silently.
 """
 
+import asyncio
 from functools import partial
 
 import zmq
@@ -12,18 +13,21 @@ import zmq
 from .errors import Refused
 from .keys import AUTHENTICATOR_ENDPOINT, ClusterKey, Socket
 from .link import Link
-from .message import Record
-from .sockets import Watched, new_socket
-from .world import Receiver
+from .message import Endpoints
+from .sockets import Monitor, Watched, new_socket
+from .world import Problem, Receiver
 
 MAX_SOCKETS = 8192
 # Subscriptions match by prefix, so without this the topic "n1" would also get "n10".
 TOPIC_END = b"\0"
+# Gossip reaches every node in turn, and a link costs five file descriptors.
+IDLE_LINK_S = 60.0
 
-
-class Endpoints(Record, frozen=True):
-    messages: str
-    events: str
+_FAILED_HANDSHAKES = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+)
 
 
 class ZeroMQTransport:
@@ -35,6 +39,7 @@ class ZeroMQTransport:
         self._directory: dict[str, Endpoints] = {}
         self._links: dict[tuple[str, int], Link] = {}
         self._listeners: dict[int, Watched] = {}
+        self._monitors: list[Monitor] = []
 
     def attach(self, receiver: Receiver) -> None:
         self._receiver = receiver
@@ -59,17 +64,22 @@ class ZeroMQTransport:
         own = Endpoints(
             self._bind(router, host, message_port), self._bind(publisher, host, event_port)
         )
-        self.introduce(self._peer, own)
+        self._directory[self._peer] = own
         return own
 
     def introduce(self, peer: str, endpoints: Endpoints) -> None:
         """Say where a peer listens. It is dialled when first needed."""
-        known = self._directory.setdefault(peer, endpoints)
-        assert known == endpoints, f"{peer} has moved"
+        if peer == self._peer or self._directory.get(peer) == endpoints:
+            return
+        self._directory[peer] = endpoints
+        if link := self._links.get((peer, zmq.DEALER)):
+            link.move(endpoints.messages)
+        if link := self._links.get((peer, zmq.SUB)):
+            link.move(endpoints.events)
 
     def dial(self, peer: str) -> None:
         """Connect now, so that the peer can speak first."""
-        self._link(peer, zmq.DEALER)
+        self._link(peer, zmq.DEALER).keep()
 
     def send(self, peer: str, frames: list[bytes], *, is_reply: bool) -> None:
         can_dial = peer in self._directory
@@ -87,13 +97,19 @@ class ZeroMQTransport:
     def unsubscribe(self, peer: str, topic: str) -> None:
         self._link(peer, zmq.SUB).unsubscribe(topic.encode() + TOPIC_END)
 
-    def problem(self, peer: str) -> str | None:
+    def problem(self, peer: str) -> Problem | None:
         link = self._links.get((peer, zmq.DEALER))
         return link.problem if link else None
+
+    def hears_events(self, peer: str) -> bool:
+        link = self._links.get((peer, zmq.SUB))
+        return link is not None and link.is_connected
 
     def close(self) -> None:
         for link in self._links.values():
             link.close()
+        while self._monitors:
+            self._monitors.pop().close()
         for listener in self._listeners.values():
             listener.close()
         self._links.clear()
@@ -102,15 +118,17 @@ class ZeroMQTransport:
 
     def _bind(self, socket: Socket, host: str, port: int) -> str:
         self._key.lock_listener(socket)
+        self._monitors.append(Monitor(socket, _FAILED_HANDSHAKES, self._on_failed_handshake))
         try:
             socket.bind(f"tcp://{host}:{port or '*'}")
         except zmq.ZMQError as error:
             reason = zmq.strerror(error.errno or 0)
             raise Refused(f"cannot listen on {host}:{port or 'any port'}: {reason}") from error
-        return socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        return socket.getsockopt_string(zmq.LAST_ENDPOINT).replace("//0.0.0.0:", "//127.0.0.1:")
 
     def _link(self, peer: str, socket_type: int) -> Link:
         if (peer, socket_type) not in self._links:
+            self._close_idle_links()
             endpoints = self._directory[peer]
             make_socket = partial(self._new_dialler, socket_type)
             self._links[peer, socket_type] = (
@@ -120,6 +138,12 @@ class ZeroMQTransport:
             )
         return self._links[peer, socket_type]
 
+    def _close_idle_links(self) -> None:
+        long_ago = asyncio.get_running_loop().time() - IDLE_LINK_S
+        for key, link in list(self._links.items()):
+            if link.used_at < long_ago and not link.is_kept:
+                self._links.pop(key).close()
+
     def _new_dialler(self, socket_type: int) -> Socket:
         socket = new_socket(self._context, socket_type)
         socket.routing_id = self._peer.encode()
@@ -128,6 +152,9 @@ class ZeroMQTransport:
 
     def _authenticate(self, request: list[bytes]) -> None:
         self._listeners[zmq.REP].send(self._key.authenticate(request))
+
+    def _on_failed_handshake(self, _: int) -> None:
+        self._receiver.dropped["failed handshake"] += 1
 
     def _on_routed(self, frames: list[bytes]) -> None:
         self._receiver.on_message(frames[0].decode(errors="surrogateescape"), frames[1:])

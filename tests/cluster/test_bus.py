@@ -25,6 +25,10 @@ CHECKOUT = Path(__file__).parents[2]
 CHILD = Launch("child", "tests.support.peers:Parrot", Done(), {"PYTHONPATH": str(CHECKOUT)})
 
 
+def is_refusal(problem):
+    return problem and problem.is_refusal
+
+
 def port_of(runtime):
     return int(runtime.endpoints.messages.rpartition(":")[2])
 
@@ -111,7 +115,7 @@ async def test_a_wrong_key_gets_nothing_and_is_told_so():
         peer("client", knows=server, key=ClusterKey.generate()) as client,
     ):
         client.ctx.tell(PARROT, Remark("let me in"))
-        await until(lambda: client.transport.problem("server"))
+        await until(lambda: is_refusal(client.transport.problem("server")))
         with pytest.raises(NoReply, match="another cluster key"):
             await client.ctx.ask(PARROT, Echo("x"), 0.1)
         assert server.heard == []
@@ -139,8 +143,10 @@ async def test_neither_socket_admits_a_peer_without_the_secret(key, told):
     ):
         client.ctx.tell(PARROT, Remark("let me in"))
         client.context("parrot").subscribe(PARROT, "news")
-        await until(lambda: all(link.problem for link in client.transport._links.values()))
-        assert told in client.transport.problem("server")
+        await until(
+            lambda: all(is_refusal(link.problem) for link in client.transport._links.values())
+        )
+        assert told in client.transport.problem("server").text
         assert server.heard == []
 
 
@@ -179,7 +185,7 @@ async def test_garbage_is_counted_and_an_oversized_frame_does_not_end_the_link()
         for frames in ([b"\xc1"], [b""], [b"x"] * 50):
             client.transport.send("server", frames, is_reply=False)
         await client.ctx.ask(PARROT, Echo("still there"))
-        assert server.dropped["malformed"] == 3
+        assert (server.dropped["malformed"], server.dropped["oversized"]) == (2, 1)
         server.transport.send("client", [bytes(2 * MAX_MESSAGE_BYTES)], is_reply=True)
         await until(lambda: client.transport.problem("server"))
         assert (await client.ctx.ask(PARROT, Echo("again"), 20)).text == "again"

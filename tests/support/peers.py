@@ -7,7 +7,18 @@ from contextlib import asynccontextmanager
 from functools import wraps
 from random import Random
 
-from shoal.bus import Actor, Bulk, Fatal, Message, Refused, Request, Runtime, Subscribed, handles
+from shoal.bus import (
+    Actor,
+    Bulk,
+    Epoch,
+    Fatal,
+    Message,
+    Refused,
+    Request,
+    Runtime,
+    Subscribed,
+    handles,
+)
 from shoal.bus.keys import ClusterKey
 from shoal.bus.machine import Machine, Parent
 from shoal.bus.zeromq import ZeroMQTransport
@@ -79,8 +90,8 @@ async def peer(name, *, knows=None, listens=False, key=KEY, epoch=0, logs=None, 
         raise
     if knows:
         transport.introduce(knows.peer, knows.endpoints)
-    parent = Parent(name, endpoints, key, epoch, logs) if logs else None
-    runtime = Runtime(name, transport, Machine(parent), Random(), epoch)
+    parent = Parent(name, endpoints, key, logs) if logs else None
+    runtime = Runtime(name, transport, Machine(parent), Random(), Epoch(epoch))
     runtime.endpoints, runtime.transport, runtime.heard = endpoints, transport, []
     runtime.ctx = runtime.context("tester")
     runtime.start("parrot", lambda ctx: Parrot(ctx, runtime.heard))

@@ -1,0 +1,20 @@
+"""A clock that leaves out the time for which this process did not run.
+
+A process that wakes from a pause has heard nothing from anyone, and would blame them all.
+"""
+
+from collections.abc import Callable
+
+
+class WakingClock:
+    def __init__(self, now: Callable[[], float], longest_step_s: float) -> None:
+        """It must be read more often than every `longest_step_s`."""
+        self._now = now
+        self._longest_step_s = longest_step_s
+        self._read_at = now()
+        self._awake_s = 0.0
+
+    def __call__(self) -> float:
+        before, self._read_at = self._read_at, self._now()
+        self._awake_s += min(self._read_at - before, self._longest_step_s)
+        return self._awake_s
