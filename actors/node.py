@@ -1,74 +1,142 @@
 """Wires one node's actors together: its storage, its sockets, and who runs on them."""
 
-import shutil
+import asyncio
+import os
+import secrets
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
-from typing import Self
+from typing import Protocol, Self
 
-from ..bus import Address, Runtime
+from ..bus import Address, Endpoints, Epoch, Runtime
 from ..bus.keys import ClusterKey
 from ..bus.machine import Machine, Parent
 from ..bus.zeromq import ZeroMQTransport
+from .config import LOOPBACK, REPLACE_AFTER_S, Place
 from .coordinator.actor import Coordinator
 from .coordinator.messages import COORDINATOR
-from .election.log import Log
-from .election.messages import LOG
-from .election.storage import LogStorage, SqliteLog
+from .election.actor import Log
+from .election.entries import Limits
+from .election.messages import LOG, STEWARD, HandOver, Voter
+from .election.steward import Charter, Steward
+from .election.storage import LogStorage, Saved, SqliteLog, load_with_id
+from .folders import ClusterFolder, DataFolder
 from .inference.library import Library
 from .inference.manager import Manager
 from .inference.messages import LIBRARY, MANAGER
 from .inference.resources import WorkerPlan
+from .membership.actor import Membership, Surroundings
+from .membership.guest import Guest
+from .membership.messages import MEMBERSHIP, Member, SayGoodbye
+from .oversight.caretaker import Caretaker, Premises
+from .oversight.journal import Journal
+from .oversight.messages import CARETAKER, JOURNAL
 from .replication.messages import STORE
 from .replication.storage import BlobFolder, BlobStorage
 from .replication.store import Store
+from .settings.actor import Settings
+from .settings.messages import SETTINGS
+from .site import Site
 
-EPOCH = 0
-LOG_FILE = "log.sqlite"
+# The actors that keep a `Replica`. A snapshot waits for each of them.
+READERS = {SETTINGS: Settings, COORDINATOR: Coordinator}
+# For the last messages to leave: a closing socket drops what it holds.
+GOODBYE_S = 0.1
+
+
+class Home(Charter, Surroundings, Premises, Protocol):
+    pass
 
 
 @dataclass(frozen=True)
 class NodeConfig:
     name: str
     key: ClusterKey
-    data_folder: Path
+    data: DataFolder
     model_cache: Path
+    # The defaults make a node that is a cluster by itself, on free ports.
+    cluster: ClusterFolder | None = None
+    seeds: Mapping[str, Endpoints] = field(default_factory=dict)
+    place: Place = field(default=Place(LOOPBACK, 0))
+    bind: str = LOOPBACK
+    slots: int = 0
+    is_guest: bool = False
+    replace_after_s: float = REPLACE_AFTER_S
 
 
 class Node:
     """The actors of a node, on any runtime and any storage."""
 
-    def __init__(self, runtime: Runtime, log: LogStorage, blobs: BlobStorage, cache: Path) -> None:
-        self.runtime = runtime
-        runtime.start(LOG, lambda ctx: Log(ctx, log))
-        runtime.start(STORE, lambda ctx: Store(ctx, blobs))
-        runtime.start(COORDINATOR, Coordinator)
+    def __init__(self, runtime: Runtime, me: Member, home: Home, cache: Path) -> None:
+        self.runtime, self.me, self._home = runtime, me, home
+        # Set to have the node's owner stop it.
+        self.stop_wanted = asyncio.Event()
+        membership = Guest if me.is_guest else Membership
+        runtime.start(JOURNAL, Journal)
+        runtime.start(MEMBERSHIP, lambda ctx: membership(ctx, me, home))
+        runtime.start(CARETAKER, lambda ctx: Caretaker(ctx, home, self.stop_wanted))
         runtime.start(LIBRARY, lambda ctx: Library(ctx, cache))
 
     @classmethod
     def open(cls, config: NodeConfig, closing: AsyncExitStack) -> Self:
-        """A real node, listening on loopback. It stops when `closing` is closed."""
-        logs = config.data_folder / "logs"
-        logs.mkdir(parents=True, exist_ok=True)
-        blobs = BlobFolder(config.data_folder / "blobs")
-        log = SqliteLog(config.data_folder / LOG_FILE)
+        """A real node. It stops when `closing` is closed."""
+        name, data, (host, port) = config.name, config.data, config.place
+        data.logs.mkdir(parents=True, exist_ok=True)
+        blobs = BlobFolder(data.path / "blobs")
+        log = SqliteLog(data.log_database)
         closing.callback(log.close)
-        transport = ZeroMQTransport(config.name, config.key)
+        saved = load_with_id(log, secrets.token_hex(8))
+        transport = ZeroMQTransport(name, config.key)
         closing.callback(transport.close)
-        parent = Parent(config.name, transport.listen(), config.key, EPOCH, logs)
-        runtime = Runtime(config.name, transport, Machine(parent), Random(), EPOCH)
+        epoch = Epoch(follows_newest=True) if config.is_guest else Epoch(saved.facts.epoch)
+        own = transport.listen(config.bind, port, port and port + 1)
+        host_machine = Machine(Parent(name, own, config.key, data.logs))
+        runtime = Runtime(name, transport, host_machine, Random(), epoch)
         closing.push_async_callback(runtime.stop)
-        return cls(runtime, log, blobs, config.model_cache)
+        me = Member(
+            name=name,
+            id=saved.facts.id,
+            endpoints=config.place.endpoints if port else own,
+            host=host,
+            pid=os.getpid(),
+            data_dir=str(data.path),
+            slots=config.slots,
+            is_guest=config.is_guest,
+        )
+        node = cls(runtime, me, Site(name, data, config.cluster, config.seeds), config.model_cache)
+        if not config.is_guest:
+            node.start_keeping(log, saved, blobs, config.replace_after_s, Limits())
+        return node
+
+    def start_keeping(
+        self,
+        log: LogStorage,
+        saved: Saved,
+        blobs: BlobStorage,
+        replace_after_s: float,
+        limits: Limits,
+    ) -> None:
+        """Take part in the log and the store, as every node but a guest does."""
+        runtime, voter = self.runtime, Voter(self.me.id, self.me.name, self.me.host)
+        # A list that is emptied, so that entries do not stay in memory after a snapshot.
+        loaded = [saved]
+        runtime.start(LOG, lambda ctx: Log(ctx, voter, log, loaded.pop(), [*READERS], limits), 0)
+        runtime.start(STEWARD, lambda ctx: Steward(ctx, self._home, replace_after_s))
+        runtime.start(STORE, lambda ctx: Store(ctx, blobs))
+        for name, reader in READERS.items():
+            runtime.start(name, reader)
 
     def start_computing(self, plan: WorkerPlan) -> None:
         """Until this is called, the node only stores and coordinates."""
         coordinator = Address(self.runtime.peer, COORDINATOR)
         self.runtime.start(MANAGER, lambda ctx: Manager(ctx, coordinator, plan))
 
-
-def erase_data(data_folder: Path) -> None:
-    """The log goes first: blobs without it are harmless, but it would miss them."""
-    for file in sorted(data_folder.glob(f"{LOG_FILE}*"), reverse=True):
-        file.unlink()
-    shutil.rmtree(data_folder, ignore_errors=True)
+    async def say_goodbye(self) -> None:
+        """Spare the others an election's wait, and a suspicion."""
+        ctx = self.runtime.context("goodbye")
+        if not self.me.is_guest:
+            await ctx.ask(ctx.local(LOG), HandOver())
+        await ctx.ask(ctx.local(MEMBERSHIP), SayGoodbye())
+        await ctx.sleep(GOODBYE_S)

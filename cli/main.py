@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from . import model, run
-from .options import everywhere, with_options
+from . import cluster, config, model, node, run
+from .options import everywhere
 from .terminal import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_USAGE, Terminal
 
 # Help is plain text: importing what rich's needs would triple the time that it takes.
@@ -18,11 +18,15 @@ app = typer.Typer(
     rich_markup_mode=None, help="Classify images fast, with exactly one row for every input."
 )
 app.command()(run.run)
+for command in (cluster.up, cluster.down, cluster.init, cluster.top, cluster.doctor):
+    app.command()(command)
+app.add_typer(node.app, name="node")
 app.add_typer(model.app, name="model")
+app.add_typer(config.app, name="config")
 
 
 @app.callback(invoke_without_command=True)
-@with_options(everywhere, passed_on=False)
+@everywhere
 def root(
     ctx: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,

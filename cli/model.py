@@ -5,14 +5,22 @@ from typing import Annotated, Any
 
 import typer
 
-from .options import Inputs, Model, engine_options, everywhere, model_options, with_options
+from .options import (
+    Inputs,
+    Model,
+    command_group,
+    engine_options,
+    everywhere,
+    model_options,
+    with_options,
+)
 from .terminal import EXIT_SOME_FAILED, Terminal
 
-app = typer.Typer(help="Look into models.")
+app = command_group("Look into models.")
 
 
 @app.command()
-@with_options(everywhere, passed_on=False)
+@everywhere
 @with_options(model_options, engine_options)
 def check(
     ctx: typer.Context,

@@ -4,10 +4,13 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Option
+
+if TYPE_CHECKING:
+    from ..client import Cluster
 
 Command = Callable[..., None]
 
@@ -41,17 +44,17 @@ def numbers(text: str) -> tuple[float, ...]:
         raise typer.BadParameter(f"{text!r} is not numbers, such as 0.5,0.5,0.5") from None
 
 
-def everywhere(
+def _everywhere(
     as_json: Annotated[bool, Option("--json", help="Print one JSON value.")] = False,
     debug: Annotated[bool, Option("--debug", help="Show tracebacks and logs.")] = False,
     cluster: Annotated[
         str | None,
-        Option(help="The cluster's folder, if one is used.", metavar="DIR"),
+        Option(help="The cluster's folder; or set SHOAL_CLUSTER.", metavar="DIR"),
     ] = None,
     timeout: Annotated[
-        float,
-        Option(help="How long to wait for a cluster.", parser=duration_s, metavar="TIME"),
-    ] = "30s",  # type: ignore[assignment]
+        float | None,
+        Option(help="How long to wait for a cluster (30s).", parser=duration_s, metavar="TIME"),
+    ] = None,
 ) -> None: ...
 
 
@@ -117,20 +120,49 @@ def engine_options(
 ) -> None: ...
 
 
-def with_options(*groups: Command, passed_on: bool = True) -> Callable[[Command], Command]:
-    """Add the groups' options to a command, which gets them as keywords if `passed_on`."""
+def with_options(*groups: Command) -> Callable[[Command], Command]:
+    """Add the groups' options to a command, which gets them as keywords."""
     added = [p for group in groups for p in inspect.signature(group).parameters.values()]
 
     def extend(command: Command) -> Command:
-        @wraps(command)
-        def extended(**values: Any) -> None:
-            for parameter in () if passed_on else added:
-                del values[parameter.name]
-            command(**values)
-
         own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-        extended.__dict__["__signature__"] = inspect.Signature([*own, *added])
-        extended.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
-        return extended
+        command.__dict__["__signature__"] = inspect.Signature([*own, *added])
+        command.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
+        return command
 
     return extend
+
+
+def everywhere(command: Command) -> Command:
+    """Add the options that may stand before or after any command. `cluster_of` applies them."""
+
+    @wraps(command)
+    def extended(
+        ctx: typer.Context,
+        as_json: bool,
+        debug: bool,
+        cluster: str | None,
+        timeout: float | None,
+        **values: Any,
+    ) -> None:
+        given = {"folder": cluster, "timeout_s": timeout}
+        ctx.meta.setdefault("cluster", {}).update({k: v for k, v in given.items() if v is not None})
+        command(ctx, **values)
+
+    return with_options(_everywhere)(extended)
+
+
+def cluster_of(ctx: typer.Context) -> "Cluster":
+    from ..client import Cluster
+
+    return Cluster(on_note=ctx.obj.note, **ctx.meta["cluster"])
+
+
+def command_group(help: str) -> typer.Typer:
+    group = typer.Typer(help=help)
+
+    @group.callback()
+    @everywhere
+    def options(ctx: typer.Context) -> None: ...
+
+    return group

@@ -15,7 +15,7 @@ _SUMMARY_FIELDS = (
 )
 
 
-@with_options(everywhere, passed_on=False)
+@everywhere
 @with_options(model_options, engine_options)
 def run(
     ctx: typer.Context,

@@ -58,6 +58,14 @@ class Terminal:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise
 
+    def document(self, value: object, text: str) -> None:
+        """Text that the user may save as a file, so it is neither wrapped nor styled."""
+        if not self.as_json:
+            self.out.file.write(
+                "".join(f"{plain(line)}\n" for line in text.expandtabs().splitlines())
+            )
+        self.result(value, None)
+
     def note(self, text: str) -> None:
         self.err.print(plain(text, "dim"))
 

@@ -1,6 +1,6 @@
 """Results, laid out for a person."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -34,7 +34,7 @@ def row_table(rows: list[Row]) -> Table:
 
 
 def run_summary(result: RunResult) -> RenderableType:
-    counts = [f"{result.done - result.failed:,} of {_count(result.total, 'image')} classified"]
+    counts = [f"{result.done - result.failed:,} of {counted(result.total, 'image')} classified"]
     counts += [f"{result.failed:,} failed"] * bool(result.failed)
     counts += [f"{result.resumed:,} kept from an earlier run"] * bool(result.resumed)
     headline = f"{', '.join(counts)}, in {result.seconds:,.1f} s ({result.rate:,.1f} images/s)"
@@ -60,7 +60,7 @@ def check_report(check: ModelCheck) -> RenderableType:
         "Crop": "the middle {} x {} (height x width)".format(*steps.size),
         "Normalise": f"mean {_numbers(steps.mean)}; std {_numbers(steps.std)}",
         "Decoding": "exact" if steps.exact else "with shortcuts; --precision fp32 takes none",
-        "Compared": f"{_count(check.total - check.failed, 'image')} with plain PyTorch",
+        "Compared": f"{counted(check.total - check.failed, 'image')} with plain PyTorch",
         "Top-1 agreement": _percent(check.agreement),
         "  where it is clear": f"{_percent(check.clear_agreement)} (best scores over 0.1 apart)",
         "Score difference": f"at most {check.max_score_difference or 0:.4f}",
@@ -68,15 +68,21 @@ def check_report(check: ModelCheck) -> RenderableType:
         "Plain PyTorch": f"{check.pytorch_rate:,.1f} images/s",
         "Speed-up": f"{check.rate / check.pytorch_rate:.1f}x, start-up left out of both",
     }
-    table = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
-    for name, value in facts.items():
-        table.add_row(name, plain(value))
     differences = [
         plain(f"  {item.path}: {_guess(item.ours)}; PyTorch: {_guess(item.pytorch)}")
         for item in check.disagreements[:SHOWN_DISAGREEMENTS]
     ]
     heading = [plain("Disagreements:", "yellow")] * bool(differences)
-    return Group(table, *heading, *differences, *_errors(check.first_errors, check.failed))
+    return Group(
+        fact_table(facts), *heading, *differences, *_errors(check.first_errors, check.failed)
+    )
+
+
+def fact_table(facts: Mapping[str, str]) -> Table:
+    table = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
+    for name, value in facts.items():
+        table.add_row(plain(name), plain(value))
+    return table
 
 
 def _errors(first: list[Row], count: int) -> Iterator[Text]:
@@ -97,7 +103,7 @@ def _guess(prediction: Prediction) -> str:
     return f"{prediction.label} {prediction.score:.2f}"
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 

@@ -8,8 +8,11 @@ import logging
 
 from .checking import check_model
 from .cluster import Cluster
-from .errors import ShoalError, UsageError
+from .doctor import Check, Diagnosis
+from .errors import ClusterUnavailable, ShoalError, UsageError
+from .nodes import NodeInfo, NodeReport
 from .options import Options
+from .recovery import Recovery
 from .results import (
     Calibration,
     Disagreement,
@@ -21,16 +24,25 @@ from .results import (
     RunResult,
 )
 from .running import run
+from .watching import Event, Overview
 
 __all__ = [
     "Calibration",
+    "Check",
     "Cluster",
+    "ClusterUnavailable",
+    "Diagnosis",
     "Disagreement",
+    "Event",
     "ModelCheck",
+    "NodeInfo",
+    "NodeReport",
     "Options",
+    "Overview",
     "Prediction",
     "Preprocessing",
     "Progress",
+    "Recovery",
     "Row",
     "RunResult",
     "ShoalError",

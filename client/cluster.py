@@ -1,19 +1,170 @@
 """The entry point for Python programs."""
 
+import math
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
+from ..actors.folders import ClusterFolder
+from ..actors.settings.messages import SETTINGS, ChangeSetting, ReadSettings, SettingChanged
+from ..actors.settings.table import SettingTable
+from ..bus import Refused
+from . import launching, leaving, provisioning, recovery, watching
 from .checking import check_model
-from .folders import cluster_folder
+from .connection import Connection, connect
+from .doctor import Diagnosis, diagnose
+from .errors import UsageError, public_errors
+from .examples import config_example
+from .folders import as_path, cluster_folder
+from .nodes import NodeInfo, NodeReport, list_nodes, listing, node_logs, show_node
 from .options import PathLike
 from .running import run
+from .service import service_unit
+
+DEFAULT_TIMEOUT_S = 30.0
 
 
 class Cluster:
     """Every operation of the `shoal` command. Making one starts nothing and writes nothing."""
 
-    def __init__(self, folder: PathLike | None = None) -> None:
-        self.folder: Path = Path(folder) if folder else cluster_folder()
+    def __init__(
+        self,
+        folder: PathLike | None = None,
+        *,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        on_note: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        if not 0 < timeout_s < math.inf:
+            raise UsageError("--timeout must be above 0")
+        self.folder: Path = as_path(folder) if folder else cluster_folder()
+        self.timeout_s = timeout_s
+        self._on_note = on_note
 
     # These start a node of their own, so they work whether or not the cluster is up.
     run = staticmethod(run)
     check_model = staticmethod(check_model)
+
+    config_example = staticmethod(config_example)
+
+    def up(
+        self,
+        nodes: int | None = None,
+        *,
+        workers: int | None = None,
+        config: PathLike | None = None,
+    ) -> list[NodeInfo]:
+        """Start this machine's nodes in the background; 3 of them, for a new cluster."""
+        file = as_path(config) if config else None
+        return launching.up(self._files, nodes, workers, file, self.timeout_s, self._on_note)
+
+    def down(self, *, wipe: bool = False) -> list[str]:
+        """Stop this machine's nodes, and return their names."""
+        return launching.down(self._files, wipe, self._on_note)
+
+    def init(self, hosts: Sequence[str], *, dry_run: bool = False) -> dict[str, str]:
+        """Write the config and key for these machines. Returns their nodes' names and addresses."""
+        listed = [hosts] if isinstance(hosts, str) else hosts
+        with public_errors():
+            return provisioning.init(self._files, listed, dry_run)
+
+    def nodes(self, *, via: str | None = None) -> list[NodeInfo]:
+        """The leader's view; or that of one node, which needs no leader."""
+        with self._connect() as line:
+            return list_nodes(line, via)
+
+    def wait_for_nodes(self, names: Sequence[str] = ()) -> list[NodeInfo]:
+        """Return once there is a leader, the voters are settled, and these nodes have joined."""
+        with self._connect() as line:
+            return listing(line, launching.wait_for_nodes(line, names))
+
+    def start_node(
+        self,
+        name: str,
+        *,
+        foreground: bool = False,
+        guest: bool = False,
+        address: str | None = None,
+        workers: int | None = None,
+        rejoin: bool = False,
+    ) -> NodeInfo | None:
+        """Start, restart or add a node on this machine.
+
+        In the foreground it must be called from the main thread, and returns None on SIGTERM.
+        """
+        files, timeout_s, on_note = self._files, self.timeout_s, self._on_note
+        name, contact = launching.prepare_node(
+            files, name, address, workers, guest, rejoin, timeout_s, on_note
+        )
+        if foreground:
+            launching.run_in_foreground(files, name)
+            return None
+        return launching.start_in_background(files, name, contact, timeout_s, on_note)
+
+    def stop_node(self, name: str) -> bool:
+        """Stop a node of this machine, which stays a member. Says whether it was running."""
+        return launching.stop_node(self._files, name, self._on_note)
+
+    def drain_node(self, name: str) -> NodeInfo:
+        with self._connect() as line:
+            return leaving.drain(line, name)
+
+    def leave_node(self, name: str) -> NodeInfo:
+        with self._connect() as line:
+            return leaving.leave(line, name, self._on_note)
+
+    def show_node(self, name: str) -> NodeReport:
+        with self._connect() as line:
+            return show_node(line, name)
+
+    def node_logs(self, name: str, *, lines: int = 100) -> str:
+        with self._connect() as line:
+            return node_logs(line, name, lines)
+
+    def recover_node(
+        self, name: str, confirm: Callable[[recovery.Recovery], bool]
+    ) -> recovery.Recovery | None:
+        """Rebuild the cluster from this node's log, if `confirm` agrees to the plan."""
+        with self._connect() as line:
+            if not confirm(plan := recovery.plan_recovery(line, name)):
+                return None
+            recovery.recover(line, plan)
+            return plan
+
+    def node_service(self, name: str) -> str:
+        """A systemd unit."""
+        return service_unit(self._files, name)
+
+    def overview(self) -> watching.Overview:
+        with self._connect() as line:
+            return watching.overview(line)
+
+    def watch(self) -> Iterator[watching.Overview]:
+        """An overview every second, and at each event, for as long as it is iterated."""
+        with self._connect() as line:
+            yield from watching.watch(line)
+
+    def doctor(self) -> Diagnosis:
+        return diagnose(self._files, self.timeout_s)
+
+    def settings(self) -> dict[str, str]:
+        """Shows every change that was acknowledged before this call."""
+        with self._connect() as line:
+            return line.ask_leader(SETTINGS, ReadSettings()).values
+
+    def set_setting(self, key: str, value: str | None) -> None:
+        """Returns once a majority of the voters has it on disk. None unsets it."""
+        change = SettingChanged(key, value, secrets.randbits(63))
+        try:
+            SettingTable().check(change)
+        except Refused as error:
+            raise UsageError(str(error)) from error
+        with self._connect() as line:
+            line.ask_leader(SETTINGS, ChangeSetting(change))
+
+    @property
+    def _files(self) -> ClusterFolder:
+        return ClusterFolder(self.folder.absolute())
+
+    def _connect(self) -> AbstractContextManager[Connection]:
+        return connect(self._files, self.timeout_s)

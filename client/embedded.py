@@ -1,15 +1,15 @@
 """A real node inside the caller's process, on a thread of its own.
 
-The thread leaves the caller's signals and event loop alone, and the node's children die with it.
+The node's children die with that thread.
 """
 
 import asyncio
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
+from ..actors.election.messages import STEWARD, Locate
+from ..actors.folders import DataFolder
 from ..actors.inference.resources import WorkerPlan
 from ..actors.node import Node, NodeConfig
 from ..actors.replication.messages import STORE, GetBlob, PutBlob
@@ -19,6 +19,7 @@ from ..bus.message import ReplyT
 from ..bus.supervisor import describe
 from .errors import ShoalError
 from .folders import cache_folder
+from .loops import on_own_loop
 
 
 class UnusableNode(ShoalError):
@@ -62,26 +63,16 @@ class EmbeddedNode:
 @contextmanager
 def embedded_node(data_folder: Path) -> Iterator[EmbeddedNode]:
     # The key is never stored, so only this process and its children can use the node.
-    config = NodeConfig("local", ClusterKey.generate(), data_folder, cache_folder())
-    started: Future[EmbeddedNode] = Future()
-    stop: Future[None] = Future()
+    config = NodeConfig("local", ClusterKey.generate(), DataFolder(data_folder), cache_folder())
 
-    async def live() -> None:
+    def open_node(closing: AsyncExitStack) -> EmbeddedNode:
         try:
-            async with AsyncExitStack() as closing:
-                started.set_result(EmbeddedNode(Node.open(config, closing)))
-                await asyncio.wrap_future(stop)
+            return EmbeddedNode(Node.open(config, closing))
         except OSError as error:
-            started.set_exception(UnusableNode(f"cannot use {data_folder}: {error.strerror}"))
+            raise UnusableNode(f"cannot use {data_folder}: {error.strerror}") from error
         except Fatal as error:
-            started.set_exception(UnusableNode(error))
-        except Exception as error:
-            started.set_exception(error)
+            raise UnusableNode(error) from error
 
-    thread = threading.Thread(target=lambda: asyncio.run(live()), name="shoal-node", daemon=True)
-    thread.start()
-    try:
-        yield started.result()
-    finally:
-        stop.set_result(None)
-        thread.join()
+    with on_own_loop(open_node) as node:
+        node.ask(STEWARD, Locate())  # answered once the node has founded its cluster
+        yield node

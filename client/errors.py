@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..bus import Fatal, Refused
+from ..bus import Fatal, NoReply, Refused, Unavailable
 
 
 class ShoalError(Exception):
@@ -14,9 +14,15 @@ class UsageError(ShoalError, ValueError):
     """The arguments make no sense, whatever the state of the machine."""
 
 
+class ClusterUnavailable(ShoalError):
+    """No node answers, or there is no quorum. A write that ends so may or may not take effect."""
+
+
 @contextmanager
 def public_errors() -> Iterator[None]:
     try:
         yield
+    except (Unavailable, NoReply) as error:
+        raise ClusterUnavailable(str(error)) from error
     except (Refused, Fatal) as error:
         raise ShoalError(str(error)) from error

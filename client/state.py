@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..actors.durable import FORMAT_FILE, claim_folder
-from ..actors.node import erase_data
+from ..actors.folders import DataFolder
 from .errors import ShoalError
 
 FORMAT = 1
@@ -34,7 +34,7 @@ class RunFolder:
 
     def remove(self) -> None:
         """In an order that leaves a usable folder wherever it is cut short."""
-        erase_data(self.node_data)
+        DataFolder(self.node_data).erase()
         for file in (self.draft, self.path / FORMAT_FILE, self.path / LOCK_FILE):
             file.unlink(missing_ok=True)
         with suppress(OSError):  # the next run has moved in

@@ -5,12 +5,15 @@ The log's entries are stored data. Their names and fields never change; new fiel
 
 from array import array
 from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterator
 from itertools import accumulate
 
 from ...bus import Message
 from ..replication.messages import Digest
 from .messages import Batch, JobSpec, JobState, Segment
 from .ranges import RangeSet
+
+SAVED_PER_ENTRY = 2000
 
 
 class JobSubmitted(Message, frozen=True):
@@ -32,6 +35,20 @@ class RowsCommitted(Message, frozen=True):
     first: int
     count: int
     digest: Digest
+    failed: tuple[int, ...]
+
+
+class JobSaved(Message, frozen=True):
+    """In snapshots, as is `RowsSaved`."""
+
+    spec: JobSpec
+    attempt: int
+    stopped: JobStopped | None
+
+
+class RowsSaved(Message, frozen=True):
+    job: str
+    segments: tuple[Segment, ...]
     failed: tuple[int, ...]
 
 
@@ -80,6 +97,18 @@ class Job:
                 offset = old.offset + part.start - old.first
                 self._segments.append(Segment(part.start, len(part), old.digest, offset))
 
+    def save(self) -> Iterator[Message]:
+        yield JobSaved(self.spec, self.attempt, self.stopped)
+        for at in range(0, max(len(self._segments), self.failed), SAVED_PER_ENTRY):
+            part = slice(at, at + SAVED_PER_ENTRY)
+            yield RowsSaved(self.spec.id, tuple(self._segments[part]), tuple(self._failed[part]))
+
+    def restore(self, rows: RowsSaved) -> None:
+        for segment in rows.segments:
+            self.missing.remove(range(segment.first, segment.first + segment.count))
+        self._segments += rows.segments
+        self._failed.extend(rows.failed)
+
     def segments(self, start: int, limit: int) -> list[Segment]:
         at = bisect_left(self._segments, start, key=_start)
         return self._segments[at : at + limit]
@@ -110,6 +139,15 @@ class JobTable:
                 self.jobs[id].retry()
             case RowsCommitted():
                 self.jobs[entry.job].commit(entry)
+            case JobSaved(spec, attempt, stopped):
+                job = self.jobs[spec.id] = Job(spec)
+                job.attempt, job.stopped = attempt, stopped
+            case RowsSaved():
+                self.jobs[entry.job].restore(entry)
+
+    def save(self) -> Iterator[Message]:
+        for job in self.jobs.values():
+            yield from job.save()
 
 
 def _start(segment: Segment) -> int:

@@ -1,46 +1,324 @@
-"""The log of a cluster with one voter: an entry is committed once this node's disk has it.
+"""The log actor: Raft's shell. It gives the core a clock, a disk and a network.
 
-Entries that arrive during a write share the next one, so the disk's pace does not limit their rate.
+Whatever arrives during a write shares the next one, so the disk's pace does not limit the rate of
+entries. It is never restarted: what it had not yet written would be lost without a crash to say so.
 """
 
 import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
 
-from ...bus import Actor, Context, handles
-from .messages import Append, Appended, Entries, ReadLog
-from .storage import Entry, LogStorage
+from ...bus import (
+    Actor,
+    Address,
+    BadMessage,
+    Context,
+    Done,
+    Fatal,
+    Refused,
+    Unavailable,
+    WakingClock,
+    handles,
+    unpack,
+)
+from .entries import Limits
+from .leader import HAND_OVER_S, Leader
+from .messages import (
+    LOG,
+    MAX_COMMAND_BYTES,
+    STEWARD,
+    AddVoter,
+    Append,
+    Chunk,
+    Committed,
+    ConfirmLead,
+    Entries,
+    ExpectEpoch,
+    FetchChunk,
+    Found,
+    HandOver,
+    InspectLog,
+    LeadChanged,
+    LogStatus,
+    ReadLog,
+    RemoveVoter,
+    SaveChunk,
+    Snapshot,
+    Voter,
+    generation,
+)
+from .raft import HEARTBEAT_S, Raft
+from .snapshots import Snapshots
+from .storage import Facts, LogStorage, Saved, Write
+from .wire import RAFT_MESSAGES, RaftMessage
 
 # Little enough that applying one reply does not hold up the reader's process.
 READ_BYTES = 64 << 10
 
+# Each waits for a number that only grows, so they are in order.
+Waiters = deque[tuple[int, asyncio.Future[None]]]
+
 
 class Log(Actor):
-    def __init__(self, ctx: Context, storage: LogStorage) -> None:
+    def __init__(
+        self,
+        ctx: Context,
+        me: Voter,
+        storage: LogStorage,
+        saved: Saved,
+        readers: Sequence[str],
+        limits: Limits,
+    ) -> None:
         super().__init__(ctx)
-        self._storage = storage
-        self._unwritten: list[Entry] = []
-        self._writing = asyncio.Lock()
+        self._me, self._storage, self._readers, self._limits = me, storage, readers, limits
+        self._now = WakingClock(ctx.now, 2 * HEARTBEAT_S)
+        self._appends: Waiters = deque()
+        self._reads: Waiters = deque()
+        self._watches: dict[asyncio.Future[None], Callable[[], bool]] = {}
+        self._leading: Leader | None = None
+        self._told: object = None
+        self._expected_epoch = 0
+        self._write_due = asyncio.Event()
+        self._settle_due = asyncio.Event()
+        self._open(saved)
 
     async def start(self) -> None:
-        # A lone voter wins its own election, and each win opens a new term.
-        self._term = await self.ctx.offload(self._storage.term) + 1
-        await self.ctx.offload(self._storage.save_term, self._term)
-        self._last = self._committed = await self.ctx.offload(self._storage.last_index)
+        self.ctx.start_task(self._keep_writing())
+        self.ctx.start_task(self._keep_settling())
+        self.ctx.every(HEARTBEAT_S, self._tick)
+        self._settle()
+
+    @handles(*RAFT_MESSAGES)
+    def _on_raft(self, message: RaftMessage) -> None:
+        self._adopt_first_epoch()
+        self._raft.step(message, self._now())
+        self._settle()
 
     @handles(Append)
-    async def _append(self, request: Append) -> Appended:
-        index = self._last = self._last + 1
-        self._unwritten.append(Entry(index, self._term, request.command.data))
-        async with self._writing:
-            if self._committed < index:
-                # They stay listed until written: a failed write must not leave a hole.
-                entries = list(self._unwritten)
-                await self.ctx.offload(self._storage.append, entries)
-                del self._unwritten[: len(entries)]
-                self._committed = entries[-1].position
-        return Appended(index)
+    async def _append(self, request: Append) -> Committed:
+        _check(request.command)
+        position = self._leader().propose(request.command)
+        await self._queue(self._appends, position)
+        return Committed(position)
+
+    @handles(ConfirmLead)
+    async def _confirm(self, _: ConfirmLead) -> Committed:
+        await self._queue(self._reads, self._leader().next_round())
+        return Committed(self._raft.committed)
 
     @handles(ReadLog)
     async def _read(self, request: ReadLog) -> Entries:
-        entries = await self.ctx.offload(self._storage.read, request.after, READ_BYTES)
-        commands = (entry.command for entry in entries if entry.position <= self._committed)
-        return Entries.of(self._term, self._committed, commands)
+        await self._until(lambda: self._has_news(request))
+        raft, epoch = self._raft, self._raft.facts.epoch
+        if request.epoch != epoch or request.after < raft.log.snapshot.last.position:
+            return Entries(epoch, restore=raft.log.snapshot)
+        owed = self._snapshots.owed_by(request.reader)
+        entries = raft.log.read(request.after, owed or raft.committed, READ_BYTES)
+        reached = request.after + len(entries)
+        reign = self._reign() if request.reign == raft.term or reached == raft.committed else 0
+        return Entries(epoch, reign, tuple(e.command for e in entries), checkpoint=reached == owed)
+
+    @handles(SaveChunk)
+    async def _save_chunk(self, part: SaveChunk) -> Done:
+        await self._snapshots.save(part)
+        self._settle()
+        return Done()
+
+    @handles(FetchChunk)
+    async def _fetch_chunk(self, request: FetchChunk) -> Chunk:
+        return await self._snapshots.serve(request)
+
+    @handles(InspectLog)
+    def _inspect(self, _: InspectLog) -> LogStatus:
+        raft, now = self._raft, self._now()
+        followers = raft.leading.followers if raft.leading else {}
+        return LogStatus(
+            id=self._me.id,
+            epoch=raft.facts.epoch,
+            term=raft.term,
+            leader=raft.leader_name,
+            is_leading=raft.leading is not None,
+            voters=raft.log.voters,
+            voters_position=raft.log.voters_position,
+            last=raft.log.last,
+            committed=raft.committed,
+            snapshot=raft.log.snapshot.last.position,
+            silence_s={id: now - follower.heard_at for id, follower in followers.items()},
+            is_steady=raft.leading is not None and raft.leading.is_steady,
+        )
+
+    @handles(AddVoter)
+    async def _add_voter(self, request: AddVoter) -> Done:
+        leader, voter, log = self._leader(), request.voter, self._raft.log
+        leader.teach(voter, self._now(), will_vote=True)
+        self._settle()
+        await self._until(
+            lambda: (
+                voter in log.voters
+                or voter.id not in leader.followers
+                or leader is not self._leading
+            )
+        )
+        if voter not in log.voters:
+            raise Refused(f"{voter.name} did not catch up with the log")
+        return Done()
+
+    @handles(RemoveVoter)
+    def _remove_voter(self, request: RemoveVoter) -> Done:
+        leader = self._leader()
+        if not leader.is_steady:
+            raise Unavailable("the voters are being changed")
+        if request.id in leader.followers:
+            leader.remove_voter(request.id)
+            self._settle()
+        return Done()
+
+    @handles(HandOver)
+    async def _hand_over(self, _: HandOver) -> Done:
+        if leader := self._raft.leading:
+            leader.hand_over(self._now())
+            deadline = self._now() + HAND_OVER_S * leader.is_handing_over
+            self._settle()
+            # The heir may need our vote.
+            others = None, self._me.name
+            await self._until(
+                lambda: self._raft.leader_name not in others or self._now() >= deadline
+            )
+        return Done()
+
+    @handles(Found)
+    async def _found(self, request: Found) -> Done:
+        raft = self._raft
+        self._adopt_first_epoch()
+        if generation(request.epoch) > generation(raft.facts.epoch):
+            self.ctx.epoch.current = request.epoch
+            raft.found(request.epoch, request.command, self._now())
+            self._settle()
+        if request.epoch != raft.facts.epoch:
+            raise Refused(f"{self._me.name} already belongs to cluster epoch {raft.facts.epoch}")
+        await self._until(lambda: raft.are_facts_saved)
+        return Done()
+
+    @handles(ExpectEpoch)
+    def _expect(self, request: ExpectEpoch) -> Done:
+        self._expected_epoch = request.epoch
+        return Done()
+
+    def _open(self, saved: Saved) -> None:
+        self._raft = Raft(self._me, saved, self._limits, self.ctx.random, self._now())
+        self._snapshots = Snapshots(
+            self.ctx, self._raft, self._storage, self._readers, self._limits
+        )
+
+    def _leader(self) -> Leader:
+        if not self._raft.leading or self._raft.leading.is_handing_over:
+            raise Unavailable(f"{self._me.name} is not the leader")
+        return self._raft.leading
+
+    def _reign(self) -> int:
+        return self._raft.term if self._raft.leading and self._raft.leading.is_established else 0
+
+    def _has_news(self, request: ReadLog) -> bool:
+        raft = self._raft
+        known = request.epoch, request.after, request.reign
+        is_owing = self._snapshots.owed_by(request.reader) is not None
+        return is_owing or known != (raft.facts.epoch, raft.committed, self._reign())
+
+    def _tick(self) -> None:
+        self._adopt_first_epoch()
+        self._raft.tick(self._now())
+        self._settle()
+
+    def _adopt_first_epoch(self) -> None:
+        if not self._raft.facts.epoch:
+            self._raft.adopt_epoch(self.ctx.epoch.current)
+
+    def _is_superseded(self) -> bool:
+        return 0 < generation(self._raft.facts.epoch) < generation(self.ctx.epoch.newest_heard)
+
+    def _settle(self) -> None:
+        """Do all that follows from a change in the core."""
+        raft = self._raft
+        for to, message in raft.take_messages():
+            self.ctx.tell(Address(to.name, LOG), message)
+        self._snapshots.start_what_is_due()
+        if raft.has_unwritten or self._is_superseded():
+            self._write_due.set()
+        if raft.leading is not self._leading:
+            self._leading = raft.leading
+            for waiters in (self._appends, self._reads):
+                _fail(waiters, Unavailable(f"{self._me.name} has stopped leading"))
+        if raft.leading:
+            _release(self._appends, raft.committed)
+            _release(self._reads, raft.leading.confirmed_round if self._reads else 0)
+        for watch, condition in self._watches.items():
+            if not watch.done() and condition():
+                watch.set_result(None)
+        lead = raft.leader_name, raft.log.voters, raft.leading and raft.leading.is_steady
+        if lead != self._told:
+            self._told = lead
+            self.ctx.tell(self.ctx.local(STEWARD), LeadChanged())
+
+    async def _keep_settling(self) -> None:
+        while await self._settle_due.wait():
+            self._settle_due.clear()
+            self._settle()
+
+    async def _keep_writing(self) -> None:
+        while await self._write_due.wait():
+            self._write_due.clear()
+            if self._is_superseded():
+                await self._join_newer_epoch(self.ctx.epoch.newest_heard)
+            elif self._raft.has_unwritten:
+                await self.ctx.offload(self._storage.write, self._raft.take_write())
+                self._raft.on_written()
+            self._settle()
+
+    async def _join_newer_epoch(self, epoch: int) -> None:
+        if self._raft.log.last_position and epoch != self._expected_epoch:
+            raise Fatal(
+                f"{self._me.name} is refused: the cluster was recovered without it, and is now in "
+                f"epoch {epoch}, not {self._raft.facts.epoch}.\nTo join again, and set this node's "
+                f"own log aside, run `shoal node start {self._me.name} --rejoin`."
+            )
+        self._snapshots.close()
+        facts = Facts(self._me.id, epoch)
+        await self.ctx.offload(self._storage.write, Write(facts, Snapshot(), 0, ()))
+        self.ctx.epoch.current = epoch
+        self._open(Saved(facts))
+
+    async def _queue(self, waiters: Waiters, number: int) -> None:
+        waiters.append((number, done := asyncio.get_running_loop().create_future()))
+        # Later, so that the requests of one turn share a message.
+        self._settle_due.set()
+        await done
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._watches[watch := asyncio.get_running_loop().create_future()] = condition
+            try:
+                await watch
+            finally:
+                del self._watches[watch]
+
+
+def _check(command: bytes) -> None:
+    """Once committed, an entry that cannot be read would stop every voter, for ever."""
+    if len(command) > MAX_COMMAND_BYTES:
+        raise Refused(f"a log entry of {len(command)} bytes is over the limit, {MAX_COMMAND_BYTES}")
+    try:
+        unpack(command)
+    except BadMessage as error:
+        raise Refused(f"not a log entry: {error}") from error
+
+
+def _release(waiters: Waiters, reached: int) -> None:
+    while waiters and waiters[0][0] <= reached:
+        if not (done := waiters.popleft()[1]).done():
+            done.set_result(None)
+
+
+def _fail(waiters: Waiters, error: Exception) -> None:
+    while waiters:
+        if not (done := waiters.popleft()[1]).done():
+            done.set_exception(error)

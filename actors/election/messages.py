@@ -1,44 +1,215 @@
-"""The log, as the other actors see it.
+"""The log, as other actors and clients see it.
 
-An entry is a packed message that the log does not look into. Its owner appends it, reads the log
-back, and changes its state only from what it reads. Whoever reads the same entries in the same
-order holds the same state, whether after a restart or on another node.
+An entry is a packed message. Its owner appends it, reads the log back, and changes its state only
+from what it reads. Whoever reads the same entries in the same order holds the same state, whether
+after a restart or on another node. `actors/replica.py` does this on an actor's behalf.
 """
 
-from collections.abc import Iterable
-from typing import Self
+from random import Random
+from typing import Annotated, Literal
 
 import msgspec
 
-from ...bus import Bulk, Message, Request
+from ...bus import Bulk, Done, Endpoints, Message, Record, Request
+from ...bus.codec import MAX_BODY_BYTES
+from ..membership.messages import Member
 
 LOG = "log"
+STEWARD = "steward"
+
+MAX_VOTERS = 7
+# An entry must fit in a message by itself.
+MAX_COMMAND_BYTES = MAX_BODY_BYTES - (4 << 10)
+_EPOCHS_PER_GENERATION = 10**6
+
+Index = Annotated[int, msgspec.Meta(ge=0)]
+Role = Literal["leader", "voter", "member", "guest"]
 
 
-class Appended(Message, frozen=True):
-    index: int
+def generation(epoch: int) -> int:
+    """1 for a new cluster, and one more with each recovery."""
+    return epoch // _EPOCHS_PER_GENERATION
 
 
-class Append(Request[Appended], frozen=True):
-    """Answered once the entry is committed. A repeat may add it twice."""
+def next_epoch(epoch: int, random: Random) -> int:
+    """The random digits keep apart two clusters that were founded, or recovered, with one key."""
+    first = (generation(epoch) + 1) * _EPOCHS_PER_GENERATION
+    return first + random.randrange(_EPOCHS_PER_GENERATION)
 
-    command: Bulk
+
+def quorum(voters: int) -> int:
+    return voters // 2 + 1
+
+
+class Voter(Record, frozen=True, array_like=True):
+    # Belongs to a disk. A node that has lost its disk keeps its name, and has a new id.
+    id: str
+    name: str
+    host: str
+
+
+class Mark(Record, frozen=True, order=True, array_like=True):
+    """A place in a log. Of two logs, the one that ends at the greater mark is the newer."""
+
+    term: Index = 0
+    position: Index = 0
+
+
+class Snapshot(Record, frozen=True):
+    """Stands for every entry up to `last`. Its chunks hold the readers' state at that point."""
+
+    last: Mark = Mark()
+    voters: tuple[Voter, ...] = ()
+    chunks: Index = 0
+
+
+class Committed(Message, frozen=True):
+    position: int
+
+
+class Append(Request[Committed], frozen=True):
+    """Answered by the leader once the entry is committed. A repeat may add it twice."""
+
+    command: Annotated[bytes, msgspec.Meta(min_length=1)]
+
+
+class ConfirmLead(Request[Committed], frozen=True):
+    """Whoever has read up to the answer has seen every write that ended before the question."""
 
 
 class Entries(Message, frozen=True):
-    term: int
-    committed: int
-    packed: Bulk
-
-    @classmethod
-    def of(cls, term: int, committed: int, commands: Iterable[bytes]) -> Self:
-        return cls(term, committed, Bulk(msgspec.msgpack.encode(list(commands))))
-
-    def commands(self) -> list[bytes]:
-        return msgspec.msgpack.decode(self.packed.data, type=list[bytes])
+    epoch: int
+    # The term in which this node leads, if these entries bring the reader up to date; otherwise 0.
+    reign: int = 0
+    # Raft's own entries are empty.
+    commands: tuple[bytes, ...] = ()
+    # The reader must start again from this.
+    restore: Snapshot | None = None
+    # The reader must apply the commands, and then save its state.
+    checkpoint: bool = False
 
 
 class ReadLog(Request[Entries], frozen=True):
-    """Some of the committed entries that follow `after`. Indexes count from 1."""
+    """Answered once there is news for a reader that has come this far. Positions count from 1."""
 
-    after: int
+    reader: str
+    epoch: int
+    after: Index
+    reign: int
+
+
+class Chunk(Message, frozen=True):
+    reader: str
+    content: Bulk
+
+
+class SaveChunk(Request[Done], frozen=True):
+    """A reader's state at `position`, in parts that are numbered from 0. None marks the end."""
+
+    reader: str
+    position: int
+    number: int
+    content: Bulk | None
+
+
+class FetchChunk(Request[Chunk], frozen=True):
+    position: Index
+    number: Index
+    # If one is named, the chunks of other readers come back empty.
+    reader: str | None = None
+
+
+class LogStatus(Message, frozen=True):
+    id: str
+    epoch: int
+    term: int
+    leader: str | None
+    is_leading: bool
+    voters: tuple[Voter, ...]
+    voters_position: int
+    last: Mark
+    committed: int
+    snapshot: int
+    # On a leader: for how long each other voter has not answered, by id.
+    silence_s: dict[str, float]
+    # On a leader: the voters are committed, so that they may be changed again.
+    is_steady: bool
+
+
+class InspectLog(Request[LogStatus], frozen=True):
+    pass
+
+
+class LeadChanged(Message, frozen=True):
+    """From the log to its steward."""
+
+
+class AddVoter(Request[Done], frozen=True):
+    """Answered once it has caught up with the log and has been proposed."""
+
+    voter: Voter
+
+
+class RemoveVoter(Request[Done], frozen=True):
+    id: str
+
+
+class HandOver(Request[Done], frozen=True):
+    """If this node leads, another takes over. Answered then, or when it has taken too long."""
+
+
+class Found(Request[Done], frozen=True):
+    """Carry on from this node's log as the only voter, under a new epoch."""
+
+    epoch: int
+    command: bytes = b""
+
+
+class ExpectEpoch(Request[Done], frozen=True):
+    """On hearing from this epoch, drop the log and join it. Otherwise the node would stop."""
+
+    epoch: int
+
+
+class Leadership(Message, frozen=True):
+    """Who leads, as far as one node knows."""
+
+    epoch: int
+    term: int
+    leader: str | None
+    voters: tuple[Voter, ...]
+    # The id of the node that answers.
+    id: str
+    endpoints: dict[str, Endpoints]
+
+    @property
+    def roles(self) -> tuple[str | None, list[str]]:
+        return self.leader, [voter.id for voter in self.voters]
+
+
+class Locate(Request[Leadership], frozen=True):
+    pass
+
+
+class Surveyed(Message, frozen=True):
+    leadership: Leadership
+    members: tuple[Member, ...]
+    log: LogStatus
+    # On a leader: the voters are those that these members call for.
+    is_settled: bool
+
+    def role(self, member: Member) -> Role:
+        if member.is_guest:
+            return "guest"
+        if not any(
+            v.name == member.name and member.id in (v.id, "") for v in self.leadership.voters
+        ):
+            return "member"
+        return "leader" if member.name == self.leadership.leader else "voter"
+
+
+class Survey(Request[Surveyed], frozen=True):
+    """One node's whole view of the cluster."""
+
+    # Any other node is then `Unavailable`.
+    of_leader: bool = False

@@ -7,41 +7,71 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ...bus import Fatal
+import msgspec
+
+from ...bus import Fatal, Record
 from ..durable import require_format
+from .messages import Snapshot, Voter
+from .wire import Entry
 
-FORMAT = 1
-
-_SCHEMA = f"""
-    BEGIN;
+# Each takes the file from one format to the next.
+_MIGRATIONS = (
+    """
     CREATE TABLE entries (id INTEGER PRIMARY KEY, term INTEGER NOT NULL, command BLOB NOT NULL);
     CREATE TABLE facts (name TEXT PRIMARY KEY, value);
     INSERT INTO facts VALUES ('term', 0);
-    PRAGMA user_version = {FORMAT};
-    COMMIT;
-"""
+    """,
+    """
+    ALTER TABLE entries ADD COLUMN voters BLOB;
+    CREATE TABLE chunks (snapshot, number, reader, content, PRIMARY KEY (snapshot, number));
+    """,
+)
+FORMAT = len(_MIGRATIONS)
 
 
-class Entry(NamedTuple):
-    position: int
-    term: int
-    command: bytes
+class Facts(Record, frozen=True):
+    id: str = ""
+    epoch: int = 0
+    term: int = 0
+    vote: str | None = None
+
+
+class Saved(NamedTuple):
+    facts: Facts = Facts()
+    snapshot: Snapshot = Snapshot()
+    # Those that follow the snapshot.
+    entries: Sequence[Entry] = ()
+
+
+class Write(NamedTuple):
+    facts: Facts
+    # It replaces the entries up to its last, and the chunks of earlier snapshots.
+    snapshot: Snapshot | None
+    # These replace every entry after that position.
+    after: int
+    entries: Sequence[Entry]
 
 
 class LogStorage(Protocol):
     """Any failure is `Fatal`: what the disk then holds is unknown."""
 
-    def term(self) -> int: ...
+    def load(self) -> Saved: ...
 
-    def save_term(self, term: int) -> None: ...
+    def write(self, write: Write) -> None:
+        """All of it or none."""
 
-    def last_index(self) -> int: ...
+    def write_chunk(self, snapshot: int, number: int, reader: str, content: bytes) -> None: ...
 
-    def append(self, entries: Sequence[Entry]) -> None:
-        """All of them or none."""
+    def read_chunk(self, snapshot: int, number: int) -> tuple[str, bytes] | None: ...
 
-    def read(self, after: int, enough_bytes: int) -> list[Entry]:
-        """Stops with the entry that brings the total to `enough_bytes`."""
+
+def load_with_id(storage: LogStorage, new_id: str) -> Saved:
+    """A blank disk takes the new id."""
+    saved = storage.load()
+    if not saved.facts.id:
+        saved = saved._replace(facts=msgspec.structs.replace(saved.facts, id=new_id))
+        storage.write(Write(saved.facts, None, len(saved.entries), ()))
+    return saved
 
 
 class SqliteLog:
@@ -56,44 +86,61 @@ class SqliteLog:
             require_format(found, FORMAT, path)
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = FULL")
-            if found == 0:
-                self._db.executescript(_SCHEMA)
+            if steps := "".join(_MIGRATIONS[found:]):
+                self._db.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT}; COMMIT;")
 
-    def term(self) -> int:
-        return self._number("SELECT value FROM facts WHERE name = 'term'")
-
-    def save_term(self, term: int) -> None:
-        with self._failing_fatally(), self._db:
-            self._db.execute("UPDATE facts SET value = ? WHERE name = 'term'", [term])
-
-    def last_index(self) -> int:
-        return self._number("SELECT coalesce(max(id), 0) FROM entries")
-
-    def append(self, entries: Sequence[Entry]) -> None:
-        with self._failing_fatally(), self._db:
-            self._db.executemany("INSERT INTO entries VALUES (?, ?, ?)", entries)
-
-    def read(self, after: int, enough_bytes: int) -> list[Entry]:
-        entries: list[Entry] = []
+    def load(self) -> Saved:
         with self._failing_fatally():
-            for row in self._db.execute("SELECT * FROM entries WHERE id > ? ORDER BY id", [after]):
-                entries.append(Entry(*row))
-                enough_bytes -= len(entries[-1].command)
-                if enough_bytes <= 0:
-                    break
-        return entries
+            facts = dict(self._db.execute("SELECT name, value FROM facts"))
+            packed = facts.pop("snapshot", None)
+            snapshot = msgspec.msgpack.decode(packed, type=Snapshot) if packed else Snapshot()
+            rows = self._db.execute("SELECT term, command, voters FROM entries ORDER BY id")
+            entries = [Entry(term, command, _unpack_voters(v)) for term, command, v in rows]
+            return Saved(msgspec.convert(facts, Facts), snapshot, entries)
+
+    def write(self, write: Write) -> None:
+        facts = msgspec.structs.asdict(write.facts)
+        rows = [
+            (
+                position,
+                entry.term,
+                entry.command,
+                entry.voters and msgspec.msgpack.encode(entry.voters),
+            )
+            for position, entry in enumerate(write.entries, write.after + 1)
+        ]
+        with self._failing_fatally(), self._db:
+            if write.snapshot:
+                facts["snapshot"] = msgspec.msgpack.encode(write.snapshot)
+                last = write.snapshot.last.position
+                self._db.execute("DELETE FROM entries WHERE id <= ?", [last])
+                self._db.execute("DELETE FROM chunks WHERE snapshot < ?", [last])
+            self._db.executemany("REPLACE INTO facts VALUES (?, ?)", facts.items())
+            self._db.execute("DELETE FROM entries WHERE id > ?", [write.after])
+            self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, ?)", rows)
+
+    def write_chunk(self, snapshot: int, number: int, reader: str, content: bytes) -> None:
+        with self._failing_fatally(), self._db:
+            row = snapshot, number, reader, content
+            self._db.execute("REPLACE INTO chunks VALUES (?, ?, ?, ?)", row)
+
+    def read_chunk(self, snapshot: int, number: int) -> tuple[str, bytes] | None:
+        query = "SELECT reader, content FROM chunks WHERE snapshot = ? AND number = ?"
+        with self._failing_fatally():
+            row: tuple[str, bytes] | None = self._db.execute(query, [snapshot, number]).fetchone()
+        return row
 
     def close(self) -> None:
         self._db.close()
-
-    def _number(self, query: str) -> int:
-        with self._failing_fatally():
-            return int(self._db.execute(query).fetchone()[0])
 
     @contextmanager
     def _failing_fatally(self) -> Iterator[None]:
         try:
             with self._lock:
                 yield
-        except sqlite3.Error as error:
+        except (sqlite3.Error, msgspec.DecodeError) as error:
             raise Fatal(f"cannot use the log {self._path}: {error}") from error
+
+
+def _unpack_voters(packed: bytes | None) -> tuple[Voter, ...] | None:
+    return msgspec.msgpack.decode(packed, type=tuple[Voter, ...]) if packed else None

@@ -1,7 +1,6 @@
 """A node's real actors and codec on virtual time. Only the model is replaced."""
 
 import asyncio
-from pathlib import Path
 
 import pytest
 from msgspec.structs import astuple
@@ -15,14 +14,16 @@ from shoal.actors.coordinator.messages import (
     Page,
     SubmitJob,
 )
+from shoal.actors.election.entries import Limits
+from shoal.actors.election.messages import STEWARD, Locate
 from shoal.actors.inference.blobs import Answer, InputFile, InputPage, decode_answers, encode_page
 from shoal.actors.inference.messages import MANAGER, Classification
 from shoal.actors.inference.resources import WorkerPlan
 from shoal.actors.inference.worker import Worker
-from shoal.actors.node import Node
 from shoal.actors.replication.messages import STORE, GetBlob, PutBlob
 from shoal.bus import Bulk, Refused, pack
-from tests.sim.world import MemoryBlobs, MemoryLog, World, simulate
+from tests.sim.machines import Machine
+from tests.sim.world import World, simulate
 from tests.support.records import prepared_model
 
 SETTINGS = pack(Classification(prepared_model(), 1, False, 10**6, 30.0, None))
@@ -61,17 +62,16 @@ class Rig:
             return actor
 
         self.world = World(seed, {"shoal.actors.inference.worker:Worker": make})
-        self.log, self.blobs = MemoryLog(), MemoryBlobs()
+        limits = Limits(log_bytes=self.world.random.choice([1000, 10**6]), kept_bytes=0)
+        self.machine = Machine(self.world, "n1", charter=["n1"], limits=limits)
+        self.blobs = self.machine.blobs
         self.plan = WorkerPlan(self.world.random.randint(1, 4), 1)
 
-    def boot(self):
-        self.runtime = self.world.runtime("n1")
-        self.lives, new_context = {}, self.runtime.context
-        self.runtime.context = lambda name: (
-            self.lives.update({name: new_context(name)}) or self.lives[name]
-        )
-        Node(self.runtime, self.log, self.blobs, Path()).start_computing(self.plan)
-        self.ctx = self.runtime.context("client")
+    async def boot(self):
+        self.machine.boot()
+        self.machine.node.start_computing(self.plan)
+        self.ctx = self.machine.node.runtime.context("client")
+        await self.ask(STEWARD, Locate())
 
     async def ask(self, actor, request):
         return await self.ctx.ask(self.ctx.local(actor), request, timeout_s=60)
@@ -93,10 +93,10 @@ class Rig:
         if fault == "worker" and self.world.children:
             random.choice(list(self.world.children.values())).kill()
         elif fault == "node":
-            await self.runtime.stop()
-            self.boot()
-        elif fault in self.lives and not self.lives[fault].crashed.done():
-            self.lives[fault].crashed.set_result(KeyError("planted"))
+            await self.machine.crash()
+            await self.boot()
+        elif (actor := self.machine.actors.get(fault)) and not actor.ctx.crashed.done():
+            actor.ctx.crashed.set_result(KeyError("planted"))
 
     async def finish(self):
         for _ in range(100):
@@ -119,12 +119,12 @@ async def job_under_faults(seed):
     names = [b"%d" % number for number in range(random.randint(1, 120))]
     for _ in range(random.randint(0, 2)):
         names[random.randrange(len(names))] = random.choice([b"crash", b"hang"])
-    rig.boot()
+    await rig.boot()
     await rig.submit(names)
     for _ in range(random.randint(0, 4)):
         await rig.cause_trouble()
     status, answers = await rig.finish(), await rig.answers()
-    await rig.runtime.stop()
+    await rig.machine.crash()
     return rig, names, status, answers
 
 
@@ -145,7 +145,7 @@ def test_hundreds_of_waiting_workers_do_not_block_the_manager():
     async def scenario():
         rig = Rig(0)
         rig.plan, rig.world.loss = WorkerPlan(300, 1), 0
-        rig.boot()
+        await rig.boot()
         await rig.submit([b"%d" % number for number in range(1200)])
         return await rig.finish(), next(rig.world.births) - 1
 
@@ -165,7 +165,7 @@ def test_a_seed_replays_exactly():
 def test_workers_that_cannot_start_fail_the_job_and_no_image(seed, worker, reason):
     async def scenario():
         rig = Rig(seed, worker)
-        rig.boot()
+        await rig.boot()
         await rig.submit([b"1", b"2", b"3"])
         return await rig.finish()
 
@@ -177,7 +177,7 @@ def test_workers_that_cannot_start_fail_the_job_and_no_image(seed, worker, reaso
 def test_a_full_disk_fails_the_job_and_submitting_again_resumes_it():
     async def scenario():
         rig = Rig(0)
-        rig.boot()
+        await rig.boot()
         await rig.submit([b"%d" % number for number in range(40)])
         rig.blobs.write = lambda *_: (_ for _ in ()).throw(OSError(28, "No space left on device"))
         failed = await rig.finish()
@@ -193,7 +193,7 @@ def test_a_full_disk_fails_the_job_and_submitting_again_resumes_it():
 def test_a_blob_that_has_changed_on_disk_is_never_returned():
     async def scenario():
         rig = Rig(0)
-        rig.boot()
+        await rig.boot()
         digest = (await rig.ask(STORE, PutBlob(Bulk(b"rows")))).digest
         rig.blobs[digest] = b"rowz"
         await rig.ask(STORE, GetBlob(digest))

@@ -1,12 +1,14 @@
-"""A seeded world for the real actors: virtual time, a faulty network, and children that die."""
+"""A seeded world for the real actors: virtual time, a faulty network, and processes that fail."""
 
 import asyncio
 import itertools
 import pkgutil
 import selectors
+import zlib
+from functools import wraps
 from random import Random
 
-from shoal.bus import Address, Exit, Runtime
+from shoal.bus import Address, Epoch, Exit, Runtime
 
 
 class _SkippingSelector(selectors.SelectSelector):
@@ -34,54 +36,79 @@ def simulate(scenario):
         return runner.run(scenario)
 
 
+def simulated(test):
+    @wraps(test)
+    def run(*args, **kwargs):
+        simulate(test(*args, **kwargs))
+
+    return run
+
+
 class World:
-    def __init__(self, seed, substitutes):
+    def __init__(self, seed, substitutes=None):
         """`substitutes` maps a child's entry to what is run in its place."""
         self.random = Random(seed)
         self.loss = self.random.choice([0, 0.05, 0.2])
         self.duplication = self.random.choice([0, 0.1])
         self.delay_s = self.random.choice([0.001, 0.05, 0.6])
-        self.substitutes = substitutes
+        self.disk_s = 0.02
+        # Pairs of peers, from and to, between which nothing passes.
+        self.cuts = set()
+        self.substitutes = substitutes or {}
         self.wires = {}
         self.children = {}
-        self.trace = []
+        # A digest of every arrival so far.
+        self.trace = 0
         self.births = itertools.count(1)
+        self.loop = asyncio.get_running_loop()
 
-    def runtime(self, peer):
-        self.wires[peer] = Wire(self, peer)
-        return Runtime(peer, self.wires[peer], Host(self, peer), Random(self.random.random()))
+    def runtime(self, peer, epoch=None, host=None):
+        host = host or Host(self, peer)
+        self.wires[peer] = wire = Wire(self, peer, host)
+        epoch = epoch or Epoch(follows_newest=True)
+        return Runtime(peer, wire, host, Random(self.random.random()), epoch)
 
-    def carry(self, peer, deliver):
-        loop, wire = asyncio.get_running_loop(), self.wires.get(peer)
-        for _ in range(1 + (self.random.random() < self.duplication)):
-            if wire and self.random.random() >= self.loss:
-                loop.call_later(self.random.random() * self.delay_s, wire.arrive, deliver)
+    def carry(self, sender, peer, deliver):
+        wire = self.wires.get(peer)
+        if wire and (sender, peer) not in self.cuts:
+            for _ in range(1 + (self.random.random() < self.duplication)):
+                if self.random.random() >= self.loss:
+                    delay_s = self.random.random() * self.delay_s
+                    self.loop.call_later(delay_s, wire.arrive, sender, deliver)
 
 
 class Wire:
-    def __init__(self, world, peer):
-        self.world, self.peer, self.topics, self.is_open = world, peer, [], True
+    def __init__(self, world, peer, host):
+        self.world, self.peer, self.host = world, peer, host
+        self.topics, self.is_open = [], True
+        # As with real sockets, a peer must have been introduced, or have called.
+        self.reachable = {peer.rpartition(".")[0]}
 
     def attach(self, receiver):
         self.receiver = receiver
 
-    def arrive(self, deliver):
+    def introduce(self, peer, endpoints):
+        self.reachable.add(peer)
+
+    def arrive(self, sender, deliver):
         if self.is_open:
-            self.world.trace.append((asyncio.get_running_loop().time(), self.peer))
-            deliver(self.receiver)
+            world = self.world
+            world.trace = zlib.crc32(f"{world.loop.time()} {self.peer}".encode(), world.trace)
+            self.reachable.add(sender)
+            self.host.run(lambda: deliver(self.receiver))
 
     def send(self, peer, frames, *, is_reply):
-        if self.is_open:
-            self.world.carry(peer, lambda receiver: receiver.on_message(self.peer, frames))
+        if self.is_open and peer in self.reachable:
+            self.world.carry(self.peer, peer, lambda to: to.on_message(self.peer, frames))
 
     def publish(self, topic, frames):
         for peer, wire in self.world.wires.items():
             if self.is_open and (self.peer, topic) in wire.topics:
-                self.world.carry(peer, lambda receiver: receiver.on_event(self.peer, topic, frames))
+                self.world.carry(self.peer, peer, lambda to: to.on_event(self.peer, topic, frames))
 
     def subscribe(self, peer, topic):
         self.topics.append((peer, topic))
-        self.world.carry(peer, lambda receiver: receiver.on_subscription(topic))
+        self.world.carry(self.peer, peer, lambda to: to.on_subscription(topic))
 
     def unsubscribe(self, peer, topic):
         self.topics.remove((peer, topic))
@@ -94,14 +121,43 @@ class Wire:
 
 
 class Host:
-    def __init__(self, world, peer):
-        self.world, self.peer, self.loop = world, peer, asyncio.get_running_loop()
-        self.now, self.call_later = self.loop.time, self.loop.call_later
+    """A process: its clock may drift, and while it is paused, nothing happens in it."""
+
+    def __init__(self, world, peer, clock_rate=1.0):
+        self.world, self.peer, self.loop = world, peer, world.loop
+        self.clock_rate = clock_rate
+        self.held = None
+
+    def pause(self):
+        if self.held is None:
+            self.held = []
+
+    def resume(self):
+        held, self.held = self.held or [], None
+        for action in held:
+            action()
+
+    def run(self, action):
+        if self.held is None:
+            action()
+        else:
+            self.held.append(action)
+
+    def now(self):
+        return self.loop.time() * self.clock_rate
+
+    def call_later(self, delay_s, callback):
+        def fire():
+            self.run(lambda: timer.cancelled() or callback())
+
+        timer = self.loop.call_later(delay_s / self.clock_rate, fire)
+        return timer
 
     async def offload(self, work):
-        await asyncio.sleep(self.world.random.random() * 0.02)
+        """A crash in the first wait loses the write. One in the second loses only word of it."""
+        await self._wait_for_disk()
         result = work()
-        await asyncio.sleep(self.world.random.random() * 0.02)
+        await self._wait_for_disk()
         return result
 
     def spawn(self, launch):
@@ -109,6 +165,11 @@ class Host:
 
     def close(self):
         pass
+
+    async def _wait_for_disk(self):
+        done = asyncio.Event()
+        self.call_later(self.world.random.random() * self.world.disk_s, done.set)
+        await done.wait()
 
 
 class Child:
@@ -122,47 +183,10 @@ class Child:
         self.runtime.start("main", lambda ctx: make(ctx, launch.settings), max_restarts=0)
         self.runtime.failed.add_done_callback(lambda failed: self.kill(1, str(failed.result())))
         world.children[peer] = self
+        world.wires[peer.rpartition(".")[0]].reachable.add(peer)
 
     def kill(self, code=-9, output=""):
         if self.world.children.pop(self.address.peer, None):
             self.world.wires.pop(self.address.peer).close()
             self.stopping = asyncio.ensure_future(self.runtime.stop())
             self.stopping.add_done_callback(lambda _: self.exited.set_result(Exit(code, output)))
-
-
-class MemoryLog:
-    def __init__(self):
-        self.entries, self.saved_term = [], 0
-
-    def term(self):
-        return self.saved_term
-
-    def save_term(self, term):
-        self.saved_term = term
-
-    def last_index(self):
-        return len(self.entries)
-
-    def append(self, entries):
-        assert [entry.position for entry in entries] == [
-            len(self.entries) + 1 + at for at in range(len(entries))
-        ]
-        self.entries += entries
-
-    def read(self, after, enough_bytes):
-        found = []
-        for entry in itertools.islice(self.entries, after, None):
-            found.append(entry)
-            if (enough_bytes := enough_bytes - len(entry.command)) <= 0:
-                break
-        return found
-
-
-class MemoryBlobs(dict):
-    def write(self, digest, content):
-        self[digest] = content
-
-    def read(self, digest):
-        if digest not in self:
-            raise FileNotFoundError(2, "No such file or directory")
-        return self[digest]

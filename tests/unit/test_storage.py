@@ -7,13 +7,17 @@ import msgspec
 import pytest
 
 from shoal.actors.durable import UnreadableFormat
-from shoal.actors.election.storage import Entry, SqliteLog
+from shoal.actors.election.messages import Mark, Snapshot, Voter
+from shoal.actors.election.storage import FORMAT, Facts, Saved, SqliteLog, Write, load_with_id
+from shoal.actors.election.wire import Entry
 from shoal.actors.inference.blobs import decode_answers, decode_page
 from shoal.actors.replication.storage import BlobFolder
 from shoal.bus import Fatal
-from tests.sim.world import MemoryBlobs, MemoryLog
+from tests.sim.machines import MemoryBlobs, MemoryLog
 
-ENTRIES = [Entry(number, 1, bytes([number]) * 10) for number in range(1, 6)]
+VOTERS = (Voter("1f", "n1", "a"), Voter("2e", "n2", "b"))
+ENTRIES = [Entry(1, bytes([number]) * 10) for number in range(4)] + [Entry(2, voters=VOTERS)]
+FACTS = Facts("1f", 1_000_007, 4, "2e")
 
 
 @pytest.fixture(params=["real", "simulated"])
@@ -30,14 +34,48 @@ def blobs(request, tmp_path):
     return BlobFolder(tmp_path / "blobs") if request.param == "real" else MemoryBlobs()
 
 
-def test_a_log_gives_back_what_was_appended(log):
-    assert (log.term(), log.last_index(), log.read(0, 100)) == (0, 0, [])
-    log.save_term(4)
-    log.append(ENTRIES[:2])
-    log.append(ENTRIES[2:])
-    assert (log.term(), log.last_index(), log.read(0, 100)) == (4, 5, ENTRIES)
-    assert log.read(1, 15) == ENTRIES[1:3]
-    assert log.read(1, 1) == ENTRIES[1:2]
+def test_a_log_gives_back_what_was_written(log):
+    assert log.load() == Saved(entries=[])
+    log.write(Write(FACTS, None, 0, ENTRIES[:2]))
+    log.write(Write(FACTS, None, 2, ENTRIES[2:]))
+    assert log.load() == Saved(FACTS, Snapshot(), ENTRIES)
+    log.write(Write(Facts("1f"), None, 1, ENTRIES[4:]))
+    assert log.load() == Saved(Facts("1f"), Snapshot(), [ENTRIES[0], ENTRIES[4]])
+
+
+@pytest.mark.parametrize("position, after, kept", [(3, 5, ENTRIES[3:]), (3, 3, []), (9, 9, [])])
+def test_a_snapshot_replaces_the_entries_and_chunks_before_it(log, position, after, kept):
+    log.write(Write(FACTS, None, 0, ENTRIES))
+    for snapshot in (2, position, 20):
+        log.write_chunk(snapshot, 0, "reader", b"draft")
+        log.write_chunk(snapshot, 0, "reader", b"state")
+    snapshot = Snapshot(Mark(1, position), VOTERS, 1)
+    log.write(Write(FACTS, snapshot, after, []))
+    assert log.load() == Saved(FACTS, snapshot, kept)
+    chunks = [log.read_chunk(at, 0) for at in (2, position, 20)]
+    assert chunks == [None, ("reader", b"state"), ("reader", b"state")]
+    log.write(Write(FACTS, Snapshot(), 0, []))
+    assert log.load() == Saved(FACTS, Snapshot(), [])
+
+
+def test_a_disk_keeps_the_id_that_it_first_took(log):
+    assert [load_with_id(log, id).facts.id for id in ("first", "second")] == ["first", "first"]
+
+
+def test_a_log_of_the_first_format_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "log")) as db:
+        db.executescript("""
+            CREATE TABLE entries
+                (id INTEGER PRIMARY KEY, term INTEGER NOT NULL, command BLOB NOT NULL);
+            CREATE TABLE facts (name TEXT PRIMARY KEY, value);
+            INSERT INTO facts VALUES ('term', 3);
+            INSERT INTO entries VALUES (1, 1, x'61'), (2, 3, x'62');
+            PRAGMA user_version = 1;
+        """)
+    for _ in range(2):
+        with closing(SqliteLog(tmp_path / "log")) as log:
+            entries = [Entry(1, b"a"), Entry(3, b"b")]
+            assert load_with_id(log, "1f") == Saved(Facts("1f", term=3), Snapshot(), entries)
 
 
 def test_blobs_come_back_and_may_be_written_twice(blobs):
@@ -48,18 +86,18 @@ def test_blobs_come_back_and_may_be_written_twice(blobs):
         blobs.read(bytes(32))
 
 
-def test_a_failed_append_is_fatal_and_adds_nothing(tmp_path):
+def test_a_failed_write_is_fatal_and_changes_nothing(tmp_path):
     with closing(SqliteLog(tmp_path / "log")) as log:
-        log.append(ENTRIES[:1])
+        log.write(Write(FACTS, None, 0, ENTRIES))
         with pytest.raises(Fatal):
-            log.append([ENTRIES[1], ENTRIES[0]])
+            log.write(Write(Facts(term=9), None, 1, [ENTRIES[0], Entry(1, None)]))
     with closing(SqliteLog(tmp_path / "log")) as reopened:
-        assert reopened.read(0, 100) == ENTRIES[:1]
+        assert reopened.load() == Saved(FACTS, Snapshot(), ENTRIES)
 
 
 def test_everything_stored_by_a_newer_release_is_refused(tmp_path):
     with closing(sqlite3.connect(tmp_path / "log")) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute(f"PRAGMA user_version = {FORMAT + 1}")
     (tmp_path / "format").write_text("Shoal blob folder 2\n")
     newer_blob = msgspec.msgpack.encode([2, "a shape that we do not know"])
     for open_it, what in [
@@ -68,5 +106,5 @@ def test_everything_stored_by_a_newer_release_is_refused(tmp_path):
         (decode_page, newer_blob),
         (decode_answers, newer_blob),
     ]:
-        with pytest.raises(UnreadableFormat, match="format 2, from a newer Shoal"):
+        with pytest.raises(UnreadableFormat, match=r"format [23], from a newer Shoal"):
             open_it(what)

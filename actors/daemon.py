@@ -1,0 +1,161 @@
+"""A node of a cluster as a process: its config, its lock, its log file and its signals.
+
+Run as a module, it detaches, and prints one line when it is listening or has failed to.
+"""
+
+import asyncio
+import faulthandler
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
+from logging.handlers import QueueHandler, QueueListener, RotatingFileHandler
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from ..bus import Fatal, Refused
+from ..bus.supervisor import describe
+from .config import ClusterConfig
+from .folders import ClusterFolder, DataFolder
+from .inference.resources import usable_cores
+from .node import Node, NodeConfig
+
+READY = "ready"
+LOG_BYTES = 5 << 20
+OLD_LOGS = 3
+GOODBYE_TIMEOUT_S = 3.0
+
+log = logging.getLogger("shoal.node")
+
+
+def node_config(folder: ClusterFolder, name: str, cache: Path) -> NodeConfig:
+    config = folder.config()
+    entry = config.nodes[name]
+    return NodeConfig(
+        name=name,
+        key=folder.key(),
+        data=folder.data(name, config),
+        model_cache=cache,
+        cluster=folder,
+        seeds={peer: place.endpoints for peer, place in config.places.items() if peer != name},
+        place=entry.place,
+        bind=entry.bind or (None if entry.guest else config.bind) or entry.place.default_bind,
+        slots=_slots(folder, config, name),
+        is_guest=entry.guest,
+        replace_after_s=config.replace_after_s,
+    )
+
+
+def run_node(config: NodeConfig, on_ready: Callable[[], None], log_to_stderr: bool) -> None:
+    """Returns once the node has been told to stop. Raises `Refused` or `Fatal` if it fails."""
+    data = config.data
+    with ExitStack() as holding:
+        try:
+            holding.enter_context(data.held_by(config.name))
+            holding.enter_context(_logging_to(data, log_to_stderr))
+            for mark in (data.last_error, data.retired_mark):
+                mark.unlink(missing_ok=True)
+        except OSError as error:
+            raise Refused(f"cannot use {data.path}: {error.strerror}") from error
+        try:
+            asyncio.run(_live(config, on_ready))
+        except (Refused, Fatal) as error:
+            log.error("stopped: %s", error)
+            with suppress(OSError):
+                data.last_error.write_text(str(error), errors="replace")
+            raise
+        log.info("stopped")
+
+
+async def _live(config: NodeConfig, on_ready: Callable[[], None]) -> None:
+    async with AsyncExitStack() as closing:
+        node = Node.open(config, closing)
+        failed = node.runtime.failed
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, node.stop_wanted.set)
+        failed.add_done_callback(lambda _: node.stop_wanted.set())
+        log.info(
+            "%s started at %s, with id %s, as pid %d",
+            config.name,
+            config.place,
+            node.me.id,
+            node.me.pid,
+        )
+        gc.freeze()  # or each full collection walks every module, and holds up the heartbeats
+        on_ready()
+        await node.stop_wanted.wait()
+        either: list[asyncio.Future[Any]] = [failed, asyncio.create_task(node.say_goodbye())]
+        await asyncio.wait(either, timeout=GOODBYE_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
+        either[1].cancel()
+        if failed.done():
+            raise Fatal(describe(failed.result())) from failed.result()
+
+
+def _slots(folder: ClusterFolder, config: ClusterConfig, name: str) -> int:
+    """By default, the nodes of one host divide the cores that the others have not claimed."""
+    here = config.nodes[name].place
+    claims = {
+        other: config.workers if entry.workers is None else entry.workers
+        for other, entry in config.nodes.items()
+        if entry.address
+        and (entry.place.host == here.host or (entry.place.is_loopback and here.is_loopback))
+        and (other == name or not folder.data(other, config).retired_mark.exists())
+    }
+    if (claim := claims[name]) is not None:
+        return claim
+    sharing = [other for other, claim in claims.items() if claim is None]
+    share, left_over = divmod(usable_cores() - sum(filter(None, claims.values())), len(sharing))
+    return max(1, share + (sharing.index(name) < left_over))
+
+
+@contextmanager
+def _logging_to(data: DataFolder, and_stderr: bool) -> Iterator[None]:
+    data.logs.mkdir(exist_ok=True)
+    file = RotatingFileHandler(data.log_file, "a", LOG_BYTES, OLD_LOGS, "utf-8", errors="replace")
+    # By way of a thread, so that a slow disk holds up nothing else.
+    records: SimpleQueue[logging.LogRecord] = SimpleQueue()
+    listener = QueueListener(records, file, *[logging.StreamHandler()] * and_stderr)
+    handler = QueueHandler(records)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    shoal = logging.getLogger("shoal")
+    shoal.setLevel(min(logging.INFO, shoal.getEffectiveLevel()))
+    loggers = shoal, logging.getLogger("asyncio")
+    for logger in loggers:
+        logger.addHandler(handler)
+    listener.start()
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+        listener.stop()
+        file.close()
+
+
+def main() -> None:
+    folder, name, cache = sys.argv[1:]
+    # An orphan leaves no zombie with whoever started it.
+    if os.fork():
+        os._exit(0)
+
+    def detach() -> None:
+        # For what Python's logging never sees, such as a crash in native code.
+        with (config.data.logs / "stderr.log").open("ab") as output:
+            print(READY, flush=True)
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(output.fileno(), stream.fileno())
+        faulthandler.enable()
+
+    try:
+        config = node_config(ClusterFolder(Path(folder)), name, Path(cache))
+        run_node(config, detach, log_to_stderr=False)
+    except (Refused, Fatal) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""One node's log in memory, and how much of it is on disk. Snapshots keep it short."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .messages import Mark, Snapshot, Voter
+from .wire import Entry
+
+# About what an entry costs besides its command, in memory. It bounds a run of empty ones too.
+ENTRY_OVERHEAD_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Limits:
+    batch_bytes: int = 256 << 10
+    # A snapshot is due once the entries after the last one take this much, and more than it does.
+    log_bytes: int = 4 << 20
+    # What stays in memory from before a snapshot, so that a follower just behind needs no transfer.
+    kept_bytes: int = 256 << 10
+
+
+def size_bytes(entry: Entry) -> int:
+    return len(entry.command) + ENTRY_OVERHEAD_BYTES
+
+
+class EntryLog:
+    def __init__(self, snapshot: Snapshot, entries: Sequence[Entry]) -> None:
+        self._restart(snapshot)
+        self.extend(entries)
+        # Up to `saved` it is on disk. Up to `_handed` it is there or on its way.
+        self.saved = self._handed = self.last_position
+        self._handed_snapshot = snapshot
+
+    def _restart(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        # The entry before the first that is in memory.
+        self.base = snapshot.last
+        # Of the entries after the snapshot.
+        self.tail_bytes = 0
+        self._entries: list[Entry] = []
+        self._voter_changes: list[tuple[int, tuple[Voter, ...]]] = [
+            (snapshot.last.position, snapshot.voters)
+        ]
+
+    @property
+    def last_position(self) -> int:
+        return self.base.position + len(self._entries)
+
+    @property
+    def last(self) -> Mark:
+        return self.mark(self.last_position)
+
+    @property
+    def voters(self) -> tuple[Voter, ...]:
+        return self._voter_changes[-1][1]
+
+    @property
+    def voters_position(self) -> int:
+        return self._voter_changes[-1][0]
+
+    def mark(self, position: int) -> Mark:
+        assert self.base.position <= position <= self.last_position
+        if position == self.base.position:
+            return self.base
+        return Mark(self._entries[position - self.base.position - 1].term, position)
+
+    def has(self, mark: Mark) -> bool:
+        """What lies before the base is committed, and so the same in every leader's log."""
+        if mark.position < self.base.position:
+            return True
+        return mark.position <= self.last_position and self.mark(mark.position) == mark
+
+    def read(self, after: int, until: int, limit_bytes: int) -> tuple[Entry, ...]:
+        """As many as fit, and at least one."""
+        assert after >= self.base.position
+        start = stop = after - self.base.position
+        while stop < until - self.base.position:
+            limit_bytes -= size_bytes(self._entries[stop])
+            if limit_bytes < 0 and stop > start:
+                break
+            stop += 1
+        return tuple(self._entries[start:stop])
+
+    def extend(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            self._entries.append(entry)
+            self.tail_bytes += size_bytes(entry)
+            if entry.voters is not None:
+                self._voter_changes.append((self.last_position, entry.voters))
+
+    def truncate(self, after: int) -> None:
+        assert after >= self.snapshot.last.position
+        self.tail_bytes -= sum(map(size_bytes, self._entries[after - self.base.position :]))
+        del self._entries[after - self.base.position :]
+        self._voter_changes = [change for change in self._voter_changes if change[0] <= after]
+        self._distrust_disk(after)
+
+    def compact(self, position: int, chunks: int, kept_bytes: int) -> None:
+        del self._voter_changes[: sum(at <= position for at, _ in self._voter_changes) - 1]
+        self.snapshot = Snapshot(self.mark(position), self._voter_changes[0][1], chunks)
+        count = position - self.base.position
+        self.tail_bytes = sum(map(size_bytes, self._entries[count:]))
+        while count and (kept_bytes := kept_bytes - size_bytes(self._entries[count - 1])) >= 0:
+            count -= 1
+        self.base = self.mark(self.base.position + count)
+        del self._entries[:count]
+
+    def replace(self, snapshot: Snapshot, committed: int) -> None:
+        self._restart(snapshot)
+        self._distrust_disk(committed)
+
+    @property
+    def is_handed(self) -> bool:
+        return self._handed == self.last_position and self._handed_snapshot is self.snapshot
+
+    def hand_to_disk(self) -> tuple[Snapshot | None, int, list[Entry]]:
+        """A new snapshot, if any, and the entries that replace all after a position."""
+        snapshot = None if self._handed_snapshot is self.snapshot else self.snapshot
+        after = max(self._handed, self.snapshot.last.position)
+        self._handed, self._handed_snapshot = self.last_position, self.snapshot
+        return snapshot, after, self._entries[after - self.base.position :]
+
+    def on_written(self) -> None:
+        self.saved = self._handed
+
+    def _distrust_disk(self, after: int) -> None:
+        self.saved, self._handed = min(self.saved, after), min(self._handed, after)

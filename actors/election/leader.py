@@ -1,0 +1,222 @@
+"""What a leader does in one term: it sends entries, and counts what the voters have saved.
+
+Entries are sent ahead of their acknowledgements, in a window. A heartbeat names the last entry
+that was sent, so a follower that has missed some says so. The leader then probes backwards, with
+no entries, until their logs meet.
+
+A learner is sent entries but not counted. It is a node that is about to vote, or a former voter
+that has yet to see the entry that removed it.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from .entries import EntryLog, Limits
+from .messages import Voter, quorum
+from .wire import (
+    Entry,
+    Header,
+    Mismatch,
+    OfferSnapshot,
+    RaftMessage,
+    Replicate,
+    Replicated,
+    TakeOver,
+)
+
+WINDOW = 8
+# CheckQuorum: a leader that a majority has not answered for this long steps down.
+QUORUM_SILENCE_S = 1.5
+LEARNER_SILENCE_S = 3.0
+HAND_OVER_S = 1.0
+
+Number = TypeVar("Number", int, float)
+
+
+@dataclass
+class Follower:
+    voter: Voter
+    sent: int
+    heard_at: float
+    saved: int = 0
+    round: int = 0
+    is_probing: bool = False
+    # The last position of each batch that is not saved yet.
+    in_flight: deque[int] = field(default_factory=deque)
+    # For a learner: how far it must come, and whether it then votes.
+    goal: int | None = None
+    will_vote: bool = False
+
+
+class Leader:
+    def __init__(
+        self,
+        me: Voter,
+        log: EntryLog,
+        header: Callable[[Voter], Header],
+        limits: Limits,
+        now: float,
+    ) -> None:
+        self._me, self._log, self._header, self._limits = me, log, header, limits
+        self._term = header(me).term
+        self.followers = {
+            v.id: Follower(v, log.last_position, now) for v in log.voters if v.id != me.id
+        }
+        self.committed = 0
+        # Earlier terms' entries are committed only by way of this one.
+        log.extend([Entry(self._term)])
+        self._first = log.last_position
+        # Counts heartbeats. A majority's answers to one prove that we still led when it was sent.
+        self._round = 0
+        self._is_heartbeat_due = False
+        self._heir: Follower | None = None
+        self._hand_over_until = 0.0
+        self._outbox: list[tuple[Voter, RaftMessage]] = []
+
+    @property
+    def is_established(self) -> bool:
+        """Until it has committed in its own term, a leader does not know what is committed."""
+        return self.committed >= self._first
+
+    @property
+    def is_steady(self) -> bool:
+        """Two changes of voters in flight could give two majorities with no node in common."""
+        is_changing = self._log.voters_position > self.committed
+        return self.is_established and not is_changing and not self.is_handing_over
+
+    @property
+    def is_handing_over(self) -> bool:
+        return self._heir is not None
+
+    @property
+    def confirmed_round(self) -> int:
+        return self._majority(lambda f: f.round, self._round) if self.is_established else 0
+
+    def has_quorum(self, now: float) -> bool:
+        return self._majority(lambda f: f.heard_at, now) > now - QUORUM_SILENCE_S
+
+    def propose(self, command: bytes) -> int:
+        self._log.extend([Entry(self._term, command)])
+        return self._log.last_position
+
+    def next_round(self) -> int:
+        self._is_heartbeat_due = True
+        return self._round + 1
+
+    def teach(self, voter: Voter, now: float, will_vote: bool = False) -> None:
+        last = self._log.last_position
+        learner = self.followers.setdefault(voter.id, Follower(voter, last, now, goal=last))
+        learner.will_vote |= will_vote
+        self._heartbeat(learner)
+
+    def remove_voter(self, id: str) -> None:
+        assert self.is_steady and id != self._me.id
+        # It learns of this only once it is committed. Knowing sooner, it would not stand for
+        # election, though the others might need it to.
+        del self.followers[id]
+        self._set_voters(tuple(voter for voter in self._log.voters if voter.id != id))
+
+    def hand_over(self, now: float) -> None:
+        awake = [f for f in self._voting() if f.heard_at > now - HAND_OVER_S]
+        self._heir = max(awake, key=lambda f: (f.saved, f.heard_at), default=None)
+        self._hand_over_until = now + HAND_OVER_S
+        self._is_heartbeat_due = True
+
+    def tick(self, now: float) -> None:
+        self._is_heartbeat_due = True
+        if now > self._hand_over_until:
+            self._heir = None
+        for id, follower in list(self.followers.items()):
+            if follower.goal is not None and follower.heard_at < now - LEARNER_SILENCE_S:
+                del self.followers[id]
+
+    def on_answer(self, answer: Replicated | Mismatch, now: float) -> None:
+        if follower := self.followers.get(answer.header.sender.id):
+            follower.heard_at, follower.round = now, max(follower.round, answer.round)
+            if isinstance(answer, Mismatch):
+                self._step_back(follower, answer)
+            else:
+                self._step_forward(follower, answer)
+
+    def count_saved(self) -> None:
+        position = self._majority(lambda f: f.saved, self._log.saved)
+        if position > self.committed and self._may_commit(position):
+            self.committed = position
+
+    def messages(self) -> list[tuple[Voter, RaftMessage]]:
+        if self._is_heartbeat_due:
+            self._round += 1
+        for follower in self.followers.values():
+            if not self._send_entries(follower) and self._is_heartbeat_due:
+                self._heartbeat(follower)
+        self._is_heartbeat_due = False
+        outbox, self._outbox = self._outbox, []
+        return outbox
+
+    def _may_commit(self, position: int) -> bool:
+        # An earlier term's entry can be on a majority and still be overwritten by a later leader.
+        return position >= self._first
+
+    def _step_forward(self, follower: Follower, answer: Replicated) -> None:
+        follower.saved = max(follower.saved, answer.saved)
+        if answer.matched >= follower.sent:
+            follower.sent, follower.is_probing = answer.matched, False
+        while follower.in_flight and follower.in_flight[0] <= follower.saved:
+            follower.in_flight.popleft()
+        self.count_saved()
+        if follower is self._heir and follower.saved == self._log.last_position:
+            self._outbox.append((follower.voter, TakeOver(self._header(follower.voter))))
+        if follower.goal is not None and follower.saved >= follower.goal:
+            self._graduate(follower)
+
+    def _step_back(self, follower: Follower, answer: Mismatch) -> None:
+        is_awaited = not follower.is_probing or answer.previous == follower.sent
+        if is_awaited and answer.previous > follower.saved:
+            follower.sent = max(follower.saved, min(answer.previous - 1, answer.hint))
+            follower.is_probing = True
+            follower.in_flight.clear()
+            self._heartbeat(follower)
+
+    def _graduate(self, learner: Follower) -> None:
+        if not learner.will_vote:
+            del self.followers[learner.voter.id]
+        elif self.is_steady:
+            learner.goal = None
+            self._set_voters((*self._log.voters, learner.voter))
+
+    def _set_voters(self, voters: tuple[Voter, ...]) -> None:
+        self._log.extend([Entry(self._term, voters=voters)])
+
+    def _send_entries(self, follower: Follower) -> bool:
+        before, last = follower.sent, self._log.last_position
+        while (
+            self._log.base.position <= follower.sent < last
+            and not follower.is_probing
+            and len(follower.in_flight) < WINDOW
+        ):
+            self._replicate(follower, self._log.read(follower.sent, last, self._limits.batch_bytes))
+            follower.in_flight.append(follower.sent)
+        return follower.sent > before
+
+    def _heartbeat(self, follower: Follower) -> None:
+        if follower.sent >= self._log.base.position:
+            self._replicate(follower, ())
+        else:
+            offer = OfferSnapshot(self._header(follower.voter), self._log.snapshot, self._round)
+            self._outbox.append((follower.voter, offer))
+
+    def _replicate(self, follower: Follower, entries: tuple[Entry, ...]) -> None:
+        header, previous = self._header(follower.voter), self._log.mark(follower.sent)
+        message = Replicate(header, previous, entries, self.committed, self._round)
+        self._outbox.append((follower.voter, message))
+        follower.sent += len(entries)
+
+    def _voting(self) -> Iterator[Follower]:
+        return (follower for follower in self.followers.values() if follower.goal is None)
+
+    def _majority(self, of: Callable[[Follower], Number], own: Number) -> Number:
+        """The greatest value that a majority of the voters has reached."""
+        values = [of(follower) for follower in self._voting()] + [own]
+        return sorted(values)[-quorum(len(values))]

@@ -1,0 +1,278 @@
+"""Raft on one node: terms, elections, and following a leader. Pure: no clock, disk or network.
+
+The shell feeds in messages and ticks, writes what `take_write` returns, one write at a time, and
+sends what `take_messages` returns. Nothing is sent while the term or the vote is unsaved, and an
+entry is acknowledged only once it is saved. All else flows on during a write, so a slow disk does
+not look like a dead node. `leader.py` is the leader's half.
+"""
+
+from dataclasses import dataclass, field
+from random import Random
+
+from msgspec.structs import replace
+
+from .entries import EntryLog, Limits
+from .leader import Leader
+from .messages import Mark, Snapshot, Voter, quorum
+from .storage import Saved, Write
+from .wire import (
+    Ballot,
+    Canvass,
+    Entry,
+    Header,
+    Mismatch,
+    OfferSnapshot,
+    RaftMessage,
+    Replicate,
+    Replicated,
+    TakeOver,
+)
+
+HEARTBEAT_S = 0.15
+# A follower stands for election after a silence between these.
+SHORTEST_PATIENCE_S = 0.65
+LONGEST_PATIENCE_S = 1.0
+# An election is tried again after once or twice this, times the tries so far. So a split vote is
+# soon over, and a slow disk still gets its time.
+ELECTION_S = 0.25
+MAX_ELECTION_TRIES = 20
+
+
+@dataclass
+class Campaign:
+    is_trial: bool
+    votes: set[str] = field(default_factory=set)
+
+
+class Raft:
+    def __init__(self, me: Voter, saved: Saved, limits: Limits, random: Random, now: float) -> None:
+        self.me = me
+        self.facts = saved.facts
+        self.log = EntryLog(saved.snapshot, saved.entries)
+        self.committed = saved.snapshot.last.position
+        self.leader_name: str | None = None
+        self.leading: Leader | None = None
+        # A snapshot that the shell should fetch from the leader, and then `install`.
+        self.offered: Snapshot | None = None
+        self._limits, self._random = limits, random
+        self._saved_facts = self._handed_facts = saved.facts
+        self._campaign: Campaign | None = None
+        self._tries = 0
+        self._following: Voter | None = None
+        self._heard_at = self._deadline = now
+        self._matched = self._round = self._acknowledged = 0
+        self._outbox: list[tuple[Voter, RaftMessage]] = []
+        self._wait_for_leader(now)
+        self._stand_if_alone(now)
+
+    @property
+    def term(self) -> int:
+        return self.facts.term
+
+    @property
+    def is_voter(self) -> bool:
+        return any(voter.id == self.me.id for voter in self.log.voters)
+
+    def adopt_epoch(self, epoch: int) -> None:
+        self.facts = replace(self.facts, epoch=epoch)
+
+    def found(self, epoch: int, command: bytes, now: float) -> None:
+        """Become the only voter. All that this log holds, committed or not, then counts."""
+        self.adopt_epoch(epoch)
+        self._outbox.clear()
+        self._enter_term(self.term + 1, now)
+        self.log.extend([Entry(self.term, command, (self.me,))])
+        self._stand_if_alone(now)
+
+    def tick(self, now: float) -> None:
+        if self.leading:
+            self.leading.tick(now)
+            if not self.leading.has_quorum(now):
+                self._stand_down(now)
+        elif now >= self._deadline:
+            self.leader_name = self._following = None
+            if self.is_voter:
+                self._stand(now, is_trial=True)
+        elif self._campaign:
+            self._canvass(self._campaign)
+
+    def step(self, message: RaftMessage, now: float) -> None:
+        header = message.header
+        if (header.epoch, header.to) != (self.facts.epoch, self.me.id):
+            return
+        if header.term > self.term:
+            self._enter_term(header.term, now)
+        if header.term == self.term:
+            self._handle(message, now)
+        elif isinstance(message, Canvass | Replicate | OfferSnapshot):
+            # Tells the sender our term. Otherwise it might never learn of it.
+            self._send(Ballot(self._header(header.sender), True, False), header.sender)
+
+    def install(self, snapshot: Snapshot) -> None:
+        """Its chunks are on disk."""
+        if snapshot.last.position > self.committed and not self.leading:
+            # Entries after it may have been acknowledged, if our log agrees with it.
+            if not self.log.has(snapshot.last):
+                self.log.replace(snapshot, self.committed)
+            self.committed = snapshot.last.position
+
+    @property
+    def has_unwritten(self) -> bool:
+        return self.facts != self._handed_facts or not self.log.is_handed
+
+    def take_write(self) -> Write:
+        self._handed_facts = self.facts
+        return Write(self.facts, *self.log.hand_to_disk())
+
+    def on_written(self) -> None:
+        self._saved_facts = self._handed_facts
+        self.log.on_written()
+        if self.leading:
+            self.leading.count_saved()
+            self._follow_own_commit(self.leading)
+        elif min(self._matched, self.log.saved) > self._acknowledged:
+            self._acknowledge()
+
+    def take_messages(self) -> list[tuple[Voter, RaftMessage]]:
+        # A node that forgot its vote in a crash could vote twice in one term.
+        if not self.are_facts_saved:
+            return []
+        outbox, self._outbox = self._outbox, []
+        return outbox + self.leading.messages() if self.leading else outbox
+
+    @property
+    def are_facts_saved(self) -> bool:
+        return self.facts == self._saved_facts
+
+    def _handle(self, message: RaftMessage, now: float) -> None:
+        match message:
+            case Replicate():
+                self._hear_leader(message, now)
+                self._on_replicate(message)
+            case Replicated() | Mismatch() if self.leading:
+                self.leading.on_answer(message, now)
+                self._follow_own_commit(self.leading)
+            case OfferSnapshot():
+                self._hear_leader(message, now)
+                if message.snapshot.last.position > self.committed:
+                    self.offered = message.snapshot
+                self._acknowledge()
+            case Canvass():
+                self._on_canvass(message, now)
+            case Ballot(header, is_trial, True) if self._campaign:
+                if is_trial == self._campaign.is_trial:
+                    self._count_vote(self._campaign, header.sender, now)
+            case TakeOver() if self.is_voter and not self.leading:
+                self._stand(now, is_trial=False)
+
+    def _enter_term(self, term: int, now: float) -> None:
+        self.facts = replace(self.facts, term=term, vote=None)
+        self._matched = self._round = self._acknowledged = 0
+        # Only a leader or a granted vote puts off our turn; a hopeless candidate must not.
+        deadline = None if self.leading else self._deadline
+        self._stand_down(now)
+        self._deadline = deadline or self._deadline
+
+    def _stand_down(self, now: float) -> None:
+        self.leading = self._campaign = self.leader_name = self._following = None
+        self._wait_for_leader(now)
+
+    def _wait_for_leader(self, now: float) -> None:
+        self._deadline = now + self._random.uniform(SHORTEST_PATIENCE_S, LONGEST_PATIENCE_S)
+
+    def _stand_if_alone(self, now: float) -> None:
+        if self.is_voter and len(self.log.voters) == 1:
+            self._stand(now, is_trial=False)
+
+    def _stand(self, now: float, is_trial: bool) -> None:
+        if not is_trial:
+            self._enter_term(self.term + 1, now)
+            self.facts = replace(self.facts, vote=self.me.id)
+            self._tries = min(self._tries + 1, MAX_ELECTION_TRIES)
+        self._deadline = now + ELECTION_S * max(1, self._tries) * self._random.uniform(1, 2)
+        campaign = self._campaign = Campaign(is_trial)
+        self._canvass(campaign)
+        self._count_vote(campaign, self.me, now)
+
+    def _canvass(self, campaign: Campaign) -> None:
+        for voter in self.log.voters:
+            if voter.id != self.me.id and voter.id not in campaign.votes:
+                self._send(Canvass(self._header(voter), self.log.last, campaign.is_trial), voter)
+
+    def _count_vote(self, campaign: Campaign, voter: Voter, now: float) -> None:
+        campaign.votes.add(voter.id)
+        if sum(v.id in campaign.votes for v in self.log.voters) < quorum(len(self.log.voters)):
+            return
+        if campaign.is_trial:
+            self._stand(now, is_trial=False)
+        else:
+            self._campaign, self._tries, self.leader_name = None, 0, self.me.name
+            self.leading = Leader(self.me, self.log, self._header, self._limits, now)
+
+    def _on_canvass(self, canvass: Canvass, now: float) -> None:
+        """Whether we think that we are a voter plays no part: the candidate's log may be newer."""
+        candidate = canvass.header.sender
+        if canvass.is_trial:
+            # A node that was cut off must not depose a leader that the rest of us can hear.
+            is_led = self._following and now < self._heard_at + SHORTEST_PATIENCE_S - HEARTBEAT_S
+            is_free = not (is_led or self.leading)
+        else:
+            is_free = self.facts.vote in (None, candidate.id)
+        is_granted = is_free and canvass.last >= self.log.last
+        if is_granted and not canvass.is_trial:
+            self.facts = replace(self.facts, vote=candidate.id)
+            self._campaign = None
+            self._wait_for_leader(now)
+        self._send(Ballot(self._header(candidate), canvass.is_trial, is_granted), candidate)
+        if self.leading and self.leading.is_steady:
+            # If it has been removed, it goes on standing until it has that entry.
+            self.leading.teach(candidate, now)
+
+    def _hear_leader(self, message: Replicate | OfferSnapshot, now: float) -> None:
+        assert not self.leading, f"two leaders in term {self.term}"
+        self._following, self.leader_name = message.header.sender, message.header.sender.name
+        self._campaign, self._tries, self._heard_at = None, 0, now
+        self._round = max(self._round, message.round)
+        self._wait_for_leader(now)
+
+    def _on_replicate(self, message: Replicate) -> None:
+        previous, leader = message.previous.position, message.header.sender
+        if not self.log.has(message.previous):
+            hint = self._hint(previous)
+            self._send(Mismatch(self._header(leader), previous, hint, self._round), leader)
+            return
+        for known, entry in enumerate(message.entries):
+            position = previous + known + 1
+            if not self.log.has(Mark(entry.term, position)):
+                assert position > self.committed, f"committed entry {position} was to be replaced"
+                self.log.truncate(position - 1)
+                self.log.extend(message.entries[known:])
+                break
+        self._matched = max(self._matched, previous + len(message.entries))
+        self.committed = max(self.committed, min(message.committed, self._matched))
+        if not message.entries or self._matched <= self.log.saved:
+            self._acknowledge()
+
+    def _hint(self, mismatch: int) -> int:
+        """Skips a whole term of ours at a time."""
+        if mismatch > self.log.last_position:
+            return self.log.last_position
+        term, position = self.log.mark(mismatch).term, mismatch
+        while position > self.committed and self.log.mark(position).term == term:
+            position -= 1
+        return position
+
+    def _acknowledge(self) -> None:
+        if leader := self._following:
+            matched = max(self._matched, self.committed)
+            saved = self._acknowledged = min(matched, self.log.saved)
+            self._send(Replicated(self._header(leader), matched, saved, self._round), leader)
+
+    def _follow_own_commit(self, leading: Leader) -> None:
+        self.committed = max(self.committed, leading.committed)
+
+    def _header(self, to: Voter) -> Header:
+        return Header(self.facts.epoch, self.term, self.me, to.id)
+
+    def _send(self, message: RaftMessage, to: Voter) -> None:
+        self._outbox.append((to, message))

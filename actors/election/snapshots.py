@@ -1,0 +1,111 @@
+"""Making snapshots from the readers' state, fetching them from a leader, and serving their chunks.
+
+To make one, the log picks its committed position, and serves each reader no further until that
+reader has saved its state there. Chunks go to disk first, under the snapshot's position, and mean
+nothing until the snapshot itself is written. So either job can be dropped at any point.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ...bus import Address, Bulk, Context, NoReply, Refused
+from .entries import Limits
+from .messages import LOG, Chunk, FetchChunk, SaveChunk, Snapshot
+from .raft import Raft
+from .storage import LogStorage
+
+FETCH_TIMEOUT_S = 5.0
+
+
+@dataclass
+class Checkpoint:
+    position: int
+    # The readers that have not finished, with the number in the snapshot of each part so far.
+    parts: dict[str, list[int]]
+    sizes_bytes: list[int] = field(default_factory=list)
+
+
+class Snapshots:
+    def __init__(
+        self, ctx: Context, raft: Raft, storage: LogStorage, readers: Sequence[str], limits: Limits
+    ) -> None:
+        self._ctx, self._raft, self._storage = ctx, raft, storage
+        self._readers, self._limits = readers, limits
+        self._checkpoint: Checkpoint | None = None
+        self._is_fetching = self._is_closed = False
+        self._size_bytes = 0
+
+    def owed_by(self, reader: str) -> int | None:
+        """The position at which this reader must save its state before it reads on."""
+        checkpoint = self._checkpoint
+        return checkpoint.position if checkpoint and reader in checkpoint.parts else None
+
+    def start_what_is_due(self) -> None:
+        raft = self._raft
+        offered, raft.offered = raft.offered, None
+        if self._is_fetching or self._is_closed:
+            return
+        if offered and raft.leader_name:
+            self._checkpoint, self._is_fetching = None, True
+            self._ctx.start_task(self._fetch(Address(raft.leader_name, LOG), offered))
+        elif not self._checkpoint and self._is_checkpoint_due():
+            self._checkpoint = Checkpoint(raft.committed, {name: [] for name in self._readers})
+
+    def close(self) -> None:
+        """The log is being dropped. A chunk written after that could pass for another's."""
+        self._checkpoint, self._is_closed = None, True
+
+    async def save(self, part: SaveChunk) -> None:
+        """A reader that restarts sends the same parts again."""
+        checkpoint = self._checkpoint
+        if not checkpoint or self.owed_by(part.reader) != part.position:
+            return
+        numbers = checkpoint.parts[part.reader]
+        if part.content is None:
+            del checkpoint.parts[part.reader]
+            if not checkpoint.parts:
+                self._finish(checkpoint)
+            return
+        if part.number == len(numbers):
+            numbers.append(len(checkpoint.sizes_bytes))
+            checkpoint.sizes_bytes.append(len(part.content.data))
+        await self._write(part.position, numbers[part.number], Chunk(part.reader, part.content))
+
+    async def serve(self, request: FetchChunk) -> Chunk:
+        snapshot, found = self._raft.log.snapshot, None
+        if request.position == snapshot.last.position and request.number < snapshot.chunks:
+            found = await self._ctx.offload(
+                self._storage.read_chunk, request.position, request.number
+            )
+        if found is None:
+            raise Refused(f"the snapshot at {request.position} has been replaced")
+        reader, content = found
+        return Chunk(reader, Bulk(content if request.reader in (None, reader) else b""))
+
+    def _is_checkpoint_due(self) -> bool:
+        # In proportion to the state, so that saving it costs a fixed share of writing it.
+        log, limit_bytes = self._raft.log, max(self._limits.log_bytes, self._size_bytes)
+        halfway = (log.snapshot.last.position + log.last_position) / 2
+        return log.tail_bytes > limit_bytes and self._raft.committed > halfway
+
+    def _finish(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._size_bytes = None, sum(checkpoint.sizes_bytes)
+        chunks = len(checkpoint.sizes_bytes)
+        self._raft.log.compact(checkpoint.position, chunks, self._limits.kept_bytes)
+
+    async def _fetch(self, leader: Address, snapshot: Snapshot) -> None:
+        position = snapshot.last.position
+        try:
+            for number in range(snapshot.chunks):
+                chunk = await self._ctx.ask(leader, FetchChunk(position, number), FETCH_TIMEOUT_S)
+                await self._write(position, number, chunk)
+        except (Refused, NoReply):
+            pass  # the next heartbeat offers one again
+        else:
+            self._raft.install(snapshot)
+        self._is_fetching = False
+
+    async def _write(self, position: int, number: int, chunk: Chunk) -> None:
+        if not self._is_closed:
+            write = self._storage.write_chunk
+            await self._ctx.offload(write, position, number, chunk.reader, chunk.content.data)

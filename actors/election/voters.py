@@ -1,0 +1,102 @@
+"""Which nodes should vote. Pure: given how things stand, it names the one next change.
+
+The aim is the largest odd number of nodes, up to 7, spread over their hosts. A voter that has been
+silent for long is replaced. With no node to replace it, it is dropped, but not to below 3: that it
+may come back is worth more than a cluster that survives nothing. Only `node leave` goes lower.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ..membership.messages import Member
+from .messages import MAX_VOTERS, AddVoter, HandOver, LogStatus, RemoveVoter, Voter, quorum
+
+MIN_VOTERS = 3
+# A voter that has not answered for this long is not relied on.
+QUIET_S = 1.0
+
+Change = AddVoter | RemoveVoter | HandOver
+
+
+def voter_count(nodes: int) -> int:
+    return max(1, min(MAX_VOTERS, nodes - 1 + nodes % 2))
+
+
+class Electorate:
+    def __init__(
+        self,
+        status: LogStatus,
+        members: Sequence[Member],
+        replace_after_s: float,
+        failures: Mapping[str, int],
+    ) -> None:
+        """`failures` counts, by id, the times that a node has failed to catch up."""
+        self._status, self._voters, self._failures = status, status.voters, failures
+        self._members = {member.name: member for member in members if not member.is_guest}
+        self._crowds = Counter(voter.host for voter in self._voters)
+        self._lost = [v for v in self._voters if self._is_lost(v, replace_after_s)]
+        self._leaving = [v for v in self._voters if self._intent(v) == "leaving"]
+        ids = {voter.id for voter in self._voters}
+        self._spare = [
+            Voter(member.id, member.name, member.host)
+            for member in self._members.values()
+            if member.state == "alive" and not member.intent and member.id not in ids
+        ]
+
+    def next_change(self) -> Change | None:
+        count = len(self._voters)
+        if going := self._lost + self._leaving:
+            if count <= MIN_VOTERS and self._spare:
+                return self._add()
+            return self._remove(going[0]) if count > MIN_VOTERS or self._leaving else None
+        wanted = voter_count(count + len(self._spare))
+        if count < wanted:
+            return self._add()
+        if count > wanted:
+            return self._remove(max(self._voters, key=self._unfitness))
+        return self._add() if self._is_swap_worthwhile() else None
+
+    def _is_swap_worthwhile(self) -> bool:
+        """If so, one too many is added, and the next change removes the least fit."""
+        if not self._spare or any(map(self._is_quiet, self._voters)):
+            return False
+        emptiest = min(self._crowds[spare.host] for spare in self._spare)
+        return max(self._crowds.values()) > emptiest + 1 or any(map(self._intent, self._voters))
+
+    def _add(self) -> AddVoter:
+        def fitness(spare: Voter) -> tuple[int, int, int, str]:
+            failures = self._failures.get(spare.id, 0)
+            return failures, self._crowds[spare.host], len(spare.name), spare.name
+
+        return AddVoter(min(self._spare, key=fitness))
+
+    def _remove(self, voter: Voter) -> Change | None:
+        awake = sum(v != voter and not self._is_quiet(v) for v in self._voters)
+        if len(self._voters) == 1 or awake < quorum(len(self._voters) - 1):
+            return None
+        return HandOver() if voter.id == self._status.id else RemoveVoter(voter.id)
+
+    def _unfitness(self, voter: Voter) -> tuple[bool, bool, int, bool, int]:
+        return (
+            self._is_quiet(voter),
+            bool(self._intent(voter)),
+            self._crowds[voter.host],
+            voter.id != self._status.id,
+            self._voters.index(voter),
+        )
+
+    def _is_lost(self, voter: Voter, replace_after_s: float) -> bool:
+        member = self._members.get(voter.name)
+        has_new_disk = member is not None and member.state == "alive" and member.id != voter.id
+        is_given_up = has_new_disk or self._intent(voter) == "leaving"
+        return self._silence_s(voter) >= (QUIET_S if is_given_up else replace_after_s)
+
+    def _is_quiet(self, voter: Voter) -> bool:
+        return self._silence_s(voter) >= QUIET_S
+
+    def _silence_s(self, voter: Voter) -> float:
+        return self._status.silence_s.get(voter.id, 0.0)
+
+    def _intent(self, voter: Voter) -> str:
+        member = self._members.get(voter.name)
+        return member.intent if member else ""

@@ -1,0 +1,71 @@
+"""What the logs of two nodes say to each other."""
+
+from ...bus import Message, Record
+from .messages import Index, Mark, Snapshot, Voter
+
+
+class Entry(Record, frozen=True, array_like=True):
+    term: Index
+    command: bytes = b""
+    # The voters from this entry on, whether or not it is committed yet.
+    voters: tuple[Voter, ...] | None = None
+
+
+class Header(Record, frozen=True, array_like=True):
+    epoch: int
+    term: Index
+    sender: Voter
+    # An id, so that a node that lost its disk never answers for its former self.
+    to: str
+
+
+class RaftMessage(Message, frozen=True):
+    header: Header
+
+
+class Canvass(RaftMessage, frozen=True):
+    last: Mark
+    # PreVote: "would you vote for me in the next term?" It changes nothing.
+    is_trial: bool
+
+
+class Ballot(RaftMessage, frozen=True):
+    is_trial: bool
+    is_granted: bool
+
+
+class Replicate(RaftMessage, frozen=True):
+    """Without entries, a heartbeat."""
+
+    previous: Mark
+    entries: tuple[Entry, ...]
+    committed: Index
+    round: Index
+
+
+class OfferSnapshot(RaftMessage, frozen=True):
+    """The heartbeat for a follower that needs entries which are gone. It fetches the chunks."""
+
+    snapshot: Snapshot
+    round: Index
+
+
+class Replicated(RaftMessage, frozen=True):
+    # The follower's log is the leader's up to `matched`, and on its disk up to `saved`.
+    matched: Index
+    saved: Index
+    round: Index
+
+
+class Mismatch(RaftMessage, frozen=True):
+    previous: Index
+    # Where the leader should try next.
+    hint: Index
+    round: Index
+
+
+class TakeOver(RaftMessage, frozen=True):
+    """The leader's word that the receiver should stand for election at once."""
+
+
+RAFT_MESSAGES = Canvass, Ballot, Replicate, OfferSnapshot, Replicated, Mismatch, TakeOver

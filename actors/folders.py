@@ -1,0 +1,182 @@
+"""The cluster folder and a node's data folder: what is kept in each, and who may use it.
+
+cluster.toml   the nodes
+cluster.key    whoever can read it is trusted in full
+charter        leave to found the cluster, until that has happened
+data/NAME/     a node's data, unless the config puts it elsewhere
+"""
+
+import fcntl
+import os
+import re
+import shutil
+import socket
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from ..bus import Endpoints, Refused
+from ..bus.keys import ClusterKey
+from .config import ClusterConfig, parse_config, read_text
+from .durable import FORMAT_FILE, claim_folder, require_format, sync, write_whole
+
+KEY_FORMAT = CHARTER_FORMAT = DATA_FORMAT = 1
+DATA_KIND = "Shoal node folder"
+LOG_FILE = "log.sqlite"
+
+_KEY = re.compile(r"shoal-key ([0-9]{1,9}) (\S+)")
+_CHARTER = re.compile(r"shoal-charter ([0-9]{1,9}) (.+)")
+_FLOCK = struct.Struct("hhqqi4x")  # Linux's struct flock: type, whence, start, length, pid
+
+
+class ClusterFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "cluster.toml"
+        self.key_file = path / "cluster.key"
+        self.charter_file = path / "charter"
+
+    def config(self) -> ClusterConfig:
+        if not self.config_file.exists():
+            raise Refused(
+                f"there is no cluster in {self.path}: it has no cluster.toml.\n"
+                "Start one with `shoal up`, or name another folder with --cluster."
+            )
+        return parse_config(read_text(self.config_file), self.config_file)
+
+    def key(self) -> ClusterKey:
+        advice = "Copy cluster.key there from a machine of the cluster, with mode 0600."
+        if not self.key_file.exists():
+            raise Refused(f"there is no key: {self.key_file} is missing.\n{advice}")
+        with suppress(ValueError):
+            if match := _KEY.fullmatch(read_text(self.key_file).strip()):
+                require_format(int(match[1]), KEY_FORMAT, self.key_file)
+                return ClusterKey.parse(match[2])
+        raise Refused(f"{self.key_file} does not hold a Shoal key.\n{advice}")
+
+    def make_key(self) -> None:
+        text = f"shoal-key {KEY_FORMAT} {ClusterKey.generate().secret.decode()}\n"
+        _write(self.key_file, text.encode(), mode=0o600)
+
+    def write_config(self, text: str) -> None:
+        _write(self.config_file, text.encode())
+
+    def founders(self) -> Sequence[str]:
+        try:
+            match = _CHARTER.match(self.charter_file.read_text(errors="replace"))
+        except FileNotFoundError:
+            return ()
+        require_format(int(match[1]) if match else 0, CHARTER_FORMAT, self.charter_file)
+        return match[2].split() if match else ()
+
+    def write_charter(self, founders: Sequence[str]) -> None:
+        _write(self.charter_file, f"shoal-charter {CHARTER_FORMAT} {' '.join(founders)}\n".encode())
+
+    def spend_charter(self) -> None:
+        with suppress(OSError):  # gone already, or not ours to write
+            self.charter_file.unlink()
+            sync(self.path)
+
+    def data(self, name: str, config: ClusterConfig) -> "DataFolder":
+        own = config.nodes[name].data_dir if name in config.nodes else None
+        return DataFolder(self.path / (os.path.expanduser(own) if own else f"data/{name}"))
+
+    def data_folders(self, config: ClusterConfig) -> dict[str, "DataFolder"]:
+        """Those that exist, also of nodes that the config no longer lists."""
+        names = [*config.nodes, *sorted(path.name for path in self.path.glob("data/*"))]
+        folders = {name: self.data(name, config) for name in names}
+        return {name: folder for name, folder in folders.items() if folder.owner() == name}
+
+
+class DataFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.log_database = path / LOG_FILE
+        self.logs = path / "logs"
+        self.log_file = self.logs / "node.log"
+        # Present after `node leave`.
+        self.retired_mark = path / "left"
+        # Why the node last stopped, if it did so by itself.
+        self.last_error = path / "last-error"
+        self._lock = path / "lock"
+        self._name = path / "name"
+        self._peers = path / "peers.json"
+
+    @contextmanager
+    def held_by(self, name: str) -> Iterator[None]:
+        """The kernel lets go when this process ends, however it ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        found = set(os.listdir(self.path))
+        if FORMAT_FILE not in found and found - {"lock", "lost+found", f"{FORMAT_FILE}.partial"}:
+            raise Refused(f"{self.path} is not empty, and is not a node's data folder")
+        with self._lock.open("a") as lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                holder = f"{self.owner() or 'another node'}, pid {self.holder() or 'unknown'}"
+                raise Refused(f"the data folder {self.path} is in use by {holder}") from None
+            claim_folder(self.path, DATA_KIND, DATA_FORMAT)
+            if not self._name.exists():
+                _write(self._name, name.encode())
+            if self.owner() != name:
+                raise Refused(f"the data folder {self.path} is {self.owner()}'s, not {name}'s")
+            lock.truncate(0)
+            print(socket.gethostname(), end="", file=lock, flush=True)
+            yield
+
+    def owner(self) -> str | None:
+        with suppress(OSError):
+            return self._name.read_text(errors="replace")
+        return None
+
+    def holder(self) -> int | None:
+        """The node's pid, if it runs on this machine. Not for its own use: that would unlock it."""
+        pid, host = self._locker() or (0, "")
+        # On a shared file system, the pid may be another machine's.
+        return pid if pid > 0 and host == socket.gethostname() else None
+
+    def is_held(self) -> bool:
+        return self._locker() is not None
+
+    def peers(self) -> dict[str, Endpoints]:
+        """Only hints, so a damaged file counts as none."""
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode(self._peers.read_bytes(), type=dict[str, Endpoints])
+        return {}
+
+    def save_peers(self, peers: Mapping[str, Endpoints]) -> None:
+        with suppress(OSError):
+            _write(self._peers, msgspec.json.encode(peers))
+
+    def set_log_aside(self) -> Path:
+        aside = next(p for n in range(1, 10**6) if not (p := self.path / f"old-log-{n}").exists())
+        aside.mkdir()
+        for file in self._log_files():
+            file.rename(aside / file.name)
+        return aside
+
+    def erase(self) -> None:
+        """The log goes first: blobs without it are harmless, but it would miss them."""
+        for file in self._log_files():
+            file.unlink()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def _locker(self) -> tuple[int, str] | None:
+        with suppress(OSError), self._lock.open(errors="replace") as lock:
+            query = _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0)
+            kind, *_, pid = _FLOCK.unpack(fcntl.fcntl(lock, fcntl.F_GETLK, query))
+            return None if kind == fcntl.F_UNLCK else (pid, lock.read())
+        return None
+
+    def _log_files(self) -> list[Path]:
+        return sorted(self.path.glob(f"{LOG_FILE}*"), reverse=True)
+
+
+def _write(path: Path, data: bytes, mode: int = 0o666) -> None:
+    draft = path.with_name(f"{path.name}.partial")
+    draft.unlink(missing_ok=True)
+    draft.touch(mode)
+    write_whole(path, data, draft)

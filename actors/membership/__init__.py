@@ -1,0 +1,1 @@
+"""Gossip: who is alive. SWIM, with Lifeguard's guards against false alarms."""

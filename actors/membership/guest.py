@@ -1,0 +1,57 @@
+"""A guest's membership: it only dials out, and keeps a lease with the leader."""
+
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ...bus import Actor, Context, Done, Fatal, Refused, Unavailable, handles
+from ..caller import Caller
+from .actor import Surroundings
+from .leases import LEASE_S, RENEW_S
+from .messages import (
+    MEMBERSHIP,
+    GossipReport,
+    InspectGossip,
+    Member,
+    RenewLease,
+    SayGoodbye,
+    SetIntent,
+)
+
+
+class Guest(Actor):
+    def __init__(self, ctx: Context, me: Member, surroundings: Surroundings) -> None:
+        super().__init__(ctx)
+        self._me, self._surroundings = me, surroundings
+
+    async def start(self) -> None:
+        self._caller = Caller(self.ctx, await self.ctx.offload(self._surroundings.known_peers))
+        self.ctx.start_task(self._keep_lease())
+
+    @handles(SetIntent)
+    def _set_intent(self, request: SetIntent) -> Done:
+        self._me = replace(self._me, intent=request.intent)
+        return Done()
+
+    @handles(SayGoodbye)
+    async def _say_goodbye(self, _: SayGoodbye) -> Done:
+        self._me = replace(self._me, state="left")
+        await self._renew(RENEW_S)
+        return Done()
+
+    @handles(InspectGossip)
+    def _inspect(self, _: InspectGossip) -> GossipReport:
+        return GossipReport(self._me)
+
+    async def _keep_lease(self) -> None:
+        while self._me.is_present:
+            self._me = replace(self._me, load=self._surroundings.load())
+            await self._renew(LEASE_S)
+            await self.ctx.sleep(RENEW_S)
+
+    async def _renew(self, timeout_s: float) -> None:
+        try:
+            with suppress(Unavailable):
+                await self._caller.ask_leader(MEMBERSHIP, RenewLease(self._me), timeout_s)
+        except Refused as error:
+            raise Fatal(str(error)) from error

@@ -1,0 +1,107 @@
+"""Who is in the cluster, as other actors and clients see it. Safety never depends on it."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from ...bus import Done, Endpoints, Message, Record, Request
+
+MEMBERSHIP = "membership"
+
+# A whole view must fit in one message.
+MAX_MEMBERS = 2000
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
+# `left` is a node that said goodbye, or a dead one that the user has given up.
+State = Literal["alive", "suspect", "dead", "left"]
+Intent = Literal["", "draining", "leaving"]
+
+
+class Reign(Record, frozen=True, order=True, array_like=True):
+    epoch: int
+    term: int
+    # Orders the changes of voters within a term.
+    position: int
+    voters: tuple[tuple[str, str], ...]  # id and name
+
+
+class Member(Record, frozen=True, array_like=True):
+    name: Name
+    id: str
+    endpoints: Endpoints
+    host: str
+    pid: int = 0
+    data_dir: str = ""
+    slots: int = 0
+    is_guest: bool = False
+    intent: Intent = ""
+    reign: Reign | None = None
+    # Only the node itself raises this: to change any of the above, or to deny a rumour.
+    incarnation: Count = 0
+    state: State = "alive"
+    # The load changes too often to be a rumour. It rides along, and the later reading wins.
+    reading: Count = 0
+    load: float = 0.0
+
+    @property
+    def is_present(self) -> bool:
+        return self.state in ("alive", "suspect")
+
+
+class Members(Message, frozen=True):
+    members: tuple[Member, ...]
+    # The latest that gossip has told of, and who holds it, if that node still does.
+    reign: Reign | None = None
+    leader: str | None = None
+
+
+class ListMembers(Request[Members], frozen=True):
+    # Only these, and the latest reign's voters.
+    names: tuple[str, ...] | None = None
+
+
+class Proclaim(Message, frozen=True):
+    """Tell the cluster that this node leads, or no longer does."""
+
+    reign: Reign | None
+
+
+class SetIntent(Request[Done], frozen=True):
+    intent: Intent
+
+
+class SayGoodbye(Request[Done], frozen=True):
+    """This node is about to stop."""
+
+
+class Dismiss(Request[Done], frozen=True):
+    """A node that is not running has left for good. If it returns after all, it joins again."""
+
+    member: Member
+
+
+class RenewLease(Request[Done], frozen=True):
+    """From a guest to the leader."""
+
+    guest: Member
+
+
+class GossipReport(Message, frozen=True):
+    member: Member
+    # Sent, over about the last minute. Full syncs are counted apart.
+    gossip_bytes_per_s: float = 0.0
+    sync_bytes_per_s: float = 0.0
+    probes_sent: int = 0
+    # No answer came, even by way of others, so the target was suspected.
+    probes_missed: int = 0
+    # Of those, the target then spoke up without having been restarted.
+    false_suspicions: int = 0
+    # Times that a node was dead in this one's view, and came back without a restart.
+    false_deaths: int = 0
+    # Lifeguard's multiplier of timeouts, less one. Above 0, this node doubts its own hearing.
+    self_doubt: int = 0
+
+
+class InspectGossip(Request[GossipReport], frozen=True):
+    pass

@@ -1,0 +1,157 @@
+"""One node's view of the members, and the rules by which news changes it. Pure.
+
+Of two records of a node, the one with the higher incarnation wins, and then the worse state. Only
+the node itself raises its incarnation, so only it can clear a suspicion. Whatever changes the view
+is passed on as a rumour a limited number of times.
+"""
+
+from dataclasses import dataclass
+from heapq import nsmallest
+from typing import Any
+
+from msgspec.structs import replace
+
+from .messages import MAX_MEMBERS, Member, Reign
+from .timing import CONFIRMATIONS, RUMOURS_PER_PACKET, rumour_repeats, suspicion_s
+from .wire import Rumour
+
+_GRAVITY = {"alive": 0, "suspect": 1, "dead": 2, "left": 3}
+
+
+@dataclass
+class Suspicion:
+    since: float
+    accusers: set[str]
+    # Another node has already waited it out.
+    is_confirmed: bool = False
+
+    @property
+    def confirmations(self) -> int:
+        return CONFIRMATIONS if self.is_confirmed else max(0, len(self.accusers) - 1)
+
+    def add(self, accuser: str) -> bool:
+        """Says whether that shortens it."""
+        if accuser in self.accusers or self.confirmations >= CONFIRMATIONS:
+            return False
+        self.accusers.add(accuser)
+        return True
+
+
+def rank(member: Member) -> tuple[int, int, bool]:
+    return member.incarnation, _GRAVITY[member.state], member.intent == "leaving"
+
+
+def is_same_process(one: Member, other: Member) -> bool:
+    return (one.id, one.pid) == (other.id, other.pid)
+
+
+class View:
+    def __init__(self, me: Member) -> None:
+        self.me = me
+        self.others: dict[str, Member] = {}
+        # The others that are alive or suspect, as a list to draw from.
+        self.present: list[str] = []
+        self.reign: tuple[Reign, str] | None = None
+        self.suspicions: dict[str, Suspicion] = {}
+        # Each member's record before and after, for the owner to empty.
+        self.changes: list[tuple[Member | None, Member]] = []
+        # The latest about each member, and how often it has been told.
+        self._rumours: dict[str, Rumour] = {}
+        self._told: dict[str, int] = {}
+
+    @property
+    def size(self) -> int:
+        return len(self.present) + 1
+
+    @property
+    def has_rumours(self) -> bool:
+        return bool(self._rumours)
+
+    def get(self, name: str) -> Member | None:
+        return self.me if name == self.me.name else self.others.get(name)
+
+    def update_me(self, **fields: Any) -> None:
+        self.me = replace(self.me, **{"incarnation": self.me.incarnation + 1} | fields)
+        self._note_reign(self.me)
+        self._spread(Rumour(self.me))
+
+    def hear(self, rumour: Rumour, now: float, is_fresh: bool = True) -> None:
+        """What a full sync tells of a stranger is not fresh: everyone else knows it already."""
+        news = rumour.member
+        if news.name == self.me.name:
+            self._hear_of_me(news)
+        elif (known := self.others.get(news.name)) is None:
+            if self._make_room():
+                self._accept(rumour, now, is_spread=is_fresh)
+        elif rank(news) <= rank(known):
+            self._hear_again(rumour, known)
+        elif news.state == "dead" and known.is_present:
+            # The far side of a partition takes us all for dead. So another's verdict only cuts
+            # our own suspicion short, and the node still has its say.
+            self.hear(Rumour(replace(news, state="suspect")), now)
+            if suspicion := self.suspicions.get(news.name):
+                suspicion.is_confirmed = True
+        else:
+            self._accept(rumour, now)
+
+    def accuse(self, member: Member, now: float) -> None:
+        self.hear(Rumour(replace(member, state="suspect"), self.me.name), now)
+
+    def bury_suspects(self, now: float) -> None:
+        for name, suspicion in list(self.suspicions.items()):
+            if now >= suspicion.since + suspicion_s(self.size, suspicion.confirmations):
+                self._accept(Rumour(replace(self.others[name], state="dead")), now)
+
+    def take_rumours(self) -> list[Rumour]:
+        """Those that have been told least."""
+        names = nsmallest(RUMOURS_PER_PACKET, self._told, key=self._told.__getitem__)
+        rumours = [self._rumours[name] for name in names]
+        for name in names:
+            self._told[name] += 1
+            if self._told[name] >= rumour_repeats(self.size):
+                del self._told[name], self._rumours[name]
+        return rumours
+
+    def _hear_of_me(self, news: Member) -> None:
+        is_wrong = news.state != self.me.state or not is_same_process(news, self.me)
+        if news.incarnation + is_wrong > self.me.incarnation and self.me.state != "left":
+            self.update_me(incarnation=news.incarnation + 1)
+
+    def _hear_again(self, rumour: Rumour, known: Member) -> None:
+        news = rumour.member
+        if news.reading > known.reading and is_same_process(news, known):
+            self.others[news.name] = replace(known, reading=news.reading, load=news.load)
+        suspicion = self.suspicions.get(news.name)
+        is_confirmation = rumour.accuser and rank(news) == rank(known)
+        if is_confirmation and suspicion and suspicion.add(rumour.accuser):
+            self._spread(rumour)
+
+    def _accept(self, rumour: Rumour, now: float, is_spread: bool = True) -> None:
+        news = rumour.member
+        known, self.others[news.name] = self.others.get(news.name), news
+        was_present = known is not None and known.is_present
+        if news.is_present and not was_present:
+            self.present.append(news.name)
+        elif was_present and not news.is_present:
+            self.present.remove(news.name)
+        self.suspicions.pop(news.name, None)
+        if news.state == "suspect":
+            self.suspicions[news.name] = Suspicion(now, {rumour.accuser} - {""})
+        self._note_reign(news)
+        self.changes.append((known, news))
+        if is_spread:
+            self._spread(rumour)
+
+    def _spread(self, rumour: Rumour) -> None:
+        self._rumours[rumour.member.name] = rumour
+        self._told[rumour.member.name] = 0
+
+    def _note_reign(self, member: Member) -> None:
+        if member.reign and (self.reign is None or member.reign > self.reign[0]):
+            self.reign = member.reign, member.name
+
+    def _make_room(self) -> bool:
+        if len(self.others) + 1 < MAX_MEMBERS:
+            return True
+        gone = next((name for name, member in self.others.items() if not member.is_present), None)
+        return gone is not None and bool(self.others.pop(gone))

@@ -1,0 +1,1 @@
+"""The cluster's settings: a small table of text in the log."""

@@ -1,0 +1,31 @@
+"""Settings, as clients see them. Only the leader answers."""
+
+from ...bus import Done, Message, Request
+
+SETTINGS = "settings"
+
+# Whether the store may delete data that nothing refers to. A recovery turns it off, since what the
+# recovered log has forgotten may still be wanted.
+COLLECT = "collect"
+
+
+class SettingChanged(Message, frozen=True):
+    """A log entry: its name and fields never change."""
+
+    key: str
+    # None puts the default back, or removes a note.
+    value: str | None
+    # Random, so that a repeat that arrives after a later change does not undo that.
+    token: int
+
+
+class ChangeSetting(Request[Done], frozen=True):
+    change: SettingChanged
+
+
+class SettingValues(Message, frozen=True):
+    values: dict[str, str]
+
+
+class ReadSettings(Request[SettingValues], frozen=True):
+    """The answer shows every change that was acknowledged before the question."""

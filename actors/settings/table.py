@@ -1,0 +1,70 @@
+"""The settings that the log describes. Pure: the same entries always give the same table."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from ...bus import Message, Refused
+from .messages import COLLECT, SettingChanged
+
+# The first is the default.
+CHOICES = {COLLECT: ("true", "false")}
+# Free text, for whoever runs the cluster.
+NOTE_KEY = re.compile(r"note\.[\w.-]{1,60}")
+MAX_NOTES = 1000
+MAX_VALUE_BYTES = 500
+# Seconds' worth at the log's full rate, and days' worth at a person's.
+REMEMBERED_TOKENS = 20_000
+
+
+class TokensSaved(Message, frozen=True):
+    tokens: tuple[int, ...]
+
+
+class SettingTable:
+    def __init__(self) -> None:
+        self._values: dict[str, str] = {}
+        self._tokens: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def values(self) -> dict[str, str]:
+        return {key: choices[0] for key, choices in CHOICES.items()} | self._values
+
+    def check(self, change: SettingChanged) -> None:
+        key, value = change.key, change.value
+        if key in CHOICES:
+            if value is not None and value not in CHOICES[key]:
+                raise Refused(f"{key} must be {' or '.join(CHOICES[key])}")
+        elif not NOTE_KEY.fullmatch(key):
+            raise Refused(
+                f"there is no setting {key[:80]!r}; there are {', '.join(CHOICES)} and note.NAME"
+            )
+        elif value is not None and len(value.encode()) > MAX_VALUE_BYTES:
+            raise Refused(f"the value of {key} is over {MAX_VALUE_BYTES} bytes")
+        elif value is not None and change.token not in self._tokens and not self._has_room(key):
+            raise Refused(f"there are {MAX_NOTES:,} settings already; remove a note first")
+
+    def apply(self, entry: Message) -> None:
+        match entry:
+            case SettingChanged(key, None, token) if token not in self._tokens:
+                self._values.pop(key, None)
+                self._remember(token)
+            case SettingChanged(key, str(value), token) if token not in self._tokens:
+                if self._has_room(key):
+                    self._values[key] = value
+                    self._remember(token)
+            case TokensSaved(tokens):
+                self._tokens = OrderedDict.fromkeys(tokens)
+
+    def save(self) -> Iterator[Message]:
+        for number, (key, value) in enumerate(self._values.items()):
+            yield SettingChanged(key, value, number)
+        yield TokensSaved(tuple(self._tokens))
+
+    def _has_room(self, key: str) -> bool:
+        return key in self._values or key in CHOICES or len(self._values) < MAX_NOTES
+
+    def _remember(self, token: int) -> None:
+        self._tokens[token] = None
+        if len(self._tokens) > REMEMBERED_TOKENS:
+            self._tokens.popitem(last=False)

@@ -1,0 +1,5 @@
+"""`python -m shoal.cli` is `shoal`."""
+
+from .main import main
+
+main()

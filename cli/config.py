@@ -1,0 +1,58 @@
+"""`shoal config ...`."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument
+
+from .options import cluster_of, command_group, everywhere
+
+app = command_group("Example config files, and the settings of a running cluster.")
+
+Key = Annotated[str, Argument(metavar="KEY", help="collect, or note.NAME for any text.")]
+
+
+@app.command()
+@everywhere
+def example(
+    ctx: typer.Context,
+    name: Annotated[str, Argument(metavar="[NAME]", help="local or ten-hosts.")] = "local",
+) -> None:
+    """Print a commented cluster.toml."""
+    text = cluster_of(ctx).config_example(name)
+    ctx.obj.document({"name": name, "text": text}, text)
+
+
+@app.command()
+@everywhere
+def get(
+    ctx: typer.Context,
+    key: Annotated[str | None, Argument(metavar="[KEY]", help="Only this one.")] = None,
+) -> None:
+    """Print the cluster's settings."""
+    from ..client import ShoalError
+    from .views import fact_table
+
+    values = cluster_of(ctx).settings()
+    if key is None:
+        ctx.obj.result(values, fact_table(dict(sorted(values.items()))))
+    elif key in values:
+        ctx.obj.document({key: values[key]}, values[key])
+    else:
+        raise ShoalError(f"{key} is not set. `shoal config get` lists the settings.")
+
+
+@app.command("set")
+@everywhere
+def set_(ctx: typer.Context, key: Key, value: Annotated[str, Argument(metavar="VALUE")]) -> None:
+    """Change a setting, for the whole cluster."""
+    cluster_of(ctx).set_setting(key, value)
+    ctx.obj.result({key: value}, None)
+
+
+@app.command()
+@everywhere
+def unset(ctx: typer.Context, key: Key) -> None:
+    """Put a setting back to its default, or remove a note."""
+    cluster_of(ctx).set_setting(key, None)
+    ctx.obj.result({key: None}, None)

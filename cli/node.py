@@ -1,0 +1,163 @@
+"""`shoal node ...`."""
+
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from .cluster import Workers
+from .options import cluster_of, command_group, everywhere
+from .terminal import Terminal, plain
+
+if TYPE_CHECKING:
+    from ..client import NodeInfo, Recovery
+
+app = command_group("List, start, inspect and remove nodes.")
+
+Name = Annotated[str, Argument(metavar="NAME", help="The node.")]
+
+
+@app.command()
+@everywhere
+def ls(
+    ctx: typer.Context,
+    via: Annotated[
+        str | None, Option(metavar="NAME", help="That node's own view, which needs no leader.")
+    ] = None,
+) -> None:
+    """List the nodes, as the leader sees them."""
+    _show_nodes(ctx.obj, cluster_of(ctx).nodes(via=via))
+
+
+@app.command()
+@everywhere
+def start(
+    ctx: typer.Context,
+    name: Name,
+    foreground: Annotated[
+        bool, Option("--foreground", help="Run it in this process, until SIGTERM or Ctrl-C.")
+    ] = False,
+    guest: Annotated[
+        bool, Option("--guest", help="It only dials out, and never votes or stores.")
+    ] = False,
+    address: Annotated[
+        str | None, Option(metavar="HOST[:PORT]", help="Where the others reach it.")
+    ] = None,
+    workers: Workers = None,
+    rejoin: Annotated[
+        bool,
+        Option("--rejoin", help="Set its log aside and join as a new member, after a recovery."),
+    ] = False,
+) -> None:
+    """Start, restart or add a node on this machine; or put a drained one back to work."""
+    node = cluster_of(ctx).start_node(
+        name, foreground=foreground, guest=guest, address=address, workers=workers, rejoin=rejoin
+    )
+    if node:
+        where = f" at {node.address}" if node.address else " as a guest"
+        ctx.obj.result(asdict(node), plain(f"{node.name} is running{where}, as pid {node.pid}."))
+    else:
+        ctx.obj.result({"name": name, "stopped": True}, None)
+
+
+@app.command()
+@everywhere
+def stop(ctx: typer.Context, name: Name) -> None:
+    """Stop a node of this machine. It stays a member."""
+    was_running = cluster_of(ctx).stop_node(name)
+    said = f"Stopped {name}." if was_running else f"{name} was not running."
+    ctx.obj.result({"name": name, "stopped": was_running}, plain(said))
+
+
+@app.command()
+@everywhere
+def wait(
+    ctx: typer.Context,
+    names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="Nodes.")] = None,
+) -> None:
+    """Wait until there is a leader, and these nodes have joined."""
+    _show_nodes(ctx.obj, cluster_of(ctx).wait_for_nodes(names or []))
+
+
+@app.command()
+@everywhere
+def drain(ctx: typer.Context, name: Name) -> None:
+    """Take a node out of work until it is started again. It passes its vote on if it can."""
+    node = cluster_of(ctx).drain_node(name)
+    said = f"{node.name} is draining. `shoal node start {node.name}` puts it back to work."
+    ctx.obj.result(asdict(node), plain(said))
+
+
+@app.command()
+@everywhere
+def leave(ctx: typer.Context, name: Name) -> None:
+    """Take a node, running or dead, out of the cluster. Its data folder is kept."""
+    node = cluster_of(ctx).leave_node(name)
+    ctx.obj.result(asdict(node), plain(f"{node.name} has left."))
+
+
+@app.command()
+@everywhere
+def show(ctx: typer.Context, name: Name) -> None:
+    """Show a node's id, log, gossip traffic, probes and false alarms."""
+    from .cluster_views import node_report
+
+    report = cluster_of(ctx).show_node(name)
+    ctx.obj.result(asdict(report), node_report(report))
+
+
+@app.command()
+@everywhere
+def logs(
+    ctx: typer.Context,
+    name: Name,
+    lines: Annotated[int, Option("--lines", "-n", metavar="N", help="The last N.")] = 100,
+) -> None:
+    """Print the end of a node's log."""
+    text = cluster_of(ctx).node_logs(name, lines=lines)
+    ctx.obj.document({"name": name, "lines": text.splitlines()}, text)
+
+
+@app.command()
+@everywhere
+def recover(
+    ctx: typer.Context,
+    name: Name,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
+) -> None:
+    """Rebuild a cluster that has lost its quorum for good, from this survivor.
+
+    What was committed without the survivor is lost, and the missing voters are refused if they
+    return. If they can be started again, do that instead.
+    """
+    from ..client import ShoalError
+    from .cluster_views import recovery_warning
+
+    terminal: Terminal = ctx.obj
+
+    def confirm(plan: "Recovery") -> bool:
+        terminal.err.print(recovery_warning(plan))
+        if not yes:
+            terminal.err.print("Go on? [y/N] ", end="", markup=False)
+        return yes or sys.stdin.readline().strip().lower() in ("y", "yes")
+
+    if not (done := cluster_of(ctx).recover_node(name, confirm)):
+        raise ShoalError("not confirmed, so nothing was changed.\nIn a script, pass --yes.")
+    terminal.result(asdict(done), plain(f"Recovered from {done.survivor}, as epoch {done.epoch}."))
+    terminal.note("No stored data is collected until you run `shoal config set collect true`.")
+
+
+@app.command()
+@everywhere
+def service(ctx: typer.Context, name: Name) -> None:
+    """Print a systemd unit, so that the node returns after a crash or a reboot."""
+    unit = cluster_of(ctx).node_service(name)
+    ctx.obj.document({"name": name, "unit": unit}, unit)
+
+
+def _show_nodes(terminal: Terminal, nodes: list["NodeInfo"]) -> None:
+    from .cluster_views import node_table
+
+    terminal.result([asdict(node) for node in nodes], node_table(nodes))

@@ -1,0 +1,225 @@
+"""A client's line to a cluster. It needs no port, and finds the leader through any node."""
+
+import asyncio
+import secrets
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import AsyncExitStack, contextmanager
+from random import Random
+from typing import Any, TypeVar
+
+from ..actors.caller import Caller
+from ..actors.config import ClusterConfig
+from ..actors.election.messages import STEWARD, Survey, Surveyed
+from ..actors.folders import ClusterFolder
+from ..actors.oversight.messages import EVENTS_TOPIC, JOURNAL, Note
+from ..bus import (
+    Actor,
+    Address,
+    Context,
+    Endpoints,
+    Epoch,
+    NoReply,
+    Refused,
+    Request,
+    Runtime,
+    Unavailable,
+    handles,
+)
+from ..bus.machine import Machine
+from ..bus.message import ReplyT
+from ..bus.zeromq import ZeroMQTransport
+from .errors import public_errors
+from .loops import on_own_loop
+
+# For asking a node that may be gone.
+GLANCE_S = 2.0
+# Enough for every address to have refused twice, which tells another key from a node that died.
+SURE_OF_ABSENCE_S = 0.4
+POLL_S = 0.05
+LISTENER = "listener"
+
+T = TypeVar("T")
+
+
+class Listener(Actor):
+    def __init__(self, ctx: Context, heard: threading.Event) -> None:
+        super().__init__(ctx)
+        self._heard = heard
+
+    @handles(Note)
+    def _on_note(self, _: Note) -> None:
+        self._heard.set()
+
+
+class Connection:
+    """Its methods block, and are for any thread but its loop's."""
+
+    def __init__(
+        self,
+        folder: ClusterFolder,
+        config: ClusterConfig,
+        timeout_s: float,
+        closing: AsyncExitStack,
+    ) -> None:
+        self.folder, self.config, self.timeout_s = folder, config, timeout_s
+        # Set by each event on a node that is followed.
+        self.heard = threading.Event()
+        self._loop = asyncio.get_running_loop()
+        name = f"client.{secrets.token_hex(8)}"
+        self._transport = ZeroMQTransport(name, folder.key())
+        runtime = Runtime(name, self._transport, Machine(), Random(), Epoch(follows_newest=True))
+        runtime.start(LISTENER, lambda ctx: Listener(ctx, self.heard))
+        closing.push_async_callback(runtime.stop)
+        self._ctx = runtime.context(LISTENER)
+        closing.push_async_callback(self._ctx.close)
+        self.caller = Caller(self._ctx, _seeds(folder, config))
+        self._followed: set[str] = set()
+        for name, entry in config.nodes.items():
+            if entry.guest and entry.address:
+                self._ctx.introduce(name, entry.place.endpoints)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def ask(self, node: str, actor: str, request: Request[ReplyT], timeout_s: float) -> ReplyT:
+        return self.run(self._ctx.ask(Address(node, actor), request, timeout_s))
+
+    def ask_each(
+        self,
+        nodes: Iterable[str],
+        actor: str,
+        request: Request[ReplyT],
+        timeout_s: float = GLANCE_S,
+    ) -> dict[str, ReplyT]:
+        """Leaves out those that do not answer."""
+        return self.run(self._ask_each(list(nodes), actor, request, timeout_s))
+
+    def ask_leader(
+        self, actor: str, request: Request[ReplyT], timeout_s: float | None = None
+    ) -> ReplyT:
+        deadline = time.monotonic() + (timeout_s or self.timeout_s)
+        self.reach(timeout_s)
+        return self.run(self.caller.ask_leader(actor, request, deadline - time.monotonic()))
+
+    def reach(self, timeout_s: float | None = None) -> str:
+        """A node that answers. Gives up early if none is even there."""
+        return self.run(self._reach(timeout_s or self.timeout_s))
+
+    def survey(self, via: str | None = None, timeout_s: float | None = None) -> Surveyed:
+        """One node's view; by default the leader's. Its members can be asked afterwards."""
+        if via:
+            view = self.ask(via, STEWARD, Survey(), timeout_s or self.timeout_s)
+        else:
+            view = self.ask_leader(STEWARD, Survey(of_leader=True), timeout_s)
+        self.run(self._meet(view))
+        return view
+
+    def survey_all(self) -> dict[str, Surveyed]:
+        """The views of all the nodes that answer."""
+        views: dict[str, Surveyed] = {}
+        asked: set[str] = set()
+        while unasked := [name for name in self.peers() if name not in asked]:
+            asked.update(unasked)
+            for name, view in self.ask_each(unasked, STEWARD, Survey()).items():
+                views[name] = view
+                self.run(self._meet(view))
+        return views
+
+    def peers(self) -> dict[str, Endpoints]:
+        return self.run(_calling(self.caller.peers.copy))
+
+    def why_silent(self, node: str) -> str:
+        return self.run(_calling(lambda: self.caller.why_silent(node)))
+
+    def refusal(self) -> str | None:
+        """Why we are turned away, if some node does that."""
+        return self.run(_calling(self._refusal))
+
+    def follow_events(self, node: str) -> None:
+        if node not in self._followed:
+            self._followed.add(node)
+            self.run(_calling(lambda: self._ctx.subscribe(Address(node, JOURNAL), EVENTS_TOPIC)))
+
+    def hears_events(self, node: str) -> bool:
+        return self.run(_calling(lambda: self._transport.hears_events(node)))
+
+    def polls(self) -> Iterator[None]:
+        """Turns for checking a condition, until the timeout."""
+        deadline = time.monotonic() + self.timeout_s
+        yield
+        while time.monotonic() < deadline:
+            time.sleep(POLL_S)
+            yield
+
+    async def _reach(self, timeout_s: float) -> str:
+        began, caller = self._ctx.now(), self.caller
+        while not caller.answers:
+            waited_s = self._ctx.now() - began
+            is_deserted = waited_s > SURE_OF_ABSENCE_S and all(map(self._ctx.problem, caller.peers))
+            if is_deserted or waited_s >= timeout_s:
+                raise Unavailable(
+                    self._refusal() or f"{caller.diagnosis()}.\n{self._start_advice()}"
+                )
+            caller.ask_around()
+            await self._ctx.sleep(min(POLL_S, 0.002 + waited_s / 4))
+        return next(reversed(caller.answers))
+
+    async def _ask_each(
+        self, nodes: list[str], actor: str, request: Request[ReplyT], timeout_s: float
+    ) -> dict[str, ReplyT]:
+        asks = {
+            n: asyncio.create_task(self._ctx.ask(Address(n, actor), request, timeout_s))
+            for n in nodes
+        }
+        waiting = set(asks.values())
+        while waiting:
+            _, waiting = await asyncio.wait(waiting, timeout=SURE_OF_ABSENCE_S)
+            if all(self._ctx.problem(name) for name, ask in asks.items() if ask in waiting):
+                break
+        for ask in waiting:
+            ask.cancel()
+        answered = {name: ask for name, ask in asks.items() if ask not in waiting}
+        failures = NoReply, Refused
+        return {
+            n: a.result() for n, a in answered.items() if not isinstance(a.exception(), failures)
+        }
+
+    async def _meet(self, view: Surveyed) -> None:
+        self.caller.meet(
+            {m.name: m.endpoints for m in view.members if m.is_present and not m.is_guest}
+        )
+
+    def _refusal(self) -> str | None:
+        for name in self.caller.peers:
+            if (problem := self._ctx.problem(name)) and problem.is_refusal:
+                if "key" in problem.text:
+                    advice = f"Copy its cluster.key to {self.folder.path}."
+                    return f"wrong key: {name} at {problem}.\n{advice}"
+                return f"{name} turns us away: {problem}.\nInstall the same Shoal on every machine."
+        return None
+
+    def _start_advice(self) -> str:
+        is_local = all(place.is_loopback for place in self.config.places.values())
+        command = "shoal up" if is_local else "./run_cluster.sh start HOSTS_FILE"
+        return f"Start the cluster with `{command}`."
+
+
+@contextmanager
+def connect(folder: ClusterFolder, timeout_s: float) -> Iterator[Connection]:
+    with public_errors():
+        config = folder.config()
+        with on_own_loop(lambda closing: Connection(folder, config, timeout_s, closing)) as line:
+            yield line
+
+
+def _seeds(folder: ClusterFolder, config: ClusterConfig) -> dict[str, Endpoints]:
+    seeds = {name: place.endpoints for name, place in config.places.items()}
+    for data in folder.data_folders(config).values():
+        seeds |= {name: endpoints for name, endpoints in data.peers().items() if name not in seeds}
+    return seeds
+
+
+async def _calling(function: Callable[[], T]) -> T:
+    return function()

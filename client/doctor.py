@@ -1,0 +1,181 @@
+"""`shoal doctor`: what is wrong with a cluster, or about to be."""
+
+import stat
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+from ..actors.config import PORTS_PER_NODE, Place
+from ..actors.election.messages import Surveyed, quorum
+from ..actors.folders import ClusterFolder
+from ..actors.membership.messages import Member
+from ..actors.oversight.caretaker import REACH_TIMEOUT_S
+from ..actors.oversight.messages import CARETAKER, TakeVitals, Vitals
+from ..actors.settings.messages import COLLECT, SETTINGS, ReadSettings
+from .connection import GLANCE_S, POLL_S, Connection, connect
+from .errors import ShoalError
+from .nodes import living_voters, members_of, tolerance
+from .watching import best_view
+
+LOW_DISK_BYTES = 2 << 30
+FULL_DISK_BYTES = 100 << 20
+# Each node checks that it reaches this many others, the voters first.
+CHECKED_PEERS = 16
+
+
+@dataclass(frozen=True)
+class Check:
+    topic: str
+    status: Literal["ok", "warning", "failure"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    checks: list[Check]
+    # By host: the TCP ports that the other machines and the clients must reach.
+    ports: dict[str, list[int]]
+    # How many nodes may fail now, whichever they are. None if there is no quorum.
+    tolerance: int | None
+
+    @property
+    def ok(self) -> bool:
+        return all(check.status != "failure" for check in self.checks)
+
+
+def diagnose(folder: ClusterFolder, timeout_s: float) -> Diagnosis:
+    checks: list[Check] = []
+    places: dict[str, Place] = {}
+    failures = None
+    try:
+        with connect(folder, timeout_s) as line:
+            places = line.config.places
+            checks += [Check("config", "ok", str(folder.config_file)), _key_mode(folder)]
+            line.reach()
+            _, view, problem = best_view(line)
+            members = [m for m in members_of(line, view) if not m.is_guest and not _is_retired(m)]
+            places = {
+                m.name: Place.parse(m.endpoints.messages.removeprefix("tcp://")) for m in members
+            }
+            vitals = _take_vitals(line, view, members)
+            checks += _or_ok(
+                "reach",
+                f"all {len(members)} nodes reach each other, with one key",
+                _reach(line, members, vitals),
+            )
+            checks += _versions(vitals), *_disks(vitals), *_cpus(members, vitals)
+            checks += [Check("quorum", "failure", problem)] if problem else _quorum(line, view)
+            failures = None if problem else tolerance(view)
+    except ShoalError as error:
+        checks.append(Check("reach" if checks else "setup", "failure", str(error)))
+    ports: dict[str, list[int]] = defaultdict(list)
+    for host, port in places.values():
+        ports[host] += range(port, port + PORTS_PER_NODE)
+    return Diagnosis(checks, {host: sorted(numbers) for host, numbers in ports.items()}, failures)
+
+
+def _is_retired(member: Member) -> bool:
+    return member.state == "left" and (member.intent == "leaving" or not member.id)
+
+
+def _key_mode(folder: ClusterFolder) -> Check:
+    if (mode := stat.S_IMODE(folder.key_file.stat().st_mode)) & 0o077:
+        advice = f"others can use the cluster. Run chmod 600 {folder.key_file}"
+        return Check("key", "failure", f"the key has mode {mode:04o}, so {advice}")
+    return Check("key", "ok", "only its owner can read it")
+
+
+def _take_vitals(line: Connection, view: Surveyed, members: list[Member]) -> dict[str, Vitals]:
+    present = sorted((m for m in members if m.is_present), key=lambda m: view.role(m) == "member")
+    request = TakeVitals(tuple(member.name for member in present[:CHECKED_PEERS]))
+    names = [member.name for member in members]
+    return line.ask_each(names, CARETAKER, request, REACH_TIMEOUT_S + GLANCE_S)
+
+
+def _reach(
+    line: Connection, members: list[Member], vitals: Mapping[str, Vitals]
+) -> Iterator[Check]:
+    for name in vitals:
+        line.follow_events(name)
+    deadline = time.monotonic() + GLANCE_S
+    while not all(map(line.hears_events, vitals)) and time.monotonic() < deadline:
+        time.sleep(POLL_S)
+    for member in members:
+        name = member.name
+        if name not in vitals:
+            yield Check("reach", "failure", f"{name} ({member.state}): {line.why_silent(name)}")
+            continue
+        if not member.is_present:
+            yield Check("reach", "failure", f"{name} answers us, but the cluster does not hear it")
+        if not line.hears_events(name):
+            port = member.endpoints.events.removeprefix("tcp://")
+            yield Check("reach", "failure", f"{name}'s second port, {port}, cannot be reached")
+        for peer, why in vitals[name].unreachable.items():
+            if peer in vitals:
+                yield Check("reach", "failure", f"{name} cannot reach {peer}: {why}")
+
+
+def _versions(vitals: Mapping[str, Vitals]) -> Check:
+    own = metadata.version("shoal")
+    if others := [f"{name} has {v.version}" for name, v in vitals.items() if v.version != own]:
+        return Check("versions", "warning", f"this command is Shoal {own}, but {', '.join(others)}")
+    return Check("versions", "ok", f"Shoal {own} on every node that answers")
+
+
+def _disks(vitals: Mapping[str, Vitals]) -> list[Check]:
+    free = {name: v.disk_free_bytes for name, v in vitals.items()}
+    low = (
+        Check(
+            "disk",
+            "failure" if size < FULL_DISK_BYTES else "warning",
+            f"{name} has {size / 1e6:,.0f} MB free",
+        )
+        for name, size in free.items()
+        if size < LOW_DISK_BYTES
+    )
+    return _or_ok(
+        "disk", f"at least {min(free.values(), default=0) / 1e9:,.0f} GB free on each node", low
+    )
+
+
+def _cpus(members: list[Member], vitals: Mapping[str, Vitals]) -> list[Check]:
+    hosts = defaultdict(list)
+    for member in members:
+        if member.name in vitals:
+            hosts[member.host].append(member)
+
+    def findings() -> Iterator[Check]:
+        for host, nodes in hosts.items():
+            slots, cores = sum(node.slots for node in nodes), vitals[nodes[0].name].cores
+            if slots > cores:
+                yield Check("cpu", "warning", f"{host} has {slots} worker slots on {cores} cores")
+            for node in nodes:
+                if (usable := vitals[node.name].usable_cores) < cores:
+                    limit = (
+                        f"a CPU quota or affinity holds {node.name} to {usable} of {cores} cores"
+                    )
+                    yield Check("cpu", "warning", limit)
+
+    return _or_ok("cpu", "no node is held back, and no host has more slots than cores", findings())
+
+
+def _quorum(line: Connection, view: Surveyed) -> list[Check]:
+    living, voters = living_voters(view), len(view.leadership.voters)
+    summary = f"{view.leadership.leader} leads; {len(living)} of {voters} voters are alive"
+    checks = [Check("quorum", "ok" if tolerance(view) else "warning", summary)]
+    hosts = Counter(member.host for member in living)
+    if len(hosts) > 1 and len(living) - max(hosts.values()) < quorum(voters) <= len(living) - 1:
+        checks.append(
+            Check("quorum", "warning", f"it would not survive losing {hosts.most_common(1)[0][0]}")
+        )
+    if line.ask_leader(SETTINGS, ReadSettings()).values[COLLECT] == "false":
+        advice = "once you have checked your files, run `shoal config set collect true`"
+        checks.append(Check("store", "warning", f"unused data is being kept; {advice}"))
+    return checks
+
+
+def _or_ok(topic: str, detail: str, findings: Iterator[Check]) -> list[Check]:
+    return list(findings) or [Check(topic, "ok", detail)]

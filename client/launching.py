@@ -1,0 +1,228 @@
+"""`up`, `down`, and starting and stopping one node."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..actors.config import ClusterConfig
+from ..actors.daemon import node_config, run_node
+from ..actors.election.messages import STEWARD, Survey, Surveyed
+from ..actors.folders import ClusterFolder, DataFolder
+from ..actors.membership.messages import MEMBERSHIP, InspectGossip, SetIntent
+from ..bus import NoReply, Refused, Unavailable
+from . import processes, provisioning
+from .connection import GLANCE_S, Connection, connect
+from .errors import ShoalError, UsageError, public_errors
+from .folders import cache_folder
+from .nodes import NodeInfo, describe, find_member, listing
+
+OnNote = Callable[[str], None]
+
+
+def up(
+    folder: ClusterFolder,
+    nodes: int | None,
+    workers: int | None,
+    config_file: Path | None,
+    timeout_s: float,
+    on_note: OnNote,
+) -> list[NodeInfo]:
+    with public_errors():
+        provisioning.prepare_local(folder, nodes, workers, config_file, on_note)
+    with connect(folder, timeout_s) as line:
+        here = {
+            name: data
+            for name, entry in line.config.nodes.items()
+            if provisioning.is_local(entry)
+            and not (data := folder.data(name, line.config)).retired_mark.exists()
+        }
+        processes.start_detached(folder, [n for n in here if not _pid(n, here[n])])
+        return listing(line, wait_for_nodes(line, list(here), here))
+
+
+def down(folder: ClusterFolder, wipe: bool, on_note: OnNote) -> list[str]:
+    if not folder.config_file.exists() and not (folder.path / "data").exists():
+        on_note(f"There is no cluster in {folder.path}.")
+        return []
+    try:
+        config = folder.config()
+    except Refused as error:
+        # A mistake in the config must not keep nodes from being stopped.
+        stopped = processes.stop(folder.data_folders(ClusterConfig()), on_note)
+        raise ShoalError(
+            f"{error}\nStopped {', '.join(stopped) or 'nothing'}; erased nothing."
+        ) from error
+    data = folder.data_folders(config)
+    stopped = processes.stop(data, on_note)
+    elsewhere = [name for name, entry in config.nodes.items() if not provisioning.is_local(entry)]
+    if elsewhere:
+        on_note("Nodes on other machines are left as they are; `./run_cluster.sh stop` stops all.")
+    if wipe:
+        for name, node in data.items():
+            if not node.is_held():
+                node.erase()
+            if node.path.exists() and node.owner():
+                on_note(f"The data of {name}, in {node.path}, could not be erased.")
+        with suppress(OSError):
+            (folder.path / "data").rmdir()
+        for file in () if elsewhere else (folder.charter_file, folder.key_file, folder.config_file):
+            file.unlink(missing_ok=True)
+    return stopped
+
+
+def stop_node(folder: ClusterFolder, name: str, on_note: OnNote) -> bool:
+    with public_errors():
+        config = folder.config()
+    name = config.find(name) or name
+    if not (data := folder.data_folders(config).get(name)):
+        raise ShoalError(f"no node {name} has run on this machine; run this on its own")
+    return bool(processes.stop({name: data}, on_note))
+
+
+def prepare_node(
+    folder: ClusterFolder,
+    name: str,
+    address: str | None,
+    workers: int | None,
+    is_guest: bool,
+    rejoin: bool,
+    timeout_s: float,
+    on_note: OnNote,
+) -> tuple[str, str | None]:
+    """Returns the node's name, and that of another that is running, if there is one."""
+    provisioning.check_name(name)
+    provisioning.check_workers(workers)
+    if is_guest and address:
+        raise UsageError("a guest has no --address: it only dials out")
+    with connect(folder, timeout_s) as line:
+        name = line.config.find(name) or name
+        data, entry = folder.data(name, line.config), line.config.nodes.get(name)
+        if pid := _pid(name, data):
+            if rejoin or address or workers is not None:
+                raise ShoalError(
+                    f"{name} is running, as pid {pid}.\nFirst `shoal node stop {name}`."
+                )
+            return name, name
+        if entry and not (
+            address or entry.bind or line.config.bind or provisioning.is_local(entry)
+        ):
+            raise ShoalError(
+                f"{name} is at {entry.place.host}, which is not an address of this machine.\n"
+                f"Run this there; or if that address leads here, "
+                f'put bind = "0.0.0.0" in {folder.config_file}.'
+            )
+        contact = _contact(line, name)
+    with public_errors():
+        name = provisioning.enlist(folder, name, address, workers, is_guest)
+    if rejoin and data.log_database.exists():
+        if contact is None:
+            raise ShoalError(f"no other node answers, so {name} keeps its log: it may be the last")
+        with public_errors(), data.held_by(name):
+            on_note(f"The old log of {name} is in {data.set_log_aside()}.")
+    if contact is None and len(line.config.places) > 1:
+        on_note(f"No other node answers; {name} will go on looking for them.")
+    return name, contact
+
+
+def run_in_foreground(folder: ClusterFolder, name: str) -> None:
+    with public_errors():
+        run_node(node_config(folder, name, cache_folder()), lambda: None, log_to_stderr=True)
+
+
+def start_in_background(
+    folder: ClusterFolder, name: str, contact: str | None, timeout_s: float, on_note: OnNote
+) -> NodeInfo:
+    with connect(folder, timeout_s) as line:
+        data, is_guest = folder.data(name, line.config), line.config.nodes[name].guest
+        if _pid(name, data):
+            on_note(f"{name} is running already.")
+            line.ask(name, MEMBERSHIP, SetIntent(""), timeout_s)
+        else:
+            processes.start_detached(folder, [name])
+            if contact:
+                _wait_until_seen(line, name, data, None if is_guest else contact)
+        me = line.ask(name, MEMBERSHIP, InspectGossip(), timeout_s).member
+        return describe(me, None if is_guest else line.survey(name))
+
+
+def wait_for_nodes(
+    line: Connection, names: Sequence[str], started: dict[str, DataFolder] | None = None
+) -> Surveyed:
+    """Until there is a leader, the voters are settled, and these nodes all know of each other."""
+    lack = ""
+    for _ in line.polls():
+        for name, data in (started or {}).items():
+            processes.check_running(name, data)
+        try:
+            view = line.survey(timeout_s=min(GLANCE_S, line.timeout_s))
+        except Unavailable as error:
+            lack = str(error)
+            continue
+        if not (lack := _lack(line, view, [find_member(line, view, name).name for name in names])):
+            line.folder.spend_charter()
+            return view
+    raise Unavailable(lack)
+
+
+def _lack(line: Connection, view: Surveyed, names: list[str]) -> str:
+    alive = _alive(view)
+    advice = "\n`shoal doctor` checks whether the nodes can reach each other."
+    if absent := [name for name in names if name not in alive]:
+        return f"{', '.join(absent)} did not join the cluster.{advice}"
+    if not view.is_settled:
+        return f"the voters are still being changed.{advice}"
+    full = {m.name: m.pid for m in view.members if m.name in names and not m.is_guest}
+    views = line.ask_each(full, STEWARD, Survey())
+    for name in full:
+        if name not in views or not full.items() <= _alive(views[name]).items():
+            return f"{name} does not see all the others.{advice}"
+        if views[name].leadership.roles != view.leadership.roles:
+            return f"{name} does not know the leader.{advice}"
+    return ""
+
+
+def _alive(view: Surveyed) -> dict[str, int]:
+    return {member.name: member.pid for member in view.members if member.state == "alive"}
+
+
+def _pid(name: str, data: DataFolder) -> int | None:
+    return data.holder() if data.owner() == name else None
+
+
+def _contact(line: Connection, name: str) -> str | None:
+    """Checks that the cluster would let this node in."""
+    try:
+        contact = line.reach(GLANCE_S)
+        view = line.survey(contact, GLANCE_S)
+    except (Unavailable, NoReply):
+        if refusal := line.refusal():
+            raise ShoalError(refusal) from None
+        return None
+    for member in view.members:
+        is_namesake = member.name.lower() == name.lower() and member.is_present
+        is_ours = member.data_dir == str(
+            line.folder.data(name, line.config).path
+        ) and line.config.find(name)
+        if (
+            is_namesake
+            and not is_ours
+            and line.ask_each([member.name], MEMBERSHIP, InspectGossip())
+        ):
+            where = member.endpoints.messages.removeprefix("tcp://")
+            raise ShoalError(
+                f"a node named {member.name} is running, at {where}; choose another name"
+            )
+    return contact
+
+
+def _wait_until_seen(line: Connection, name: str, data: DataFolder, contact: str | None) -> None:
+    for _ in line.polls():
+        processes.check_running(name, data)
+        with suppress(Unavailable, NoReply):
+            if _alive(line.survey(contact, GLANCE_S)).get(name) == data.holder():
+                return
+        contact = contact and line.reach()
+    raise ShoalError(
+        f"{name} is running, but the cluster has not heard from it.\n"
+        f"See `shoal node logs {name}` and `shoal doctor`."
+    )

@@ -1,0 +1,86 @@
+"""Taking a node out of work, or out of the cluster."""
+
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ..actors.election.messages import Surveyed
+from ..actors.membership.messages import MEMBERSHIP, Dismiss, Intent, Member, SetIntent
+from ..actors.oversight.messages import CARETAKER, Retire
+from ..bus import NoReply
+from . import processes
+from .connection import GLANCE_S, Connection
+from .errors import ShoalError
+from .launching import OnNote
+from .nodes import NodeInfo, describe, find_member, running_node, tolerance
+
+
+def drain(line: Connection, name: str) -> NodeInfo:
+    line.survey()
+    name = running_node(line, name)
+    line.ask(name, MEMBERSHIP, SetIntent("draining"), line.timeout_s)
+    for _ in line.polls():
+        view = line.survey()
+        member = find_member(line, view, name)
+        if member.intent and view.is_settled:
+            return describe(member, view)
+    raise ShoalError(f"{name} is draining, but the leader has not acted on it yet")
+
+
+def leave(line: Connection, name: str, on_note: OnNote) -> NodeInfo:
+    before = line.survey()
+    member = find_member(line, before, name)
+    name, data = member.name, line.folder.data_folders(line.config).get(member.name)
+    if not any(
+        m.name != name and m.state == "alive" and not (m.is_guest or m.intent)
+        for m in before.members
+    ):
+        raise ShoalError(f"{name} is the last node at work.\nStop the cluster with `shoal down`.")
+    if member.is_guest and member.is_present:
+        running_node(line, name)
+    is_running = _intend(line, name, "leaving")
+    try:
+        _give_up_vote(line, member, is_running)
+    except BaseException:
+        if is_running:
+            _intend(line, name, member.intent)
+        raise
+    if is_running:
+        # It may be gone before its answer is.
+        with suppress(NoReply):
+            line.ask(name, CARETAKER, Retire(), GLANCE_S)
+    if data:
+        processes.stop({name: data}, on_note)
+        data.retired_mark.touch()
+    view = _see_off(line, member)
+    if tolerance(view) < tolerance(before):
+        on_note(f"Failures that the cluster can take now: {tolerance(view)}.")
+    return describe(find_member(line, view, name), view)
+
+
+def _intend(line: Connection, name: str, intent: Intent) -> bool:
+    return bool(line.ask_each([name], MEMBERSHIP, SetIntent(intent)))
+
+
+def _give_up_vote(line: Connection, member: Member, is_running: bool) -> None:
+    for _ in line.polls():
+        if not is_running:
+            line.ask_leader(MEMBERSHIP, Dismiss(member))
+        view = line.survey()
+        is_known = member.is_guest or find_member(line, view, member.name).intent == "leaving"
+        is_voter = any(voter.name == member.name for voter in view.leadership.voters)
+        if is_known and view.is_settled and not is_voter:
+            return
+    raise ShoalError(
+        f"{member.name} cannot leave yet: the other voters would have no quorum.\n"
+        "Start those that are down, or have them leave first."
+    )
+
+
+def _see_off(line: Connection, member: Member) -> Surveyed:
+    for _ in line.polls():
+        view = line.survey()
+        if find_member(line, view, member.name).state == "left":
+            return view
+        line.ask_leader(MEMBERSHIP, Dismiss(replace(member, intent="leaving")))
+    raise ShoalError(f"{member.name} has no vote now, but is still running; stop it on its machine")

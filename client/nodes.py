@@ -1,0 +1,174 @@
+"""Looking at nodes: `node ls`, `node show` and `node logs`."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from ..actors.election.messages import Surveyed, quorum
+from ..actors.membership.messages import MEMBERSHIP, InspectGossip, Member
+from ..actors.oversight.messages import CARETAKER, MAX_LOG_LINES, ReadLogFile, TakeVitals
+from ..actors.site import log_tail
+from ..bus import Unavailable
+from .connection import Connection
+from .errors import ShoalError, UsageError
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    name: str
+    # None for a guest, which cannot be dialled.
+    address: str | None
+    state: Literal["alive", "suspect", "draining", "dead", "left"]
+    role: Literal["leader", "voter", "member", "guest"]
+    # Of the control process, while there is one.
+    pid: int | None
+    data_dir: str | None
+    slots: int
+    # The machine's load average, for each core.
+    load: float | None
+    id: str | None
+
+
+@dataclass(frozen=True)
+class NodeReport(NodeInfo):
+    version: str
+    uptime_s: float
+    memory_bytes: int
+    disk_free_bytes: int
+    gossip_bytes_per_s: float
+    sync_bytes_per_s: float
+    probes_sent: int
+    probes_missed: int
+    false_suspicions: int
+    # The share of its probes that ended in suspecting a node that was alive.
+    false_positive_rate: float
+    false_deaths: int
+    # What came to its sockets and was thrown away, by reason.
+    dropped: dict[str, int]
+    # Of its own copy of the log. A guest has none.
+    epoch: int = 0
+    term: int = 0
+    committed: int = 0
+    snapshot: int = 0
+
+
+def members_of(line: Connection, view: Surveyed) -> list[Member]:
+    """Also the nodes that the config or the log names, and gossip has not heard of."""
+    members = {member.name: member for member in view.members}
+    known = {n: (e.place.endpoints, e.guest) for n, e in line.config.nodes.items() if e.address}
+    peers = line.peers()
+    known |= {v.name: (peers[v.name], False) for v in view.leadership.voters if v.name in peers}
+    for name, (endpoints, is_guest) in known.items():
+        if name not in members:
+            data = line.folder.data(name, line.config)
+            members[name] = Member(
+                name,
+                "",
+                endpoints,
+                "",
+                data_dir=str(data.path) if data.owner() else "",
+                is_guest=is_guest,
+                state="left" if data.retired_mark.exists() else "dead",
+            )
+    return sorted(members.values(), key=lambda member: _natural_order(member.name))
+
+
+def describe(member: Member, view: Surveyed | None) -> NodeInfo:
+    return NodeInfo(
+        name=member.name,
+        address=None if member.is_guest else member.endpoints.messages.removeprefix("tcp://"),
+        state="draining" if member.state == "alive" and member.intent else member.state,
+        role=view.role(member) if view else "guest",
+        pid=member.pid if member.is_present else None,
+        data_dir=member.data_dir or None,
+        slots=member.slots,
+        load=member.load if member.is_present else None,
+        id=member.id or None,
+    )
+
+
+def listing(line: Connection, view: Surveyed) -> list[NodeInfo]:
+    return [describe(member, view) for member in members_of(line, view)]
+
+
+def list_nodes(line: Connection, via: str | None) -> list[NodeInfo]:
+    if via is None:
+        return listing(line, line.survey())
+    name = running_node(line, via)
+    if name not in line.peers():
+        raise ShoalError(f"{name} is a guest, and has no view of the cluster")
+    return listing(line, line.survey(name))
+
+
+def living_voters(view: Surveyed) -> list[Member]:
+    return [m for m in view.members if m.state == "alive" and view.role(m) in ("leader", "voter")]
+
+
+def tolerance(view: Surveyed) -> int:
+    """How many more nodes may fail, whichever they are."""
+    return max(0, len(living_voters(view)) - quorum(len(view.leadership.voters)))
+
+
+def find_member(line: Connection, view: Surveyed, name: str) -> Member:
+    members = members_of(line, view)
+    for member in members:
+        if member.name.lower() == name.lower():
+            return member
+    names = ", ".join(member.name for member in members[:12]) + ", ..." * (len(members) > 12)
+    raise ShoalError(f"there is no node {name}; the nodes are {names}")
+
+
+def running_node(line: Connection, name: str) -> str:
+    """The name as the cluster spells it, once that node has answered."""
+    found = line.config.find(name)
+    if found is None or not line.config.nodes[found].address:
+        member = find_member(line, line.survey(line.reach()), name)
+        if member.is_guest:
+            raise ShoalError(f"{member.name} is a guest; run this on its own machine")
+        found = member.name
+    if not line.ask_each([found], MEMBERSHIP, InspectGossip(), line.timeout_s):
+        advice = f"Start it with `shoal node start {found}` on its machine."
+        raise Unavailable(
+            line.refusal() or f"{found} is not running: {line.why_silent(found)}.\n{advice}"
+        )
+    return found
+
+
+def show_node(line: Connection, name: str) -> NodeReport:
+    name = running_node(line, name)
+    gossip = line.ask(name, MEMBERSHIP, InspectGossip(), line.timeout_s)
+    vitals = line.ask(name, CARETAKER, TakeVitals(), line.timeout_s)
+    view = None if gossip.member.is_guest else line.survey(name)
+    info = describe(gossip.member, view)
+    log = view.log if view else None
+    return NodeReport(
+        **asdict(info),
+        version=vitals.version,
+        uptime_s=round(vitals.uptime_s, 1),
+        memory_bytes=vitals.memory_bytes,
+        disk_free_bytes=vitals.disk_free_bytes,
+        gossip_bytes_per_s=round(gossip.gossip_bytes_per_s, 1),
+        sync_bytes_per_s=round(gossip.sync_bytes_per_s, 1),
+        probes_sent=gossip.probes_sent,
+        probes_missed=gossip.probes_missed,
+        false_suspicions=gossip.false_suspicions,
+        false_positive_rate=gossip.false_suspicions / max(1, gossip.probes_sent),
+        false_deaths=gossip.false_deaths,
+        dropped=vitals.dropped,
+        **{key: getattr(log, key) for key in ("epoch", "term", "committed", "snapshot") if log},
+    )
+
+
+def node_logs(line: Connection, name: str, lines: int) -> str:
+    if not 0 <= lines <= MAX_LOG_LINES:
+        raise UsageError(f"--lines must be from 0 to {MAX_LOG_LINES:,}")
+    # From the file where it is here, so that it works for a node that has died.
+    if data := line.folder.data_folders(line.config).get(line.config.find(name) or name):
+        return log_tail(data, lines)
+    return line.ask(running_node(line, name), CARETAKER, ReadLogFile(lines), line.timeout_s).text
+
+
+def _natural_order(name: str) -> list[str]:
+    return [
+        part.zfill(64) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())
+    ]

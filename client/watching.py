@@ -1,0 +1,81 @@
+"""The cluster at a glance, for `shoal top`. It needs no leader, and follows one as it changes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from ..actors.election.messages import Surveyed
+from ..actors.oversight.messages import JOURNAL, ListEvents
+from ..bus import NoReply, Unavailable
+from .connection import GLANCE_S, Connection
+from .nodes import NodeInfo, listing, tolerance
+
+REFRESH_S = 1.0
+# However fast events come.
+SHORTEST_REFRESH_S = 0.1
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float  # as `time.time()` gives it
+    text: str
+
+
+@dataclass(frozen=True)
+class Overview:
+    # The node whose view this is: the leader, if there is one.
+    via: str
+    leader: str | None
+    term: int
+    voters: int
+    # How many more nodes may fail.
+    tolerance: int
+    committed: int
+    nodes: list[NodeInfo]
+    events: list[Event]
+    # Why there is no leader.
+    problem: str | None = None
+
+
+def best_view(line: Connection) -> tuple[str, Surveyed, str | None]:
+    """The leader's; or another node's, with the reason why there is no leader."""
+    try:
+        view = line.survey(timeout_s=min(GLANCE_S, line.timeout_s))
+    except Unavailable as error:
+        via = line.reach(GLANCE_S)
+        return via, line.survey(via, GLANCE_S), str(error)
+    assert view.leadership.leader
+    return view.leadership.leader, view, None
+
+
+def overview(line: Connection) -> Overview:
+    line.reach()
+    via, view, problem = best_view(line)
+    events = line.ask(via, JOURNAL, ListEvents(), GLANCE_S).events
+    return Overview(
+        via=via,
+        leader=None if problem else via,
+        term=view.leadership.term,
+        voters=len(view.leadership.voters),
+        tolerance=0 if problem else tolerance(view),
+        committed=view.log.committed,
+        nodes=listing(line, view),
+        events=[Event(time.time() - event.age_s, event.text) for event in events],
+        problem=problem,
+    )
+
+
+def watch(line: Connection) -> Iterator[Overview]:
+    latest = overview(line)
+    while True:
+        line.follow_events(latest.via)
+        yield latest
+        time.sleep(SHORTEST_REFRESH_S)
+        line.heard.wait(REFRESH_S - SHORTEST_REFRESH_S)
+        line.heard.clear()
+        try:
+            with suppress(NoReply):  # it died as we spoke; another will answer next time
+                latest = overview(line)
+        except Unavailable as error:
+            latest = replace(latest, leader=None, tolerance=0, problem=str(error))

@@ -1,0 +1,154 @@
+"""Simulated machines: a disk that outlives a crash, and a real node that does not."""
+
+from pathlib import Path
+
+from shoal.actors.config import REPLACE_AFTER_S
+from shoal.actors.election.entries import Limits
+from shoal.actors.election.messages import LOG, Mark
+from shoal.actors.election.storage import Saved, load_with_id
+from shoal.actors.membership.messages import MEMBERSHIP, Member
+from shoal.actors.node import Node
+from shoal.bus import Endpoints, Epoch
+from tests.sim.world import Host
+
+
+class MemoryLog:
+    def __init__(self):
+        self.facts, self.snapshot, _ = Saved()
+        self.entries, self.chunks = [], {}
+
+    def load(self):
+        return Saved(self.facts, self.snapshot, list(self.entries))
+
+    def write(self, write):
+        self.facts = write.facts
+        if write.snapshot:
+            last = write.snapshot.last.position
+            del self.entries[: max(0, last - self.snapshot.last.position)]
+            self.chunks = {key: chunk for key, chunk in self.chunks.items() if key[0] >= last}
+            self.snapshot = write.snapshot
+        kept = write.after - self.snapshot.last.position
+        assert 0 <= kept <= len(self.entries), "the write would leave a hole"
+        self.entries[kept:] = write.entries
+
+    def write_chunk(self, snapshot, number, reader, content):
+        self.chunks[snapshot, number] = reader, content
+
+    def read_chunk(self, snapshot, number):
+        return self.chunks.get((snapshot, number))
+
+    @property
+    def last(self):
+        if not self.entries:
+            return self.snapshot.last
+        return Mark(self.entries[-1].term, self.snapshot.last.position + len(self.entries))
+
+    def holds(self, mark):
+        at = mark.position - self.snapshot.last.position - 1
+        return at < 0 or (at < len(self.entries) and self.entries[at].term == mark.term)
+
+
+class MemoryBlobs(dict):
+    def write(self, digest, content):
+        self[digest] = content
+
+    def read(self, digest):
+        if digest not in self:
+            raise FileNotFoundError(2, "No such file or directory")
+        return self[digest]
+
+
+def endpoints_of(name):
+    return Endpoints(f"tcp://{name}.example.org:7400", f"tcp://{name}.example.org:7401")
+
+
+class Machine:
+    """It is also its node's `Home`."""
+
+    def __init__(self, world, name, seeds=(), charter=(), host=None, limits=None, is_guest=False):
+        self.world, self.name, self.host_name = world, name, host or name
+        self.seeds, self.charter, self.is_guest = seeds, charter, is_guest
+        self.limits, self.replace_after_s, self.clock_rate = limits or Limits(), REPLACE_AFTER_S, 1
+        self.on_actor = lambda machine, actor: None
+        self.node = None
+        self.wipe()
+
+    def wipe(self):
+        assert not self.node
+        self.log, self.blobs, self.peers = MemoryLog(), MemoryBlobs(), {}
+
+    def boot(self):
+        random = self.world.random
+        saved = load_with_id(self.log, f"{random.getrandbits(64):016x}")
+        self.host = Host(self.world, self.name, self.clock_rate)
+        runtime = self.world.runtime(self.name, Epoch(saved.facts.epoch, self.is_guest), self.host)
+        self.actors = {}
+        self._note_actors(runtime)
+        me = Member(
+            name=self.name,
+            id=saved.facts.id,
+            endpoints=endpoints_of(self.name),
+            host=self.host_name,
+            pid=random.randrange(1 << 22),
+            data_dir=f"/home/shoal/.local/share/shoal/cluster/data/{self.name}",
+            slots=4,
+            is_guest=self.is_guest,
+        )
+        self.node = Node(runtime, me, self, Path())
+        if not self.is_guest:
+            self.node.start_keeping(self.log, saved, self.blobs, self.replace_after_s, self.limits)
+
+    async def crash(self):
+        node, self.node = self.node, None
+        self.world.wires[self.name].close()
+        self.host.pause()
+        await node.runtime.stop()
+
+    async def stop(self):
+        await self.node.say_goodbye()
+        await self.crash()
+
+    @property
+    def failure(self):
+        failed = self.node and self.node.runtime.failed
+        return failed.result() if failed and failed.done() else None
+
+    @property
+    def raft(self):
+        return self.actors[LOG]._raft
+
+    @property
+    def swim(self):
+        return self.actors[MEMBERSHIP]._swim
+
+    def state_of(self, name):
+        member = self.swim.view.get(name)
+        return member and member.state
+
+    def founders(self):
+        return self.charter
+
+    def spend_charter(self):
+        self.charter = ()
+
+    def known_peers(self):
+        return self.peers | {name: endpoints_of(name) for name in self.seeds}
+
+    def remember_peers(self, peers):
+        self.peers = peers
+
+    def load(self):
+        return self.world.random.random()
+
+    def _note_actors(self, runtime):
+        start = runtime.start
+
+        def start_noting(name, make_actor, *more):
+            def make(ctx):
+                actor = self.actors[name] = make_actor(ctx)
+                self.on_actor(self, actor)
+                return actor
+
+            start(name, make, *more)
+
+        runtime.start = start_noting

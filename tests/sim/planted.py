@@ -1,0 +1,66 @@
+"""Bugs that a real implementation might have, to show that the simulator would find them."""
+
+from msgspec.structs import replace
+
+from shoal.actors.election.entries import EntryLog
+from shoal.actors.election.leader import Leader
+from shoal.actors.election.raft import Raft
+from shoal.actors.election.wire import Canvass
+from shoal.actors.settings.table import SettingTable
+
+
+def vote_is_not_saved(patch):
+    take = Raft.take_write
+    patch(Raft, "take_write", lambda r: take(r)._replace(facts=replace(r.facts, vote=None)))
+
+
+def vote_is_sent_before_it_is_saved(patch):
+    patch(Raft, "are_facts_saved", True)
+
+
+def commit_is_counted_from_an_older_term(patch):
+    patch(Leader, "_may_commit", lambda leader, position: True)
+
+
+def vote_ignores_the_candidates_log(patch):
+    hear = Raft._on_canvass
+    patch(
+        Raft,
+        "_on_canvass",
+        lambda r, c, now: hear(r, Canvass(c.header, r.log.last, c.is_trial), now),
+    )
+
+
+def entry_is_acknowledged_before_it_is_saved(patch):
+    extend = EntryLog.extend
+
+    def extend_and_boast(log, entries):
+        extend(log, entries)
+        log.saved = log.last_position
+
+    patch(EntryLog, "extend", extend_and_boast)
+
+
+def leader_reads_without_asking_a_majority(patch):
+    patch(Leader, "confirmed_round", property(lambda leader: 1 << 60))
+
+
+def repeated_write_is_applied_again(patch):
+    patch(SettingTable, "_remember", lambda table, token: None)
+
+
+def snapshot_is_empty(patch):
+    patch(SettingTable, "save", lambda table: [])
+
+
+# With the violation that each must end in.
+BUGS = {
+    vote_is_not_saved: "a crash would forget",
+    vote_is_sent_before_it_is_saved: "a crash would forget",
+    commit_is_counted_from_an_older_term: "could still be lost",
+    vote_ignores_the_candidates_log: "lacks a committed entry",
+    entry_is_acknowledged_before_it_is_saved: "could still be lost",
+    leader_reads_without_asking_a_majority: "a stale read",
+    repeated_write_is_applied_again: "a stale read",
+    snapshot_is_empty: "a stale read",
+}
