@@ -5,7 +5,7 @@ SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
 # Through the environment, so that the shell takes any folder name as it is.
 export PHOTOS
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-hosts soak lint benchmark benchmark-cluster
 
 demo: .venv/installed
 	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
@@ -13,6 +13,14 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest
+
+# As root, with iproute2, nftables and openssh-server.
+test-hosts: .venv/installed
+	$(BIN)/pytest tests/hosts
+
+# For 30 minutes; or, say, make soak SOAK='--seeds 300'.
+soak: .venv/installed
+	$(BIN)/python -m tests.sim.soak $(SOAK)
 
 # mypy sees the source under the name that it installs as, from a folder with one link.
 lint: .venv/installed
@@ -25,6 +33,9 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.one_machine "$$PHOTOS"
+
+benchmark-cluster: .venv/installed
+	$(BIN)/python -m benchmarks.cluster
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shoal needs Python 3.11 or later; try make PYTHON=python3.11")'

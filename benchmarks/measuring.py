@@ -1,4 +1,4 @@
-"""Timing whole processes, and weighing them."""
+"""Timing whole processes, weighing them, and reporting on it."""
 
 import statistics
 import subprocess
@@ -9,6 +9,18 @@ from contextlib import suppress
 import psutil
 
 SAMPLE_INTERVAL_S = 0.05
+
+
+class Report:
+    """Prints a Markdown table, row by row."""
+
+    def __init__(self):
+        self.missed = False
+        print("| | Measured | Target |\n|---|---|---|")
+
+    def __call__(self, what, measured, target="", met=True):
+        self.missed |= not met
+        print(f"| {what} | {measured} | {target}{'' if met else ' (missed)'} |", flush=True)
 
 
 def run(command) -> str:

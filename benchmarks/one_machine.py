@@ -14,7 +14,7 @@ from statistics import median
 from shoal.actors.inference.resources import cpu_has_bf16, usable_cores
 
 from . import photo_sets
-from .measuring import interleaved, peak_bytes, ratio, run, seconds
+from .measuring import Report, interleaved, peak_bytes, ratio, run, seconds
 
 HERE = Path(__file__).parent
 SHOAL = Path(sys.executable).with_name("shoal")
@@ -27,7 +27,7 @@ AGREEMENT_TARGETS = {"auto": 0.99, "fp32": 1.0, "int8": 0.97}
 class Benchmark:
     def __init__(self, source: Path, folder: Path, rounds: int):
         self.source, self.folder, self.rounds = source, folder, rounds
-        self.missed = False
+        self.report = Report()
         self.crops = photo_sets.make_crops(source, folder / "crops")
         os.environ["SHOAL_CACHE"] = str(folder / "cache")
         os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -51,10 +51,6 @@ class Benchmark:
             self.folder / "loop.csv",
             *options,
         ]
-
-    def report(self, what, measured, target="", met=True):
-        self.missed |= not met
-        print(f"| {what} | {measured} | {target}{'' if met else ' (missed)'} |", flush=True)
 
     def report_rate(self, what, times, photos):
         self.report(what, f"{len(os.listdir(photos)) / median(times):.1f} images/s")
@@ -145,12 +141,11 @@ def main():
     if not (args.photos.is_dir() and photo_sets.originals(args.photos)):
         parser.error(f"there are no JPEG photos in {args.photos}")
     with tempfile.TemporaryDirectory(prefix="shoal-benchmark-") as folder:
-        benchmark = Benchmark(args.photos, Path(folder), args.rounds)
         print(f"{usable_cores()} cores, {'with' if cpu_has_bf16() else 'without'} bf16\n")
-        print("| | Measured | Target |\n|---|---|---|")
+        benchmark = Benchmark(args.photos, Path(folder), args.rounds)
         for part in args.only:
             getattr(benchmark, part)()
-    sys.exit(benchmark.missed)
+    sys.exit(benchmark.report.missed)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ reader that takes what is there.
 
 import asyncio
 import itertools
+from collections import deque
 from collections.abc import Callable
 
 import zmq
@@ -104,3 +105,31 @@ class Monitor:
     def close(self) -> None:
         self._socket.disable_monitor()
         self._watched.close()
+
+
+class HandshakeWatch:
+    """Reports each connection to a listener that never gets in.
+
+    ZeroMQ has no event for most garbage. So every arrival fails, unless a success cancels it.
+    """
+
+    def __init__(self, socket: Socket, on_failure: Callable[[], None]) -> None:
+        self._on_failure = on_failure
+        self._arrivals: deque[asyncio.TimerHandle] = deque()
+        events = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+        self._monitor = Monitor(socket, events, self._on_event)
+
+    def close(self) -> None:
+        self._monitor.close()
+        for arrival in self._arrivals:
+            arrival.cancel()
+
+    def _on_event(self, event: int) -> None:
+        if event == zmq.EVENT_ACCEPTED:
+            self._arrivals.append(asyncio.get_running_loop().call_later(STALL_S, self._expire))
+        elif self._arrivals:
+            self._arrivals.pop().cancel()
+
+    def _expire(self) -> None:
+        self._arrivals.popleft()
+        self._on_failure()

@@ -14,7 +14,7 @@ from .errors import Refused
 from .keys import AUTHENTICATOR_ENDPOINT, ClusterKey, Socket
 from .link import Link
 from .message import Endpoints
-from .sockets import Monitor, Watched, new_socket
+from .sockets import HandshakeWatch, Watched, new_socket
 from .world import Problem, Receiver
 
 MAX_SOCKETS = 8192
@@ -22,12 +22,6 @@ MAX_SOCKETS = 8192
 TOPIC_END = b"\0"
 # Gossip reaches every node in turn, and a link costs five file descriptors.
 IDLE_LINK_S = 60.0
-
-_FAILED_HANDSHAKES = (
-    zmq.EVENT_HANDSHAKE_FAILED_AUTH
-    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-)
 
 
 class ZeroMQTransport:
@@ -39,7 +33,7 @@ class ZeroMQTransport:
         self._directory: dict[str, Endpoints] = {}
         self._links: dict[tuple[str, int], Link] = {}
         self._listeners: dict[int, Watched] = {}
-        self._monitors: list[Monitor] = []
+        self._monitors: list[HandshakeWatch] = []
 
     def attach(self, receiver: Receiver) -> None:
         self._receiver = receiver
@@ -118,7 +112,7 @@ class ZeroMQTransport:
 
     def _bind(self, socket: Socket, host: str, port: int) -> str:
         self._key.lock_listener(socket)
-        self._monitors.append(Monitor(socket, _FAILED_HANDSHAKES, self._on_failed_handshake))
+        self._monitors.append(HandshakeWatch(socket, self._on_failed_handshake))
         try:
             socket.bind(f"tcp://{host}:{port or '*'}")
         except zmq.ZMQError as error:
@@ -153,7 +147,7 @@ class ZeroMQTransport:
     def _authenticate(self, request: list[bytes]) -> None:
         self._listeners[zmq.REP].send(self._key.authenticate(request))
 
-    def _on_failed_handshake(self, _: int) -> None:
+    def _on_failed_handshake(self) -> None:
         self._receiver.dropped["failed handshake"] += 1
 
     def _on_routed(self, frames: list[bytes]) -> None:

@@ -22,7 +22,7 @@ from .watching import best_view
 
 LOW_DISK_BYTES = 2 << 30
 FULL_DISK_BYTES = 100 << 20
-# Each node checks that it reaches this many others, the voters first.
+# Each node checks that it reaches this many others: the voters first, then those in doubt.
 CHECKED_PEERS = 16
 
 
@@ -89,8 +89,8 @@ def _key_mode(folder: ClusterFolder) -> Check:
 
 
 def _take_vitals(line: Connection, view: Surveyed, members: list[Member]) -> dict[str, Vitals]:
-    present = sorted((m for m in members if m.is_present), key=lambda m: view.role(m) == "member")
-    request = TakeVitals(tuple(member.name for member in present[:CHECKED_PEERS]))
+    peers = sorted(members, key=lambda m: (view.role(m) == "member", m.state == "alive"))
+    request = TakeVitals(tuple(member.name for member in peers[:CHECKED_PEERS]))
     names = [member.name for member in members]
     return line.ask_each(names, CARETAKER, request, REACH_TIMEOUT_S + GLANCE_S)
 

@@ -9,7 +9,7 @@ from ..actors.daemon import node_config, run_node
 from ..actors.election.messages import STEWARD, Survey, Surveyed
 from ..actors.folders import ClusterFolder, DataFolder
 from ..actors.membership.messages import MEMBERSHIP, InspectGossip, SetIntent
-from ..bus import NoReply, Refused, Unavailable
+from ..bus import Fatal, NoReply, Refused, Unavailable
 from . import processes, provisioning
 from .connection import GLANCE_S, Connection, connect
 from .errors import ShoalError, UsageError, public_errors
@@ -46,7 +46,7 @@ def down(folder: ClusterFolder, wipe: bool, on_note: OnNote) -> list[str]:
         return []
     try:
         config = folder.config()
-    except Refused as error:
+    except (Refused, Fatal) as error:
         # A mistake in the config must not keep nodes from being stopped.
         stopped = processes.stop(folder.data_folders(ClusterConfig()), on_note)
         raise ShoalError(

@@ -77,7 +77,7 @@ class Steward(Actor):
         view, status = await self._members(), await self._status()
         if request.of_leader and not status.is_leading:
             raise Unavailable(f"{self.ctx.address.peer} is not the leader")
-        is_settled = status.is_steady and not self._next_change(status, view.members)
+        is_settled = status.is_steady and self._electorate(status, view.members).is_settled()
         if status.is_steady and not is_settled:
             self._review_due.set()
         return Surveyed(_leadership(status, view), view.members, status, is_settled)
@@ -107,12 +107,12 @@ class Steward(Actor):
         return bool(self.ctx.epoch.current)
 
     async def _review(self, status: LogStatus) -> None:
-        change = self._next_change(status, (await self._members()).members)
+        change = self._electorate(status, (await self._members()).members).next_change()
         if change and not await self._ask_log(change) and isinstance(change, AddVoter):
             self._failures[change.voter.id] += 1
 
-    def _next_change(self, status: LogStatus, members: Sequence[Member]) -> Change | None:
-        return Electorate(status, members, self._replace_after_s, self._failures).next_change()
+    def _electorate(self, status: LogStatus, members: Sequence[Member]) -> Electorate:
+        return Electorate(status, members, self._replace_after_s, self._failures)
 
     def _announce(self, status: LogStatus) -> None:
         voters = tuple((voter.id, voter.name) for voter in status.voters)

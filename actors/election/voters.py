@@ -43,6 +43,11 @@ class Electorate:
             if member.state == "alive" and not member.intent and member.id not in ids
         ]
 
+    def is_settled(self) -> bool:
+        """No change is due, and none will be once a wiped voter's silence has lasted."""
+        is_in_doubt = any(self._has_new_disk(v) and v not in self._lost for v in self._voters)
+        return not is_in_doubt and self.next_change() is None
+
     def next_change(self) -> Change | None:
         count = len(self._voters)
         if going := self._lost + self._leaving:
@@ -86,10 +91,12 @@ class Electorate:
         )
 
     def _is_lost(self, voter: Voter, replace_after_s: float) -> bool:
-        member = self._members.get(voter.name)
-        has_new_disk = member is not None and member.state == "alive" and member.id != voter.id
-        is_given_up = has_new_disk or self._intent(voter) == "leaving"
+        is_given_up = self._has_new_disk(voter) or self._intent(voter) == "leaving"
         return self._silence_s(voter) >= (QUIET_S if is_given_up else replace_after_s)
+
+    def _has_new_disk(self, voter: Voter) -> bool:
+        member = self._members.get(voter.name)
+        return member is not None and member.state == "alive" and member.id != voter.id
 
     def _is_quiet(self, voter: Voter) -> bool:
         return self._silence_s(voter) >= QUIET_S

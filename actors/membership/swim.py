@@ -78,7 +78,8 @@ class Swim:
                 self._send(relay.prober, Nack, relay.probe)
             elif relay.age > VERDICT_TICKS:
                 del self._relays[id]
-        self.view.bury_suspects(self.now)
+        for name in self.view.bury_suspects(self.now):
+            self._send(name, Ping, next(self._ids))
         if self._ticks >= self._next_probe_tick:
             self._next_probe_tick = self._ticks + PROBE_TICKS * (1 + self.self_doubt)
             self._probe_next()

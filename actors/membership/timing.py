@@ -14,6 +14,8 @@ MAX_SELF_DOUBT = 4
 # With this many accusers besides the first, a suspicion is as short as it gets.
 CONFIRMATIONS = 2
 LONE_SUSPICION_FACTOR = 6
+# Each node pings a suspect itself in the last ticks, in case it has missed the denial.
+LAST_CALLS = 3
 RETRY_ABSENT_S = 2.0
 RESYNC_S = 1.0
 

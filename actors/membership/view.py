@@ -12,7 +12,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from .messages import MAX_MEMBERS, Member, Reign
-from .timing import CONFIRMATIONS, RUMOURS_PER_PACKET, rumour_repeats, suspicion_s
+from .timing import (
+    CONFIRMATIONS,
+    LAST_CALLS,
+    RUMOURS_PER_PACKET,
+    TICK_S,
+    rumour_repeats,
+    suspicion_s,
+)
 from .wire import Rumour
 
 _GRAVITY = {"alive": 0, "suspect": 1, "dead": 2, "left": 3}
@@ -24,6 +31,7 @@ class Suspicion:
     accusers: set[str]
     # Another node has already waited it out.
     is_confirmed: bool = False
+    last_calls: int = 0
 
     @property
     def confirmations(self) -> int:
@@ -97,10 +105,17 @@ class View:
     def accuse(self, member: Member, now: float) -> None:
         self.hear(Rumour(replace(member, state="suspect"), self.me.name), now)
 
-    def bury_suspects(self, now: float) -> None:
+    def bury_suspects(self, now: float) -> list[str]:
+        """Call it on every tick. Returns the suspects that are due a last call."""
+        called = []
         for name, suspicion in list(self.suspicions.items()):
-            if now >= suspicion.since + suspicion_s(self.size, suspicion.confirmations):
+            ends_at = suspicion.since + suspicion_s(self.size, suspicion.confirmations)
+            if suspicion.last_calls == LAST_CALLS:
                 self._accept(Rumour(replace(self.others[name], state="dead")), now)
+            elif now >= ends_at - LAST_CALLS * TICK_S:
+                suspicion.last_calls += 1
+                called.append(name)
+        return called
 
     def take_rumours(self) -> list[Rumour]:
         """Those that have been told least."""

@@ -1,7 +1,22 @@
 import pytest
 
 from shoal import client
+from tests.support.clusters import local_cluster
 from tests.support.pictures import write_crops
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Empty until the test calls `up`. No process outlives it."""
+    with local_cluster(tmp_path / "the cluster") as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def trio(tmp_path_factory):
+    """Three running nodes, for tests that leave them as they are."""
+    with local_cluster(tmp_path_factory.mktemp("trio"), 3) as made:
+        yield made
 
 
 @pytest.fixture(scope="session")

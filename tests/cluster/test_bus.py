@@ -93,6 +93,17 @@ async def test_messages_for_a_dead_peer_do_not_reach_its_replacement():
 
 
 @on_a_loop
+async def test_a_peer_that_has_moved_is_followed():
+    async with peer("server", listens=True) as old, peer("client", knows=old) as client:
+        await client.ctx.ask(PARROT, Echo("up"))
+        async with peer("server", listens=True) as new:
+            client.transport.introduce("server", new.endpoints)
+            client.ctx.tell(PARROT, Remark("moved"))
+            await until(lambda: new.heard)
+            assert (old.heard, new.heard) == ([], ["moved"])
+
+
+@on_a_loop
 async def test_subscribers_get_their_topic_alone_and_each_subscription_is_reported():
     async with (
         peer("server", listens=True) as server,

@@ -84,19 +84,23 @@ class Machine:
         runtime = self.world.runtime(self.name, Epoch(saved.facts.epoch, self.is_guest), self.host)
         self.actors = {}
         self._note_actors(runtime)
-        me = Member(
+        me = self.introduce(saved.facts.id)
+        self.node = Node(runtime, me, self, Path())
+        if not self.is_guest:
+            self.node.start_keeping(self.log, saved, self.blobs, self.replace_after_s, self.limits)
+
+    def introduce(self, id):
+        """Its record, as a new process."""
+        return Member(
             name=self.name,
-            id=saved.facts.id,
+            id=id,
             endpoints=endpoints_of(self.name),
             host=self.host_name,
-            pid=random.randrange(1 << 22),
+            pid=self.world.random.randrange(1 << 22),
             data_dir=f"/home/shoal/.local/share/shoal/cluster/data/{self.name}",
             slots=4,
             is_guest=self.is_guest,
         )
-        self.node = Node(runtime, me, self, Path())
-        if not self.is_guest:
-            self.node.start_keeping(self.log, saved, self.blobs, self.replace_after_s, self.limits)
 
     async def crash(self):
         node, self.node = self.node, None

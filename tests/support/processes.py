@@ -16,9 +16,10 @@ import psutil
 SHOAL = Path(sys.executable).with_name("shoal")
 
 
-def shoal(*arguments, code=0, cwd=None, env=None):
+def shoal(*arguments, code=0, cwd=None, env=None, input=""):
     done = subprocess.run(
         [SHOAL, *map(os.fspath, arguments)],
+        input=input,
         capture_output=True,
         errors="surrogateescape",
         cwd=cwd,

@@ -11,6 +11,7 @@ from shoal.actors.coordinator.jobs import (
 )
 from shoal.actors.coordinator.messages import JobSpec, Page
 from shoal.actors.coordinator.ranges import RangeSet
+from shoal.bus import pack, unpack
 
 TOTAL = 60
 spans = st.builds(range, st.integers(0, TOTAL), st.integers(0, TOTAL))
@@ -97,6 +98,25 @@ def test_a_retry_redoes_the_failed_rows_and_no_others(failed):
     table.apply(JobRetried("job", 1))
     assert redone == sorted(failed) and (job.state, job.failed) == ("done", len(failed))
     assert all(s.offset == s.first for s in job.segments(0, TOTAL) if s.digest == b"old")
+
+
+@given(st.lists(st.tuples(spans, st.sets(st.integers(0, TOTAL)))), st.booleans())
+def test_a_table_restored_from_its_snapshot_goes_on_like_the_original(commits, is_stopped):
+    table, restored = table_of(TOTAL), JobTable()
+    for number, (span, failed) in enumerate(commits):
+        commit(table, span, bytes([number]) * 32, failed & {*span})
+    if is_stopped:
+        table.apply(JobStopped("job", "why"))
+    for entry in table.save():
+        restored.apply(unpack(pack(entry)))
+    for entry in (JobRetried("job", 1), JobRetried("job", 2)):
+        one, other = (
+            (job.state, job.failed, job.attempt, [*job.missing], job.segments(0, TOTAL))
+            for job in (table.jobs["job"], restored.jobs["job"])
+        )
+        assert one == other
+        table.apply(entry)
+        restored.apply(entry)
 
 
 def test_batches_follow_the_measured_cost_and_shrink_at_the_end():

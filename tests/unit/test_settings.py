@@ -1,0 +1,37 @@
+"""The table of settings."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shoal.actors.settings.messages import SettingChanged
+from shoal.actors.settings.table import MAX_NOTES, SettingTable
+from shoal.bus import Refused
+
+
+def table_of(entries):
+    table = SettingTable()
+    for entry in entries:
+        table.apply(entry)
+    return table
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["note.a", "note.b"]), st.none() | st.text(max_size=3))),
+    st.integers(0, 10),
+)
+def test_neither_a_snapshot_nor_late_repeats_change_the_outcome(writes, cut):
+    changes = [SettingChanged(key, value, token) for token, (key, value) in enumerate(writes)]
+    table = table_of([*table_of(changes[:cut]).save(), *changes, *reversed(changes)])
+    expected = {key: value for key, value in dict(writes).items() if value is not None}
+    assert table.values == {"collect": "true"} | expected
+
+
+def test_a_full_table_refuses_a_new_note_and_takes_other_changes():
+    table = table_of(SettingChanged(f"note.{n}", "", n) for n in range(MAX_NOTES))
+    with pytest.raises(Refused, match="remove a note first"):
+        table.check(SettingChanged("note.more", "", -1))
+    for change in (SettingChanged("note.0", "new", -2), SettingChanged("collect", "false", -3)):
+        table.check(change)
+        table.apply(change)
+        assert table.values[change.key] == change.value
