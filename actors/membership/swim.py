@@ -61,6 +61,7 @@ class Swim:
         self._ids = itertools.count(random.getrandbits(30))
         self._probes: dict[int, Probe] = {}
         self._relays: dict[int, Relay] = {}
+        self._order: list[str] = []
         self._turns: list[str] = []
         self._unanswered: Counter[str] = Counter()
 
@@ -124,7 +125,10 @@ class Swim:
 
     def _probe_next(self) -> None:
         if not self._turns:
-            self._turns = self._draw(len(self.view.present))
+            # A new order each round could leave a member unprobed for two rounds.
+            if set(self._order) != set(self.view.present):
+                self._order = self._draw(len(self.view.present))
+            self._turns = list(self._order)
         while self._turns:
             target = self.view.others.get(self._turns.pop())
             suspicion = self.view.suspicions.get(target.name) if target else None

@@ -21,7 +21,8 @@ RESYNC_S = 1.0
 
 
 def rumour_repeats(nodes: int) -> int:
-    return 4 * math.ceil(math.log10(nodes + 1))
+    # Under 8, a small cluster that has just lost several nodes leaves some uninformed.
+    return 4 * max(2, math.ceil(math.log10(nodes + 1)))
 
 
 def suspicion_s(nodes: int, confirmations: int) -> float:
