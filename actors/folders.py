@@ -172,7 +172,8 @@ class DataFolder:
         return None
 
     def _log_files(self) -> list[Path]:
-        return sorted(self.path.glob(f"{LOG_FILE}*"), reverse=True)
+        # The database first. Left without its write-ahead log, it would take back its promises.
+        return sorted(self.path.glob(f"{LOG_FILE}*"))
 
 
 def _write(path: Path, data: bytes, mode: int = 0o666) -> None:

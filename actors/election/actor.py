@@ -191,7 +191,6 @@ class Log(Actor):
         raft = self._raft
         self._adopt_first_epoch()
         if generation(request.epoch) > generation(raft.facts.epoch):
-            self.ctx.epoch.current = request.epoch
             raft.found(request.epoch, request.command, self._now())
             self._settle()
         if request.epoch != raft.facts.epoch:
@@ -270,7 +269,9 @@ class Log(Actor):
             if self._is_superseded():
                 await self._join_newer_epoch(self.ctx.epoch.newest_heard)
             elif self._raft.has_unwritten:
-                await self.ctx.offload(self._storage.write, self._raft.take_write())
+                await self.ctx.offload(self._storage.write, write := self._raft.take_write())
+                # No sooner: those who hear of a recovery's epoch drop their logs.
+                self.ctx.epoch.current = write.facts.epoch or self.ctx.epoch.current
                 self._raft.on_written()
             self._settle()
 

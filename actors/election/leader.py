@@ -30,6 +30,8 @@ WINDOW = 8
 # CheckQuorum: a leader that a majority has not answered for this long steps down.
 QUORUM_SILENCE_S = 1.5
 LEARNER_SILENCE_S = 3.0
+# One that answers but saves nothing, as with a hung disk, holds up every other change of voters.
+LEARNER_STALL_S = 30.0
 HAND_OVER_S = 1.0
 
 Number = TypeVar("Number", int, float)
@@ -48,6 +50,7 @@ class Follower:
     # For a learner: how far it must come, and whether it then votes.
     goal: int | None = None
     will_vote: bool = False
+    advanced_at: float = 0.0
 
 
 class Leader:
@@ -107,7 +110,8 @@ class Leader:
 
     def teach(self, voter: Voter, now: float, will_vote: bool = False) -> None:
         last = self._log.last_position
-        learner = self.followers.setdefault(voter.id, Follower(voter, last, now, goal=last))
+        new = Follower(voter, last, now, goal=last, advanced_at=now)
+        learner = self.followers.setdefault(voter.id, new)
         learner.will_vote |= will_vote
         self._heartbeat(learner)
 
@@ -129,7 +133,9 @@ class Leader:
         if now > self._hand_over_until:
             self._heir = None
         for id, follower in list(self.followers.items()):
-            if follower.goal is not None and follower.heard_at < now - LEARNER_SILENCE_S:
+            is_silent = follower.heard_at < now - LEARNER_SILENCE_S
+            is_stalled = follower.advanced_at < now - LEARNER_STALL_S
+            if follower.goal is not None and (is_silent or is_stalled):
                 del self.followers[id]
 
     def on_answer(self, answer: Replicated | Mismatch, now: float) -> None:
@@ -138,6 +144,9 @@ class Leader:
             if isinstance(answer, Mismatch):
                 self._step_back(follower, answer)
             else:
+                follower.advanced_at = (
+                    now if answer.saved > follower.saved else follower.advanced_at
+                )
                 self._step_forward(follower, answer)
 
     def count_saved(self) -> None:

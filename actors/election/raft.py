@@ -22,6 +22,7 @@ from .wire import (
     Header,
     Mismatch,
     OfferSnapshot,
+    Outsider,
     RaftMessage,
     Replicate,
     Replicated,
@@ -73,6 +74,11 @@ class Raft:
     def is_voter(self) -> bool:
         return any(voter.id == self.me.id for voter in self.log.voters)
 
+    @property
+    def _may_stand(self) -> bool:
+        # After a recovery, old entries name us as a voter, but we have dropped what we promised.
+        return self.is_voter and self.log.last.term >= self.facts.first_term
+
     def adopt_epoch(self, epoch: int) -> None:
         self.facts = replace(self.facts, epoch=epoch)
 
@@ -91,7 +97,7 @@ class Raft:
                 self._stand_down(now)
         elif now >= self._deadline:
             self.leader_name = self._following = None
-            if self.is_voter:
+            if self._may_stand:
                 self._stand(now, is_trial=True)
         elif self._campaign:
             self._canvass(self._campaign)
@@ -162,8 +168,10 @@ class Raft:
             case Ballot(header, is_trial, True) if self._campaign:
                 if is_trial == self._campaign.is_trial:
                     self._count_vote(self._campaign, header.sender, now)
-            case TakeOver() if self.is_voter and not self.leading:
+            case TakeOver() if self._may_stand and not self.leading:
                 self._stand(now, is_trial=False)
+            case Outsider(_, voter):
+                self._enlighten(voter, now)
 
     def _enter_term(self, term: int, now: float) -> None:
         self.facts = replace(self.facts, term=term, vote=None)
@@ -181,7 +189,7 @@ class Raft:
         self._deadline = now + self._random.uniform(SHORTEST_PATIENCE_S, LONGEST_PATIENCE_S)
 
     def _stand_if_alone(self, now: float) -> None:
-        if self.is_voter and len(self.log.voters) == 1:
+        if self._may_stand and len(self.log.voters) == 1:
             self._stand(now, is_trial=False)
 
     def _stand(self, now: float, is_trial: bool) -> None:
@@ -224,15 +232,22 @@ class Raft:
             self._campaign = None
             self._wait_for_leader(now)
         self._send(Ballot(self._header(candidate), canvass.is_trial, is_granted), candidate)
+        self._enlighten(candidate, now)
+
+    def _enlighten(self, candidate: Voter, now: float) -> None:
+        """If it has been removed, it goes on standing until it has that entry."""
         if self.leading and self.leading.is_steady:
-            # If it has been removed, it goes on standing until it has that entry.
             self.leading.teach(candidate, now)
+        elif self._following and candidate not in self.log.voters:
+            self._send(Outsider(self._header(self._following), candidate), self._following)
 
     def _hear_leader(self, message: Replicate | OfferSnapshot, now: float) -> None:
         assert not self.leading, f"two leaders in term {self.term}"
         self._following, self.leader_name = message.header.sender, message.header.sender.name
         self._campaign, self._tries, self._heard_at = None, 0, now
         self._round = max(self._round, message.round)
+        if not self.log.last_position:
+            self.facts = replace(self.facts, first_term=self.term)
         self._wait_for_leader(now)
 
     def _on_replicate(self, message: Replicate) -> None:

@@ -41,6 +41,8 @@ from .voters import Change, Electorate
 
 REVIEW_S = 1.0
 FOUNDING_REVIEW_S = 0.2
+# With only some of the charter met, this is the time for the rest to show that a cluster exists.
+FOUNDING_DOUBT_S = 4.0
 
 
 class Charter(Protocol):
@@ -58,6 +60,7 @@ class Steward(Actor):
         self._failures: Counter[str] = Counter()
         self._noted: tuple[str | None, tuple[Voter, ...]] = None, ()
         self._review_due = asyncio.Event()
+        self._doubted_since = ctx.now()
 
     async def start(self) -> None:
         await self._try_to_found()
@@ -102,7 +105,9 @@ class Steward(Actor):
         founders = () if self.ctx.epoch.current else await self.ctx.offload(self._charter.founders)
         if founders and founders[0] == self.ctx.address.peer:
             met = sum(m.state == "alive" for m in (await self._members(founders)).members)
-            if met >= quorum(len(founders)):
+            if met < quorum(len(founders)):
+                self._doubted_since = self.ctx.now()
+            elif met == len(founders) or self.ctx.now() > self._doubted_since + FOUNDING_DOUBT_S:
                 await self._ask_log(Found(next_epoch(0, self.ctx.random)))
         return bool(self.ctx.epoch.current)
 
@@ -125,7 +130,7 @@ class Steward(Actor):
         elif leader and not status.leader and _is_voter(status):
             note(self.ctx, f"{leader} no longer leads")
         if status.voters != voters_before and status.voters:
-            note(self.ctx, f"the voters are {', '.join(voter.name for voter in status.voters)}")
+            note(self.ctx, f"the voters are {', '.join(sorted(v.name for v in status.voters))}")
 
     async def _ask_log(self, request: Change | Found) -> bool:
         try:

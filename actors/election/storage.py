@@ -34,6 +34,8 @@ class Facts(Record, frozen=True):
     epoch: int = 0
     term: int = 0
     vote: str | None = None
+    # The term of the leader that began to fill this log. Up to there it is only history.
+    first_term: int = 0
 
 
 class Saved(NamedTuple):

@@ -68,4 +68,10 @@ class TakeOver(RaftMessage, frozen=True):
     """The leader's word that the receiver should stand for election at once."""
 
 
-RAFT_MESSAGES = Canvass, Ballot, Replicate, OfferSnapshot, Replicated, Mismatch, TakeOver
+class Outsider(RaftMessage, frozen=True):
+    """To the leader: a former voter is standing for election, and may not know of you."""
+
+    voter: Voter
+
+
+RAFT_MESSAGES = Canvass, Ballot, Replicate, OfferSnapshot, Replicated, Mismatch, TakeOver, Outsider

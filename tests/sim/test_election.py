@@ -6,7 +6,7 @@ import pytest
 
 from shoal.actors.election.entries import Limits
 from shoal.actors.election.messages import LOG, Append, ExpectEpoch, Found, next_epoch
-from shoal.actors.election.raft import SHORTEST_PATIENCE_S
+from shoal.actors.election.raft import SHORTEST_PATIENCE_S, Raft
 from shoal.actors.membership.messages import MEMBERSHIP, Dismiss, SetIntent
 from shoal.bus import Address, Refused, Unavailable
 from tests.sim.cluster import Cluster, started
@@ -235,10 +235,7 @@ async def test_recovery_keeps_the_survivors_state_and_refuses_the_old_majority(s
         for name in [*lost, plain]:
             await cluster[name].crash()
         await cluster.pass_time(5)
-        epoch = next_epoch(cluster[survivors[0]].raft.facts.epoch, cluster.random)
-        for name in survivors[1:]:
-            await ask(cluster, name, LOG, ExpectEpoch(epoch))
-        await ask(cluster, survivors[0], LOG, Found(epoch))
+        await recover(cluster, survivors[0], survivors[1:])
         await cluster.converge()
         assert cluster.voters == survivors
 
@@ -249,6 +246,80 @@ async def test_recovery_keeps_the_survivors_state_and_refuses_the_old_majority(s
         await cluster.converge()
         assert cluster[plain] in cluster.running
         assert (await cluster.client().read())["k"] == "kept"
+
+
+async def recover(cluster, survivor, others):
+    epoch = next_epoch(cluster[survivor].raft.facts.epoch, cluster.random)
+    for name in others:
+        await ask(cluster, name, LOG, ExpectEpoch(epoch))
+    cluster.client().ctx.tell(Address(survivor, LOG), Found(epoch))
+    return epoch
+
+
+@simulated
+async def test_a_follower_of_a_recovery_does_not_stand_on_the_strength_of_old_entries():
+    async with Cluster(0, 3).watched() as cluster:
+        for machine in cluster.machines.values():
+            machine.limits = Limits(batch_bytes=1)
+        await cluster.start()
+        client, follower = cluster.client(), cluster["n1"]
+        await asyncio.gather(*(client.write(number, "x") for number in range(300)))
+        await cluster.pass_time(1)
+        await cluster["n2"].crash()
+        epoch = await recover(cluster, "n3", ["n1"])
+        while follower.raft.facts.epoch != epoch:
+            await asyncio.sleep(0.001)
+        # Its first entry makes n1, the founder, the only voter.
+        while not follower.log.entries:
+            await asyncio.sleep(0.001)
+        cluster.isolate("n3")
+        await follower.crash()
+        del follower.log.entries[1:]
+        follower.boot()
+        await cluster.pass_time(10)
+        assert follower.raft.is_voter and not follower.raft.leading
+        cluster.world.cuts.clear()
+        assert len(await client.read()) == 301
+
+
+@simulated
+async def test_no_log_is_dropped_for_a_recovery_that_is_not_on_the_survivors_disk():
+    async with started(0, 5) as cluster:
+        for name in ("n3", "n4", "n5"):
+            await cluster[name].crash()
+        before = cluster["n2"].log.facts.epoch
+        cluster["n1"].actors[LOG].ctx.offload = lambda *_: asyncio.Event().wait()
+        await recover(cluster, "n1", ["n2"])
+        await cluster.pass_time(5)
+        assert cluster["n2"].log.facts.epoch == before and cluster["n2"].log.entries
+
+
+@simulated
+async def test_a_replaced_voter_learns_of_it_though_it_does_not_know_the_leader():
+    async with started(0, 4) as cluster:
+        (plain,), gone = set(cluster.machines) - set(cluster.voters), followers(cluster)[0]
+        await gone.crash()
+        await cluster.until(lambda: plain in cluster.voters and gone.name not in cluster.voters, 40)
+        while await cluster.converge() >= 0 and (leader := cluster.leader).name != plain:
+            await leader.crash()
+            leader.boot()
+            await cluster.pass_time(2)
+        gone.boot()
+        await cluster.pass_time(5)
+        assert cluster.leader.name == plain and not gone.raft.is_voter
+
+
+@simulated
+async def test_a_newcomer_with_a_hung_disk_does_not_hold_up_the_next():
+    async with started(0, 3) as cluster:
+        hung = cluster.add("n4", seeds=["n1"])
+        hung.boot()
+        await cluster.pass_time(5)
+        hung.actors[LOG].ctx.offload = lambda *_: asyncio.Event().wait()
+        hung.raft.__class__ = type("Answering", (Raft,), {"are_facts_saved": True})
+        for name in ("n5", "n6"):
+            cluster.add(name, seeds=["n1"]).boot()
+        await cluster.until(lambda: cluster.voters == ["n1", "n2", "n3", "n5", "n6"], 45)
 
 
 @simulated
