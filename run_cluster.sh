@@ -48,7 +48,8 @@ remote_setup() {
     shoal=$root/venv/bin/shoal
 }
 
-remote_build() { cat "$root/venv/build" 2>/dev/null || true; }
+# Hosts that share one home folder share the installation, but each must stop its own node for it.
+remote_build() { cat "$root/venv/build.$HOSTNAME" 2>/dev/null || true; }
 
 # Reads a tar of wheels. The lock is for hosts that share one home folder.
 remote_install() {
@@ -60,7 +61,10 @@ remote_install() {
     exec 9>"$root/install.lock"
     flock 9
     if [[ -x $shoal ]]; then "$shoal" down >/dev/null 2>&1 9>&- || true; fi
-    [[ $(remote_build) != "$build" ]] || return 0
+    if grep -qsx "$build" "$root"/venv/build.*; then
+        printf '%s\n' "$build" >"$root/venv/build.$HOSTNAME"
+        return
+    fi
     if ! "$root/venv/bin/python" -m pip --version >/dev/null 2>&1; then
         for python in python3 python3.{14,13,12,11}; do
             if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
@@ -72,13 +76,13 @@ remote_install() {
         "$found" -m venv --clear "$root/venv" >&2 ||
             fail "$found cannot make a virtual environment; on Debian, install python3-venv"
     fi
-    rm -f "$root/venv/build"
+    rm -f "$root"/venv/build.*
     [[ -z $offline ]] || from=(--no-index --find-links "$wheels")
     local pip=("$root/venv/bin/python" -m pip --quiet --disable-pip-version-check)
     # Two builds can have one version number.
     "${pip[@]}" uninstall --yes shoal 2>/dev/null
     "${pip[@]}" install "${from[@]}" "$wheels"/this-build/shoal-*.whl >&2
-    printf '%s\n' "$build" >"$root/venv/build"
+    printf '%s\n' "$build" >"$root/venv/build.$HOSTNAME"
 }
 
 # Reads a tar of the cluster folder's files, so that the key is in no argument.
@@ -151,9 +155,10 @@ find_shoal() {
     [[ -x $python ]] || python=python3
 }
 
-# Sets `folder`, and `names`: the node of each host. With --dry-run, it writes nothing.
+# Sets `folder`, and each host's entry in `hosts` and `names`. With --dry-run, it writes nothing.
 name_nodes() {
-    local at hosts=()
+    local at
+    hosts=()
     for at in "${!targets[@]}"; do
         # The name may be an alias that only ssh knows.
         hosts+=("$("${ssh[@]}" -G ${ports[at]:+-p "${ports[at]}"} -- "${targets[at]}" 2>/dev/null |
@@ -251,12 +256,16 @@ start() {
     build=$(build_id)
     on_every_host start_host
     for at in "${good[@]}"; do started+=("${names[at]}"); done
-    ((${#bad[@]} == 0)) || timeout=${timeout:-10s}
-    if list_cluster node wait --timeout "${timeout:-60s}" "${started[@]}"; then
-        # Now that the cluster exists, no host that loses its disk may found another.
-        ((${#good[@]} == 0)) || rm -f "$folder/charter"
-    else
-        is_down=1
+    ((${#bad[@]} == 0)) || timeout=${timeout:-20s}
+    ((${#good[@]})) || return 0
+    # The first host was to found the cluster. If it has failed, one that runs takes its place.
+    if [[ -e $folder/charter ]] && ((good[0] > 0)); then
+        list_cluster init -- "${hosts[good[0]]}" >/dev/null 2>&1 || true
+    fi
+    list_cluster node wait --timeout "${timeout:-60s}" "${started[@]}" || is_down=1
+    # Once the cluster exists, no host that loses its disk may found another.
+    if ((!is_down)) || list_cluster node ls --timeout 2s >/dev/null 2>&1; then
+        rm -f "$folder/charter"
     fi
 }
 
@@ -284,6 +293,8 @@ main() {
         usage >&2
         exit 2
     fi
+    [[ $lines =~ ^[0-9]{1,5}$ ]] || fail "--lines takes a number" 2
+    [[ ${timeout:-1} =~ ^[0-9]+(\.[0-9]+)?[smh]?$ ]] || fail "--timeout takes a time, such as 90s" 2
     work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT
     # Ctrl-C does not reach a script's background jobs by itself.

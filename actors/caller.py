@@ -69,9 +69,11 @@ class Caller:
         if not voters:
             return (
                 f"no voter can be found; only {_listed(sorted(self.answers))} answered.\n"
-                "Start the other nodes. If their data is gone, see `shoal node recover --help`."
+                "Start the others; a new cluster waits for its first node and a majority. "
+                "If their data is gone, see `shoal node recover --help`."
             )
         missing = [v.name for v in voters if v.name not in self.answers]
+        advice = "Start them again. If they are gone for good, see" if missing else "See"
         missing += [
             f"{v.name} (it has lost its disk)"
             for v in voters
@@ -86,7 +88,7 @@ class Caller:
         return (
             f"no quorum: {present} of {len(voters)} voters answer, and it takes {needed}. "
             f"Missing: {_listed(missing)}.\n"
-            "Start them again. If they are gone for good, see `shoal node recover --help`."
+            f"{advice} `shoal node recover --help`."
         )
 
     def why_silent(self, name: str) -> str:

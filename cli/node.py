@@ -140,7 +140,9 @@ def recover(
     def confirm(plan: "Recovery") -> bool:
         terminal.err.print(recovery_warning(plan))
         if not yes:
-            terminal.err.print("Go on? [y/N] ", end="", markup=False)
+            terminal.err.print(
+                "Go on? [y/N] ", end="" if sys.stdin.isatty() else "\n", markup=False
+            )
         return yes or sys.stdin.readline().strip().lower() in ("y", "yes")
 
     if not (done := cluster_of(ctx).recover_node(name, confirm)):

@@ -51,8 +51,16 @@ class Terminal:
         try:
             if self.as_json:
                 print(json.dumps(value), flush=True)
-            elif view is not None:
+            elif view is not None and self.out.is_terminal:
                 self.out.print(view)
+            elif view is not None:
+                with self.out.capture() as shown:
+                    self.out.print(view)
+                print(
+                    *(line.rstrip(" ") for line in shown.get().split("\n")[:-1]),
+                    sep="\n",
+                    flush=True,
+                )
         except OSError:
             # Or the error report, and Python's exit, would fail on it again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

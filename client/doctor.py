@@ -63,7 +63,7 @@ def diagnose(folder: ClusterFolder, timeout_s: float) -> Diagnosis:
             vitals = _take_vitals(line, view, members)
             checks += _or_ok(
                 "reach",
-                f"all {len(members)} nodes reach each other, with one key",
+                "the nodes all reach each other, with one key",
                 _reach(line, members, vitals),
             )
             checks += _versions(vitals), *_disks(vitals), *_cpus(members, vitals)
@@ -150,7 +150,7 @@ def _cpus(members: list[Member], vitals: Mapping[str, Vitals]) -> list[Check]:
     def findings() -> Iterator[Check]:
         for host, nodes in hosts.items():
             slots, cores = sum(node.slots for node in nodes), vitals[nodes[0].name].cores
-            if slots > cores:
+            if slots > max(cores, len(nodes)):  # by default, each node has at least one
                 yield Check("cpu", "warning", f"{host} has {slots} worker slots on {cores} cores")
             for node in nodes:
                 if (usable := vitals[node.name].usable_cores) < cores:
@@ -164,7 +164,8 @@ def _cpus(members: list[Member], vitals: Mapping[str, Vitals]) -> list[Check]:
 
 def _quorum(line: Connection, view: Surveyed) -> list[Check]:
     living, voters = living_voters(view), len(view.leadership.voters)
-    summary = f"{view.leadership.leader} leads; {len(living)} of {voters} voters are alive"
+    summary = f"{view.leadership.leader} leads; voters alive: {len(living)} of {voters}"
+    summary += "" if tolerance(view) else ", so one more failure would stop the cluster"
     checks = [Check("quorum", "ok" if tolerance(view) else "warning", summary)]
     hosts = Counter(member.host for member in living)
     if len(hosts) > 1 and len(living) - max(hosts.values()) < quorum(voters) <= len(living) - 1:

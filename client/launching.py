@@ -49,24 +49,25 @@ def down(folder: ClusterFolder, wipe: bool, on_note: OnNote) -> list[str]:
     except (Refused, Fatal) as error:
         # A mistake in the config must not keep nodes from being stopped.
         stopped = processes.stop(folder.data_folders(ClusterConfig()), on_note)
-        raise ShoalError(
-            f"{error}\nStopped {', '.join(stopped) or 'nothing'}; erased nothing."
-        ) from error
+        done = f"Stopped {', '.join(stopped) or 'nothing'}{'; erased nothing' * wipe}."
+        raise ShoalError(f"{error}\n{done}") from error
     data = folder.data_folders(config)
     stopped = processes.stop(data, on_note)
     elsewhere = [name for name, entry in config.nodes.items() if not provisioning.is_local(entry)]
     if elsewhere:
         on_note("Nodes on other machines are left as they are; `./run_cluster.sh stop` stops all.")
     if wipe:
-        for name, node in data.items():
+        for node in data.values():
             if not node.is_held():
                 node.erase()
-            if node.path.exists() and node.owner():
-                on_note(f"The data of {name}, in {node.path}, could not be erased.")
+        if kept := [f"{name}, in {node.path}" for name, node in data.items() if node.owner()]:
+            raise ShoalError(f"could not erase the data of {'; '.join(kept)}")
         with suppress(OSError):
             (folder.path / "data").rmdir()
         for file in () if elsewhere else (folder.charter_file, folder.key_file, folder.config_file):
             file.unlink(missing_ok=True)
+        if not elsewhere:
+            on_note(f"The config and key are gone from {folder.path} too.")
     return stopped
 
 
@@ -75,7 +76,7 @@ def stop_node(folder: ClusterFolder, name: str, on_note: OnNote) -> bool:
         config = folder.config()
     name = config.find(name) or name
     if not (data := folder.data_folders(config).get(name)):
-        raise ShoalError(f"no node {name} has run on this machine; run this on its own")
+        raise ShoalError(f"no node {name} has run on this machine; run this on its machine")
     return bool(processes.stop({name: data}, on_note))
 
 
@@ -112,11 +113,13 @@ def prepare_node(
                 f'put bind = "0.0.0.0" in {folder.config_file}.'
             )
         contact = _contact(line, name)
+        if rejoin and data.log_database.exists():
+            _require_leader(line, name)
     with public_errors():
         name = provisioning.enlist(folder, name, address, workers, is_guest)
+    if entry is None:
+        on_note(f"{name} is a new node; `shoal node leave {name}` takes it out again.")
     if rejoin and data.log_database.exists():
-        if contact is None:
-            raise ShoalError(f"no other node answers, so {name} keeps its log: it may be the last")
         with public_errors(), data.held_by(name):
             on_note(f"The old log of {name} is in {data.set_log_aside()}.")
     if contact is None and len(line.config.places) > 1:
@@ -135,8 +138,11 @@ def start_in_background(
     with connect(folder, timeout_s) as line:
         data, is_guest = folder.data(name, line.config), line.config.nodes[name].guest
         if _pid(name, data):
-            on_note(f"{name} is running already.")
-            line.ask(name, MEMBERSHIP, SetIntent(""), timeout_s)
+            if not line.ask_each([name], MEMBERSHIP, SetIntent(""), timeout_s):
+                raise ShoalError(
+                    f"{name} is running, but does not answer.\nFirst `shoal node stop {name}`."
+                )
+            on_note(f"{name} was running already, and is at work.")
         else:
             processes.start_detached(folder, [name])
             if contact:
@@ -213,6 +219,16 @@ def _contact(line: Connection, name: str) -> str | None:
                 f"a node named {member.name} is running, at {where}; choose another name"
             )
     return contact
+
+
+def _require_leader(line: Connection, name: str) -> None:
+    try:
+        line.survey(timeout_s=min(2 * GLANCE_S, line.timeout_s))
+    except Unavailable as error:
+        raise ShoalError(
+            f"no leader answers, so {name} keeps its log: it may be the last.\n"
+            "Start it without --rejoin."
+        ) from error
 
 
 def _wait_until_seen(line: Connection, name: str, data: DataFolder, contact: str | None) -> None:

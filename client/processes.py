@@ -43,7 +43,9 @@ def start_detached(folder: ClusterFolder, names: Sequence[str]) -> None:
             failures.append(f"{name} did not start: {said[-1] if said else 'it was killed'}")
     if failures:
         others = f" ({len(failures) - 1} more failed too)" * (len(failures) > 1)
-        raise ShoalError(f"{failures[0]}{others}\nThe nodes are set up in {folder.config_file}.")
+        rest = " The other nodes are running." * (len(failures) < len(names))
+        advice = f"Remove the cause, or change the node in {folder.config_file}, and try again."
+        raise ShoalError(f"{failures[0]}{others}\n{advice}{rest}")
 
 
 def check_running(name: str, data: DataFolder) -> None:

@@ -5,7 +5,7 @@ import os
 import random
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -25,7 +25,7 @@ from ..actors.config import (
     parse_config,
     read_text,
 )
-from ..actors.folders import ClusterFolder
+from ..actors.folders import ClusterFolder, DataFolder
 from ..actors.membership.messages import MAX_MEMBERS
 from .errors import ShoalError, UsageError
 
@@ -87,6 +87,8 @@ def editing(folder: ClusterFolder, replacement: Path | None = None) -> Iterator[
     """Holds the folder against other commands. The draft is written if all goes well."""
     with ExitStack() as holding:
         draft = Draft(read_text(replacement), replacement) if replacement else None
+        if folder.path.is_file():
+            raise ShoalError(f"{folder.path} is a file; --cluster takes a folder")
         try:
             folder.path.mkdir(0o700, parents=True, exist_ok=True)
             holding.callback(os.close, lock := os.open(folder.path, os.O_RDONLY))
@@ -121,7 +123,10 @@ def prepare_local(
         if workers is not None:
             draft.put(["workers"], workers)
         retired = [name for name in data if data[name].retired_mark.exists()]
+        listed = set(draft.config.nodes)
         _grow(draft, nodes, retired)
+        if config_file and (added := [name for name in draft.config.nodes if name not in listed]):
+            on_note(f"Adding {', '.join(added)} to the nodes that {config_file} lists.")
         if not any(is_local(entry) for entry in draft.config.nodes.values()):
             raise ShoalError(
                 f"no node in {config_file or folder.config_file} has an address of this machine.\n"
@@ -132,10 +137,21 @@ def prepare_local(
         if is_running and draft.config.workers != before.workers:
             on_note("Nodes that are running keep their workers until they are restarted.")
         if is_all_here and not is_running:
-            if not folder.key_file.exists():
-                folder.make_key()
-            if not any(node.log_database.exists() for node in data.values()):
-                folder.write_charter(list(draft.config.places))
+            _prepare_founding(folder, draft.config, data.values(), on_note)
+
+
+def _prepare_founding(
+    folder: ClusterFolder,
+    config: ClusterConfig,
+    data: Iterable[DataFolder],
+    on_note: Callable[[str], None],
+) -> None:
+    if not folder.key_file.exists():
+        folder.make_key()
+    if not any(node.log_database.exists() for node in data):
+        if folder.config_file.exists() and not folder.charter_file.exists():
+            on_note(f"No node has data in {folder.path}, so this is a new, empty cluster.")
+        folder.write_charter(list(config.places))
 
 
 def init(folder: ClusterFolder, hosts: Sequence[str], dry_run: bool) -> dict[str, str]:
@@ -148,7 +164,8 @@ def init(folder: ClusterFolder, hosts: Sequence[str], dry_run: bool) -> dict[str
     with editing(folder) as draft:
         names = _name_hosts(draft, places)
         if not folder.key_file.exists() or folder.charter_file.exists():
-            folder.write_charter(list(names))
+            # Every node: a few new ones would be a majority of their own, beside the cluster.
+            folder.write_charter([*{**names, **draft.config.places}])
         if not folder.key_file.exists():
             folder.make_key()
     return names

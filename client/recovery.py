@@ -46,7 +46,7 @@ def plan_recovery(line: Connection, name: str) -> Recovery:
         survivor=name,
         entries=views[name].log.last.position,
         followers=[other for other in views if other != name],
-        missing=[voter.name for voter in voters if voter.name not in present],
+        missing=[voter.name for voter in voters if voter.name not in views],
         epoch=next_epoch(max(view.log.epoch for view in views.values()), SystemRandom()),
     )
 

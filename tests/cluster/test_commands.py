@@ -218,3 +218,16 @@ def test_top_fits_80_columns_and_carries_on_through_a_change_of_leader(cluster):
             os.close(ours)
             os.close(theirs)
     assert max(map(len, text().splitlines())) == 80
+
+
+def test_adding_a_host_never_leaves_it_a_charter_of_its_own(cluster):
+    cluster.client.init(["192.0.2.1", "192.0.2.2", "192.0.2.3"])
+    cluster.client.init(["192.0.2.4"])
+    assert sorted(cluster.files.founders()) == ["n1", "n2", "n3", "n4"]
+
+
+def test_rejoining_never_sets_the_last_log_aside(cluster):
+    cluster.up(2)
+    cluster.client.stop_node(only_voter := cluster.leader)
+    error = cluster.json("node", "start", only_voter, "--rejoin", "--timeout", "1s", code=1)
+    assert "keeps its log" in error["error"] and cluster.data(only_voter).log_database.exists()

@@ -82,6 +82,20 @@ def test_a_host_that_fails_is_named_with_its_reason_and_the_rest_start(site):
     site.json("config", "set", "note.a", "three of five")
 
 
+def test_a_cluster_is_founded_without_its_first_host_which_joins_later(site):
+    site.script("stop")
+    for folder in [site.folder, *(host.shoal_folder / "cluster" for host in site.hosts.values())]:
+        shutil.rmtree(folder)
+    site.hosts["n1"].power_off()
+    try:
+        assert "leader" in site.script("start", code=1).stdout
+    finally:
+        site.hosts["n1"].power_on()
+    assert not (site.folder / "charter").exists()
+    site.script("start")
+    assert len(site.named("leader", "voter")) == 5
+
+
 def test_a_host_that_lost_its_data_returns_as_a_new_member(site):
     site.json("config", "set", "note.a", "still here")
     before, host = site.json("node", "show", "n1"), site.hosts["n1"]
