@@ -115,7 +115,11 @@ class Swim:
         changes, self.view.changes = self.view.changes, []
         for before, after in changes:
             if after.state == "suspect" and self._random.random() * self.view.size < VOLUNTEERS:
-                self._turns.append(after.name)
+                # Besides its turns, or one death would put off the finding of the next.
+                self._probe(after)
+            if after.is_present and not (before and before.is_present):
+                # Or a newcomer would go unprobed for the rest of this round, and some of the next.
+                self._turns.insert(self._random.randint(0, len(self._turns)), after.name)
             if before and before.state != "alive" and after.state == "alive":
                 unanswered = self._unanswered.pop(after.name, 0)
                 if is_same_process(before, after):
@@ -126,18 +130,23 @@ class Swim:
     def _probe_next(self) -> None:
         if not self._turns:
             # A new order each round could leave a member unprobed for two rounds.
-            if set(self._order) != set(self.view.present):
-                self._order = self._draw(len(self.view.present))
+            self._order = [name for name in self._order if self.view.is_present(name)]
+            known = set(self._order)
+            for name in (name for name in self.view.present if name not in known):
+                self._order.insert(self._random.randint(0, len(self._order)), name)
             self._turns = list(self._order)
         while self._turns:
             target = self.view.others.get(self._turns.pop())
             suspicion = self.view.suspicions.get(target.name) if target else None
             is_settled = suspicion and suspicion.confirmations >= CONFIRMATIONS
             if target and target.is_present and not is_settled:
-                self._probes[id := next(self._ids)] = Probe(target, 1 + self.self_doubt)
-                self.counts["probes_sent"] += 1
-                self._send(target.name, Ping, id)
+                self._probe(target)
                 return
+
+    def _probe(self, target: Member) -> None:
+        self._probes[id := next(self._ids)] = Probe(target, 1 + self.self_doubt)
+        self.counts["probes_sent"] += 1
+        self._send(target.name, Ping, id)
 
     def _follow_up(self, id: int, probe: Probe) -> None:
         probe.age += 1

@@ -78,6 +78,9 @@ class View:
     def get(self, name: str) -> Member | None:
         return self.me if name == self.me.name else self.others.get(name)
 
+    def is_present(self, name: str) -> bool:
+        return name in self.others and self.others[name].is_present
+
     def update_me(self, **fields: Any) -> None:
         self.me = replace(self.me, **{"incarnation": self.me.incarnation + 1} | fields)
         self._note_reign(self.me)
