@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from shoal.actors.membership.actor import Membership
 from shoal.actors.membership.messages import MEMBERSHIP
-from shoal.actors.membership.timing import sync_interval_s
+from shoal.actors.membership.timing import TICK_S, sync_interval_s
 from shoal.actors.membership.wire import PACKETS, Sync, Synced
 from tests.sim.machines import Machine
 from tests.sim.world import World, simulate
@@ -34,7 +34,8 @@ async def gossiping(seed, nodes):
             return actor
 
         runtime.start(MEMBERSHIP, make)
-        await asyncio.sleep(1 / nodes)  # so that their ticks are out of step
+        # Their ticks are out of step, but all have started before the first probe.
+        await asyncio.sleep(TICK_S / nodes)
     gc.freeze()
     try:
         yield world, machines
