@@ -171,7 +171,9 @@ class Membership(Actor):
 
     async def _sync(self, name: str) -> None:
         try:
-            request = Sync(self._whole_view())
+            # An absent node is tried often, and seldom answers. It only needs to hear of itself.
+            known = filter(None, [self._view.me, self._view.get(name)])
+            request = Sync(self._whole_view() if self._view.is_present(name) else tuple(known))
             reply = await self.ctx.ask(Address(name, MEMBERSHIP), request, SYNC_TIMEOUT_S)
         except (NoReply, Refused):
             problem = self.ctx.problem(name)
