@@ -65,6 +65,11 @@ class Caller:
         if not self.answers:
             causes = [f"{name}: {self.why_silent(name)}" for name in list(self.peers)[:3]]
             return f"no node answers ({'; '.join(causes)}{'; ...' * (len(self.peers) > 3)})"
+        if full := sorted(name for name, answer in self.answers.items() if answer.is_disk_full):
+            return (
+                f"the log cannot be written: the disk is full on {_listed(full)}.\n"
+                "Make room there, and the cluster carries on."
+            )
         voters = self._best_answer().voters
         if not voters:
             return (

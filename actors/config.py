@@ -19,7 +19,7 @@ from .membership.messages import MAX_MEMBERS
 FORMAT = 1
 MAX_CONFIG_BYTES = 1 << 20
 DEFAULT_PORT = 7400
-# For messages, for events, and one that is kept for file transfers.
+# For messages, for events and for files.
 PORTS_PER_NODE = 3
 LOOPBACK = "127.0.0.1"
 MAX_WORKERS = 1024
@@ -63,7 +63,7 @@ class Place(NamedTuple):
 
     @property
     def endpoints(self) -> Endpoints:
-        return Endpoints(f"tcp://{self}", f"tcp://{self.host}:{self.port + 1}")
+        return Endpoints(*(f"tcp://{self.host}:{self.port + at}" for at in range(PORTS_PER_NODE)))
 
     def overlaps(self, other: "Place") -> bool:
         return self.host == other.host and abs(self.port - other.port) < PORTS_PER_NODE

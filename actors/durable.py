@@ -1,11 +1,17 @@
 """Files that survive a power cut, and the format version on everything stored."""
 
+import ctypes
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from ..bus import Fatal
 
 FORMAT_FILE = "format"
+# From this many files, one sync of their whole file system is quicker than one for each.
+MANY_FILES = 16
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class UnreadableFormat(Fatal):
@@ -53,9 +59,22 @@ def publish(draft: Path, path: Path) -> None:
     sync(path.parent)
 
 
-def sync(path: Path) -> None:
+def sync(path: Path | str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_all(paths: Collection[str], file_system: Path) -> None:
+    if len(paths) < MANY_FILES:
+        for path in paths:
+            sync(path)
+        return
+    descriptor = os.open(file_system, os.O_RDONLY)
+    try:
+        if _libc.syncfs(descriptor):
+            raise OSError(number := ctypes.get_errno(), os.strerror(number))
     finally:
         os.close(descriptor)

@@ -10,11 +10,11 @@ from pathlib import Path
 from random import Random
 from typing import Protocol, Self
 
-from ..bus import Address, Endpoints, Epoch, Runtime
+from ..bus import FILES, Address, Endpoints, Epoch, Runtime
 from ..bus.keys import ClusterKey
 from ..bus.machine import Machine, Parent
 from ..bus.zeromq import ZeroMQTransport
-from .config import LOOPBACK, REPLACE_AFTER_S, Place
+from .config import LOOPBACK, PORTS_PER_NODE, REPLACE_AFTER_S, Place
 from .coordinator.actor import Coordinator
 from .coordinator.messages import COORDINATOR
 from .election.actor import Log
@@ -33,7 +33,9 @@ from .membership.messages import MEMBERSHIP, Member, SayGoodbye
 from .oversight.caretaker import Caretaker, Premises
 from .oversight.journal import Journal
 from .oversight.messages import CARETAKER, JOURNAL
-from .replication.messages import STORE
+from .replication.keeper import Keeper
+from .replication.messages import REGISTRAR, STORE, holder_of
+from .replication.registrar import Registrar
 from .replication.storage import BlobFolder, BlobStorage
 from .replication.store import Store
 from .settings.actor import Settings
@@ -41,7 +43,7 @@ from .settings.messages import SETTINGS
 from .site import Site
 
 # The actors that keep a `Replica`. A snapshot waits for each of them.
-READERS = {SETTINGS: Settings, COORDINATOR: Coordinator}
+READERS = SETTINGS, COORDINATOR, REGISTRAR
 # For the last messages to leave: a closing socket drops what it holds.
 GOODBYE_S = 0.1
 
@@ -83,15 +85,16 @@ class Node:
     def open(cls, config: NodeConfig, closing: AsyncExitStack) -> Self:
         """A real node. It stops when `closing` is closed."""
         name, data, (host, port) = config.name, config.data, config.place
+        is_embedded = config.cluster is None
         data.logs.mkdir(parents=True, exist_ok=True)
-        blobs = BlobFolder(data.path / "blobs")
+        blobs = BlobFolder(data.path / "blobs", keeps_reserve=not is_embedded)
         log = SqliteLog(data.log_database)
         closing.callback(log.close)
         saved = load_with_id(log, secrets.token_hex(8))
         transport = ZeroMQTransport(name, config.key)
         closing.callback(transport.close)
         epoch = Epoch(follows_newest=True) if config.is_guest else Epoch(saved.facts.epoch)
-        own = transport.listen(config.bind, port, port and port + 1)
+        own = transport.listen(config.bind, *(port and port + at for at in range(PORTS_PER_NODE)))
         host_machine = Machine(Parent(name, own, config.key, data.logs))
         runtime = Runtime(name, transport, host_machine, Random(), epoch)
         closing.push_async_callback(runtime.stop)
@@ -107,7 +110,9 @@ class Node:
         )
         node = cls(runtime, me, Site(name, data, config.cluster, config.seeds), config.model_cache)
         if not config.is_guest:
-            node.start_keeping(log, saved, blobs, config.replace_after_s, Limits())
+            # An embedded node's data is erased whole, and its user is there to read an error.
+            limits = Limits(waits_for_space=not is_embedded)
+            node.start_keeping(log, saved, blobs, config.replace_after_s, limits, not is_embedded)
         return node
 
     def start_keeping(
@@ -117,16 +122,19 @@ class Node:
         blobs: BlobStorage,
         replace_after_s: float,
         limits: Limits,
+        has_warden: bool = True,
     ) -> None:
         """Take part in the log and the store, as every node but a guest does."""
         runtime, voter = self.runtime, Voter(self.me.id, self.me.name, self.me.host)
         # A list that is emptied, so that entries do not stay in memory after a snapshot.
         loaded = [saved]
-        runtime.start(LOG, lambda ctx: Log(ctx, voter, log, loaded.pop(), [*READERS], limits), 0)
+        runtime.start(LOG, lambda ctx: Log(ctx, voter, log, loaded.pop(), READERS, limits), 0)
         runtime.start(STEWARD, lambda ctx: Steward(ctx, self._home, replace_after_s))
-        runtime.start(STORE, lambda ctx: Store(ctx, blobs))
-        for name, reader in READERS.items():
-            runtime.start(name, reader)
+        runtime.start(SETTINGS, Settings)
+        runtime.start(COORDINATOR, Coordinator)
+        runtime.start(REGISTRAR, lambda ctx: Registrar(ctx, has_warden))
+        runtime.start(FILES, lambda ctx: Keeper(ctx, holder_of(voter.name, voter.id), blobs))
+        runtime.start(STORE, lambda ctx: Store(ctx, self.me.endpoints, blobs))
 
     def start_computing(self, plan: WorkerPlan) -> None:
         """Until this is called, the node only stores and coordinates."""

@@ -57,6 +57,11 @@ class Replica(Generic[StateT]):
         self._advanced = asyncio.Event()
         ctx.start_task(self._follow())
 
+    @property
+    def position(self) -> int:
+        """Of the last entry that the state shows."""
+        return self._applied
+
     async def record(self, entry: Message) -> None:
         """Returns once the state shows the entry. It may be applied twice."""
         await self._reach(Append(pack(entry)))

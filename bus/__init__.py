@@ -13,11 +13,13 @@ from .codec import pack, unpack
 from .context import Context
 from .epoch import Epoch
 from .errors import BadMessage, ChildDied, Fatal, MessageTooLarge, NoReply, Refused, Unavailable
-from .message import Address, Bulk, Done, Endpoints, Message, Record, Request, Subscribed
+from .message import FILES, Address, Bulk, Done, Endpoints, Message, Record, Request, Subscribed
 from .runtime import Runtime
+from .tasks import task_group
 from .world import Child, Exit, Host, Launch, Problem, Transport
 
 __all__ = [
+    "FILES",
     "Actor",
     "Address",
     "BadMessage",
@@ -46,5 +48,6 @@ __all__ = [
     "WakingClock",
     "handles",
     "pack",
+    "task_group",
     "unpack",
 ]

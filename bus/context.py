@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 from .codec import Envelope, Kind
 from .errors import ChildDied
 from .message import Address, Endpoints, Message, ReplyT, Request
-from .post import Post
+from .post import FIRST_RESEND_S, Post
 from .world import Child, Host, Launch, Problem
 
 P = ParamSpec("P")
@@ -43,8 +43,8 @@ class Context:
         """Say where a peer listens now, for every actor of this process."""
         self._post.introduce(peer, endpoints)
 
-    def problem(self, peer: str) -> Problem | None:
-        return self._post.problem(peer)
+    def problem(self, peer: str, is_file: bool = False) -> Problem | None:
+        return self._post.problem(peer, is_file)
 
     def dropped(self) -> Counter[str]:
         """How much of what came to this process was dropped, by reason."""
@@ -58,10 +58,14 @@ class Context:
         self._post.send(to.peer, Envelope(Kind.TELL, self.address.actor, to.actor, 0, message))
 
     async def ask(
-        self, to: Address, request: Request[ReplyT], timeout_s: float = math.inf
+        self,
+        to: Address,
+        request: Request[ReplyT],
+        timeout_s: float = math.inf,
+        resend_s: float = FIRST_RESEND_S,
     ) -> ReplyT:
         """Send the request, again and again, until it is answered. Raises `Refused`, `NoReply`."""
-        return await self._post.ask(self.address.actor, to, request, timeout_s)
+        return await self._post.ask(self.address.actor, to, request, timeout_s, resend_s)
 
     async def ask_child(
         self, child: Child, request: Request[ReplyT], timeout_s: float = math.inf
@@ -121,11 +125,12 @@ class Context:
 
         self.start_task(repeat())
 
-    def start_task(self, work: Coroutine[Any, Any, None]) -> None:
+    def start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run beside the handlers. If it raises, the actor has crashed."""
         task = asyncio.create_task(work)
         self._tasks[task] = None
         task.add_done_callback(self._task_ended)
+        return task
 
     async def offload(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._host.offload(partial(work, *args, **kwargs))

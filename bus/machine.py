@@ -20,7 +20,7 @@ from .keys import ClusterKey
 from .message import Address, Endpoints, Message
 from .world import Child, Exit, Launch
 
-THREADS = 4
+THREADS = 8
 CHILD_ACTOR = "main"
 LOG_TAIL_BYTES = 16 << 10
 

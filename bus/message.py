@@ -8,6 +8,9 @@ from typing import Any, Generic, TypeVar, get_args, get_origin
 
 import msgspec
 
+# Requests to the actor of this name, and its replies, have sockets and a thread to themselves.
+FILES = "files"
+
 MESSAGE_TYPES: dict[str, type["Message"]] = {}
 
 
@@ -71,6 +74,7 @@ class Endpoints(Record, frozen=True, array_like=True):
 
     messages: str
     events: str
+    files: str = ""
 
 
 class Done(Message, frozen=True):

@@ -16,11 +16,12 @@ from . import codec
 from .codec import Envelope, Kind
 from .epoch import Epoch
 from .errors import BadMessage, Incompatible, NoReply, Oversized, Refused, Unavailable
-from .message import Address, Failure, Message, ReplyT, Request, Subscribed, reply_type
+from .message import FILES, Address, Failure, Message, ReplyT, Request, Subscribed, reply_type
 from .world import Host, Problem, Transport
 
 FIRST_RESEND_S = 0.25
-LONGEST_RESEND_S = 1.0
+# The pauses double, up to this many times the first.
+RESEND_GROWTH = 4
 MAX_INCOMPATIBLE_PEERS = 1024
 
 log = logging.getLogger(__name__)
@@ -54,10 +55,12 @@ class Post:
             self.on_message(peer, frames)
         else:
             self.sent_bytes[type(envelope.message)] += sum(map(len, frames))
-            self._transport.send(peer, frames, is_reply=envelope.kind is Kind.REPLY)
+            is_reply = envelope.kind is Kind.REPLY
+            is_file = (envelope.sender if is_reply else envelope.target) == FILES
+            self._transport.send(peer, frames, is_reply=is_reply, is_file=is_file)
 
     async def ask(
-        self, sender: str, to: Address, request: Request[ReplyT], timeout_s: float
+        self, sender: str, to: Address, request: Request[ReplyT], timeout_s: float, resend_s: float
     ) -> ReplyT:
         envelope = Envelope(Kind.ASK, sender, to.actor, next(self._request_ids), request)
         answer = self._asks[envelope.request_id] = asyncio.get_running_loop().create_future()
@@ -73,16 +76,17 @@ class Post:
                 answer.set_exception(NoReply(self._silence(to, timeout_s)))
                 return
             self.send(to.peer, envelope)
-            again = partial(attempt, waited_s + pause_s, min(2 * pause_s, LONGEST_RESEND_S))
+            again = partial(attempt, waited_s + pause_s, min(2 * pause_s, RESEND_GROWTH * resend_s))
             timer = self._host.call_later(min(pause_s, timeout_s - waited_s), again)
 
         try:
-            attempt(0.0, FIRST_RESEND_S)
+            attempt(0.0, resend_s)
             reply = await answer
         finally:
             del self._asks[envelope.request_id]
             if timer:
                 timer.cancel()
+            del attempt  # it refers to itself, and would keep both messages until a full collection
         if isinstance(reply, Failure):
             raise (Unavailable if reply.is_temporary else Refused)(reply.reason)
         if not isinstance(reply, reply_type(request)):
@@ -107,8 +111,8 @@ class Post:
 
         return end
 
-    def problem(self, peer: str) -> Problem | None:
-        return self._transport.problem(peer) or self._incompatible.get(peer)
+    def problem(self, peer: str, is_file: bool = False) -> Problem | None:
+        return self._transport.problem(peer, is_file) or self._incompatible.get(peer)
 
     def on_message(self, peer: str, frames: list[bytes]) -> None:
         envelope = self._open(peer, frames)
@@ -159,5 +163,5 @@ class Post:
             self.dropped["mailbox full"] += 1
 
     def _silence(self, to: Address, timeout_s: float) -> str:
-        cause = self.problem(to.peer)
+        cause = self.problem(to.peer, to.actor == FILES)
         return f"no answer from {to} in {timeout_s:g} s" + (f": {cause}" if cause else "")

@@ -43,7 +43,9 @@ class Transport(Protocol):
 
     def introduce(self, peer: str, endpoints: Endpoints) -> None: ...
 
-    def send(self, peer: str, frames: list[bytes], *, is_reply: bool) -> None: ...
+    def send(
+        self, peer: str, frames: list[bytes], *, is_reply: bool, is_file: bool = False
+    ) -> None: ...
 
     def publish(self, topic: str, frames: list[bytes]) -> None: ...
 
@@ -51,7 +53,7 @@ class Transport(Protocol):
 
     def unsubscribe(self, peer: str, topic: str) -> None: ...
 
-    def problem(self, peer: str) -> Problem | None:
+    def problem(self, peer: str, is_file: bool = False) -> Problem | None:
         """Why the peer cannot be reached, if that is known."""
 
     def close(self) -> None: ...

@@ -3,10 +3,14 @@
 A process that listens has a ROUTER and an XPUB. It reaches a peer on a DEALER if it knows where
 that peer listens, and otherwise on the connection that the peer opened, so a worker or a client
 needs no port. Everything is TCP: an ipc path is short, and a second bind steals it silently.
+
+Files have a second ROUTER and their own DEALERs, on another of ZeroMQ's threads. So a heartbeat
+never waits in a queue behind a chunk, nor for one to be encrypted.
 """
 
 import asyncio
 from functools import partial
+from typing import Literal, get_args
 
 import zmq
 
@@ -23,42 +27,45 @@ TOPIC_END = b"\0"
 # Gossip reaches every node in turn, and a link costs five file descriptors.
 IDLE_LINK_S = 60.0
 
+# The fields of `Endpoints`.
+Lane = Literal["messages", "events", "files"]
+
 
 class ZeroMQTransport:
     def __init__(self, peer: str, key: ClusterKey) -> None:
         self._peer = peer
         self._key = key
-        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context: zmq.Context[Socket] = zmq.Context(io_threads=2)
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)  # only possible before the first socket
         self._directory: dict[str, Endpoints] = {}
-        self._links: dict[tuple[str, int], Link] = {}
-        self._listeners: dict[int, Watched] = {}
+        self._links: dict[tuple[str, Lane], Link] = {}
+        self._listeners: dict[str, Watched] = {}
         self._monitors: list[HandshakeWatch] = []
 
     def attach(self, receiver: Receiver) -> None:
         self._receiver = receiver
 
     def listen(
-        self, host: str = "127.0.0.1", message_port: int = 0, event_port: int = 0
+        self,
+        host: str = "127.0.0.1",
+        message_port: int = 0,
+        event_port: int = 0,
+        file_port: int = 0,
     ) -> Endpoints:
         """Port 0 takes a free one."""
         authenticator = new_socket(self._context, zmq.REP)
         authenticator.bind(AUTHENTICATOR_ENDPOINT)
-        self._listeners[zmq.REP] = Watched(authenticator, self._authenticate)
+        self._listeners["keys"] = Watched(authenticator, self._authenticate)
 
-        router = new_socket(self._context, zmq.ROUTER)
-        router.router_handover = 1  # or a restarted peer of the same name is ignored
-        router.router_mandatory = 1  # or a message to an absent peer vanishes unnoticed
-        self._listeners[zmq.ROUTER] = Watched(router, self._on_routed)
-
-        publisher = new_socket(self._context, zmq.XPUB)
+        publisher = self._new_socket(zmq.XPUB, "events")
         publisher.xpub_verbose = 1  # report every subscription, not only a topic's first
-        self._listeners[zmq.XPUB] = Watched(publisher, self._on_subscription)
+        self._listeners["events"] = Watched(publisher, self._on_subscription)
 
-        own = Endpoints(
-            self._bind(router, host, message_port), self._bind(publisher, host, event_port)
+        own = self._directory[self._peer] = Endpoints(
+            self._bind(self._new_router("messages"), host, message_port),
+            self._bind(publisher, host, event_port),
+            self._bind(self._new_router("files"), host, file_port),
         )
-        self._directory[self._peer] = own
         return own
 
     def introduce(self, peer: str, endpoints: Endpoints) -> None:
@@ -66,37 +73,39 @@ class ZeroMQTransport:
         if peer == self._peer or self._directory.get(peer) == endpoints:
             return
         self._directory[peer] = endpoints
-        if link := self._links.get((peer, zmq.DEALER)):
-            link.move(endpoints.messages)
-        if link := self._links.get((peer, zmq.SUB)):
-            link.move(endpoints.events)
+        for lane in get_args(Lane):
+            if link := self._links.get((peer, lane)):
+                link.move(getattr(endpoints, lane) or endpoints.messages)
 
     def dial(self, peer: str) -> None:
         """Connect now, so that the peer can speak first."""
-        self._link(peer, zmq.DEALER).keep()
+        self._link(peer, "messages").keep()
 
-    def send(self, peer: str, frames: list[bytes], *, is_reply: bool) -> None:
+    def send(
+        self, peer: str, frames: list[bytes], *, is_reply: bool, is_file: bool = False
+    ) -> None:
+        lane: Lane = "files" if is_file else "messages"
         can_dial = peer in self._directory
-        if (is_reply or not can_dial) and (router := self._listeners.get(zmq.ROUTER)):
+        if (is_reply or not can_dial) and (router := self._listeners.get(lane)):
             can_dial &= not router.send([peer.encode(errors="surrogateescape"), *frames])
         if can_dial:
-            self._link(peer, zmq.DEALER).send(frames)
+            self._link(peer, lane).send(frames)
 
     def publish(self, topic: str, frames: list[bytes]) -> None:
-        self._listeners[zmq.XPUB].send([topic.encode() + TOPIC_END, *frames])
+        self._listeners["events"].send([topic.encode() + TOPIC_END, *frames])
 
     def subscribe(self, peer: str, topic: str) -> None:
-        self._link(peer, zmq.SUB).subscribe(topic.encode() + TOPIC_END)
+        self._link(peer, "events").subscribe(topic.encode() + TOPIC_END)
 
     def unsubscribe(self, peer: str, topic: str) -> None:
-        self._link(peer, zmq.SUB).unsubscribe(topic.encode() + TOPIC_END)
+        self._link(peer, "events").unsubscribe(topic.encode() + TOPIC_END)
 
-    def problem(self, peer: str) -> Problem | None:
-        link = self._links.get((peer, zmq.DEALER))
+    def problem(self, peer: str, is_file: bool = False) -> Problem | None:
+        link = self._links.get((peer, "files" if is_file else "messages"))
         return link.problem if link else None
 
     def hears_events(self, peer: str) -> bool:
-        link = self._links.get((peer, zmq.SUB))
+        link = self._links.get((peer, "events"))
         return link is not None and link.is_connected
 
     def close(self) -> None:
@@ -120,17 +129,16 @@ class ZeroMQTransport:
             raise Refused(f"cannot listen on {host}:{port or 'any port'}: {reason}") from error
         return socket.getsockopt_string(zmq.LAST_ENDPOINT).replace("//0.0.0.0:", "//127.0.0.1:")
 
-    def _link(self, peer: str, socket_type: int) -> Link:
-        if (peer, socket_type) not in self._links:
+    def _link(self, peer: str, lane: Lane) -> Link:
+        if (peer, lane) not in self._links:
             self._close_idle_links()
             endpoints = self._directory[peer]
-            make_socket = partial(self._new_dialler, socket_type)
-            self._links[peer, socket_type] = (
-                Link(endpoints.messages, make_socket, partial(self._receiver.on_message, peer))
-                if socket_type == zmq.DEALER
-                else Link(endpoints.events, make_socket, partial(self._on_event, peer))
+            self._links[peer, lane] = Link(
+                getattr(endpoints, lane) or endpoints.messages,
+                partial(self._new_dialler, lane),
+                partial(self._on_event if lane == "events" else self._receiver.on_message, peer),
             )
-        return self._links[peer, socket_type]
+        return self._links[peer, lane]
 
     def _close_idle_links(self) -> None:
         long_ago = asyncio.get_running_loop().time() - IDLE_LINK_S
@@ -138,14 +146,26 @@ class ZeroMQTransport:
             if link.used_at < long_ago and not link.is_kept:
                 self._links.pop(key).close()
 
-    def _new_dialler(self, socket_type: int) -> Socket:
+    def _new_socket(self, socket_type: int, lane: Lane) -> Socket:
         socket = new_socket(self._context, socket_type)
+        socket.affinity = 0b10 if lane == "files" else 0b01
+        return socket
+
+    def _new_router(self, lane: Lane) -> Socket:
+        router = self._new_socket(zmq.ROUTER, lane)
+        router.router_handover = 1  # or a restarted peer of the same name is ignored
+        router.router_mandatory = 1  # or a message to an absent peer vanishes unnoticed
+        self._listeners[lane] = Watched(router, self._on_routed)
+        return router
+
+    def _new_dialler(self, lane: Lane) -> Socket:
+        socket = self._new_socket(zmq.SUB if lane == "events" else zmq.DEALER, lane)
         socket.routing_id = self._peer.encode()
         self._key.lock_dialler(socket)
         return socket
 
     def _authenticate(self, request: list[bytes]) -> None:
-        self._listeners[zmq.REP].send(self._key.authenticate(request))
+        self._listeners["keys"].send(self._key.authenticate(request))
 
     def _on_failed_handshake(self) -> None:
         self._receiver.dropped["failed handshake"] += 1

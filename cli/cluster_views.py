@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..client import Diagnosis, NodeInfo, NodeReport, Overview, Recovery
+from .store_views import store_lines
 from .terminal import plain
 from .views import counted, fact_table
 
@@ -78,6 +79,8 @@ def dashboard(overview: Overview, width: int, height: int | None = None) -> Rend
                 "green" if overview.tolerance else "yellow",
             )
         )
+    if overview.store:
+        lines += (_line(*line) for line in store_lines(overview.store))
     nodes, shown_events = overview.nodes, SHOWN_EVENTS
     more: list[Text] = []
     if height:

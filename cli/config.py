@@ -9,7 +9,7 @@ from .options import cluster_of, command_group, everywhere
 
 app = command_group("Example config files, and the settings of a running cluster.")
 
-Key = Annotated[str, Argument(metavar="KEY", help="collect, or note.NAME for any text.")]
+Key = Annotated[str, Argument(metavar="KEY", help="As `config get` lists them; or note.NAME.")]
 
 
 @app.command()

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from . import cluster, config, model, node, run
+from . import cluster, config, model, node, run, store
 from .options import everywhere
 from .terminal import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_USAGE, Terminal
 
@@ -21,6 +21,7 @@ app.command()(run.run)
 for command in (cluster.up, cluster.down, cluster.init, cluster.top, cluster.doctor):
     app.command()(command)
 app.add_typer(node.app, name="node")
+app.add_typer(store.app, name="store")
 app.add_typer(model.app, name="model")
 app.add_typer(config.app, name="config")
 
@@ -46,6 +47,7 @@ def root(
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # importing makes no garbage, and would be a fifth slower
     # Looked for here, since they also decide how a mistake in the other arguments is reported.
     flags = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
     terminal = Terminal(as_json="--json" in flags)

@@ -84,8 +84,12 @@ def wait(
 @app.command()
 @everywhere
 def drain(ctx: typer.Context, name: Name) -> None:
-    """Take a node out of work until it is started again. It passes its vote on if it can."""
-    node = cluster_of(ctx).drain_node(name)
+    """Take a node out of work until it is started again. Its files and its vote go to others."""
+    from .store_views import showing_transfer
+
+    ctx.obj.after_interrupt = f"; {name} goes on draining"
+    with showing_transfer(ctx.obj) as show:
+        node = cluster_of(ctx).drain_node(name, on_progress=show)
     said = f"{node.name} is draining. `shoal node start {node.name}` puts it back to work."
     ctx.obj.result(asdict(node), plain(said))
 
@@ -93,8 +97,11 @@ def drain(ctx: typer.Context, name: Name) -> None:
 @app.command()
 @everywhere
 def leave(ctx: typer.Context, name: Name) -> None:
-    """Take a node, running or dead, out of the cluster. Its data folder is kept."""
-    node = cluster_of(ctx).leave_node(name)
+    """Take a node, running or dead, out of the cluster. Its files move to the others first."""
+    from .store_views import showing_transfer
+
+    with showing_transfer(ctx.obj) as show:
+        node = cluster_of(ctx).leave_node(name, on_progress=show)
     ctx.obj.result(asdict(node), plain(f"{node.name} has left."))
 
 

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from typing import NamedTuple, TypeVar
 
-from rich import progress as columns
 from rich.table import Column
 
 from ..client import Progress
@@ -22,11 +22,32 @@ _STAGES = {
 }
 
 
+T = TypeVar("T")
+
+
+class Frame(NamedTuple):
+    title: str
+    figures: str
+    done: int = 0
+    # None leaves the bar as it is.
+    total: int | None = None
+
+
+def showing_progress(terminal: Terminal) -> AbstractContextManager[Callable[[Progress], None]]:
+    def frame(now: Progress) -> Frame:
+        total = now.total if now.stage == "running" else None
+        return Frame(_STAGES[now.stage], _figures(now), now.done, total)
+
+    return showing(terminal, frame)
+
+
 @contextmanager
-def showing_progress(terminal: Terminal) -> Iterator[Callable[[Progress], None]]:
+def showing(terminal: Terminal, frame: Callable[[T], Frame]) -> Iterator[Callable[[T], None]]:
     if not terminal.err.is_terminal:
-        yield _occasional_lines(terminal)
+        yield _occasional_lines(terminal, frame)
         return
+    from rich import progress as columns
+
     bar = columns.Progress(
         columns.SpinnerColumn(),
         columns.TextColumn("{task.description}"),
@@ -37,25 +58,27 @@ def showing_progress(terminal: Terminal) -> Iterator[Callable[[Progress], None]]
         expand=True,
         refresh_per_second=4,
     )
-    task = bar.add_task(_STAGES["listing"], total=None, figures="")
+    task = bar.add_task("", total=None, figures="")
 
-    def update(now: Progress) -> None:
-        if now.stage == "running":
-            bar.update(task, total=now.total, completed=now.done)
-        bar.update(task, description=_STAGES[now.stage], figures=_figures(now))
+    def update(now: T) -> None:
+        title, figures, done, total = frame(now)
+        if total is not None:
+            bar.update(task, total=total, completed=done)
+        bar.update(task, description=title, figures=figures)
 
     with bar:
         yield update
 
 
-def _occasional_lines(terminal: Terminal) -> Callable[[Progress], None]:
+def _occasional_lines(terminal: Terminal, frame: Callable[[T], Frame]) -> Callable[[T], None]:
     last = time.monotonic()
 
-    def update(now: Progress) -> None:
+    def update(now: T) -> None:
         nonlocal last
+        title, figures, *_ = frame(now)
         if time.monotonic() - last >= LOG_INTERVAL_S:
             last = time.monotonic()
-            terminal.note(f"{_STAGES[now.stage]}: {_figures(now)}")
+            terminal.note(f"{title}: {figures}")
 
     return update
 

@@ -5,7 +5,8 @@ import json
 import os
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -28,8 +29,7 @@ def plain(text: str, style: str = "") -> "Text":
     """Text that is shown as it is: no markup, and nothing for the terminal to act on."""
     from rich.text import Text
 
-    shown = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1].replace("udc", "x"), text)
-    return Text(shown, style)
+    return Text(_printable(text), style)
 
 
 class Terminal:
@@ -48,7 +48,7 @@ class Terminal:
 
     def result(self, value: object, view: "RenderableType | None") -> None:
         """What the command prints on stdout: the value with --json, or else the view."""
-        try:
+        with _writing():
             if self.as_json:
                 print(json.dumps(value), flush=True)
             elif view is not None and self.out.is_terminal:
@@ -61,10 +61,6 @@ class Terminal:
                     sep="\n",
                     flush=True,
                 )
-        except OSError:
-            # Or the error report, and Python's exit, would fail on it again.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise
 
     def document(self, value: object, text: str) -> None:
         """Text that the user may save as a file, so it is neither wrapped nor styled."""
@@ -73,6 +69,19 @@ class Terminal:
                 "".join(f"{plain(line)}\n" for line in text.expandtabs().splitlines())
             )
         self.result(value, None)
+
+    def listing(self, values: Iterable[object], lines: Iterable[str]) -> None:
+        """As `result`, for a list that is too long to be held twice."""
+        with _writing():
+            if self.as_json:
+                sys.stdout.write("[")
+                sys.stdout.writelines(
+                    ", " * bool(at) + json.dumps(v) for at, v in enumerate(values)
+                )
+                print("]", flush=True)
+            else:
+                self.out.file.writelines(f"{_printable(line)}\n" for line in lines)
+                self.out.file.flush()
 
     def note(self, text: str) -> None:
         self.err.print(plain(text, "dim"))
@@ -84,6 +93,20 @@ class Terminal:
         self.err.print(plain("Error:", "bold red"), plain(first), soft_wrap=True)
         if advice:
             self.err.print(plain(advice), soft_wrap=True)
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        # Or the error report, and Python's exit, would fail on it again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1].replace("udc", "x"), text)
 
 
 def _console(stderr: bool) -> "Console":

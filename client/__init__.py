@@ -24,6 +24,18 @@ from .results import (
     RunResult,
 )
 from .running import run
+from .store.api import Store
+from .store.results import (
+    FileFailure,
+    FileLocation,
+    GetResult,
+    PutResult,
+    Removal,
+    StoreCheck,
+    StoredFile,
+    StoreSummary,
+    Transfer,
+)
 from .watching import Event, Overview
 
 __all__ = [
@@ -34,6 +46,9 @@ __all__ = [
     "Diagnosis",
     "Disagreement",
     "Event",
+    "FileFailure",
+    "FileLocation",
+    "GetResult",
     "ModelCheck",
     "NodeInfo",
     "NodeReport",
@@ -42,10 +57,17 @@ __all__ = [
     "Prediction",
     "Preprocessing",
     "Progress",
+    "PutResult",
     "Recovery",
+    "Removal",
     "Row",
     "RunResult",
     "ShoalError",
+    "Store",
+    "StoreCheck",
+    "StoreSummary",
+    "StoredFile",
+    "Transfer",
     "UsageError",
     "check_model",
     "run",

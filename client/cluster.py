@@ -21,6 +21,8 @@ from .nodes import NodeInfo, NodeReport, list_nodes, listing, node_logs, show_no
 from .options import PathLike
 from .running import run
 from .service import service_unit
+from .store.api import Store
+from .store.session import OnProgress
 
 DEFAULT_TIMEOUT_S = 30.0
 
@@ -40,6 +42,7 @@ class Cluster:
         self.folder: Path = as_path(folder) if folder else cluster_folder()
         self.timeout_s = timeout_s
         self._on_note = on_note
+        self.store = Store(self._connect, on_note)
 
     # These start a node of their own, so they work whether or not the cluster is up.
     run = staticmethod(run)
@@ -105,13 +108,14 @@ class Cluster:
         """Stop a node of this machine, which stays a member. Says whether it was running."""
         return launching.stop_node(self._files, name, self._on_note)
 
-    def drain_node(self, name: str) -> NodeInfo:
+    def drain_node(self, name: str, *, on_progress: OnProgress | None = None) -> NodeInfo:
+        """Returns once its files are on the other nodes."""
         with self._connect() as line:
-            return leaving.drain(line, name)
+            return leaving.drain(line, name, on_progress)
 
-    def leave_node(self, name: str) -> NodeInfo:
+    def leave_node(self, name: str, *, on_progress: OnProgress | None = None) -> NodeInfo:
         with self._connect() as line:
-            return leaving.leave(line, name, self._on_note)
+            return leaving.leave(line, name, self._on_note, on_progress)
 
     def show_node(self, name: str) -> NodeReport:
         with self._connect() as line:

@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent import futures
 from contextlib import AsyncExitStack, contextmanager
 from random import Random
 from typing import Any, TypeVar
@@ -38,6 +39,7 @@ GLANCE_S = 2.0
 # Enough for every address to have refused twice, which tells another key from a node that died.
 SURE_OF_ABSENCE_S = 0.4
 POLL_S = 0.05
+TICK_S = 0.25
 LISTENER = "listener"
 
 T = TypeVar("T")
@@ -72,19 +74,25 @@ class Connection:
         runtime = Runtime(name, self._transport, Machine(), Random(), Epoch(follows_newest=True))
         runtime.start(LISTENER, lambda ctx: Listener(ctx, self.heard))
         closing.push_async_callback(runtime.stop)
-        self._ctx = runtime.context(LISTENER)
-        closing.push_async_callback(self._ctx.close)
-        self.caller = Caller(self._ctx, _seeds(folder, config))
+        self.ctx = runtime.context(LISTENER)
+        closing.push_async_callback(self.ctx.close)
+        self.caller = Caller(self.ctx, _seeds(folder, config))
         self._followed: set[str] = set()
         for name, entry in config.nodes.items():
             if entry.guest and entry.address:
-                self._ctx.introduce(name, entry.place.endpoints)
+                self.ctx.introduce(name, entry.place.endpoints)
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+    def run(self, work: Coroutine[Any, Any, T], on_tick: Callable[[], None] = lambda: None) -> T:
+        running = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            while not futures.wait([running], TICK_S).done:
+                on_tick()
+            return running.result()
+        finally:
+            running.cancel()
 
     def ask(self, node: str, actor: str, request: Request[ReplyT], timeout_s: float) -> ReplyT:
-        return self.run(self._ctx.ask(Address(node, actor), request, timeout_s))
+        return self.run(self.ctx.ask(Address(node, actor), request, timeout_s))
 
     def ask_each(
         self,
@@ -140,7 +148,7 @@ class Connection:
     def follow_events(self, node: str) -> None:
         if node not in self._followed:
             self._followed.add(node)
-            self.run(_calling(lambda: self._ctx.subscribe(Address(node, JOURNAL), EVENTS_TOPIC)))
+            self.run(_calling(lambda: self.ctx.subscribe(Address(node, JOURNAL), EVENTS_TOPIC)))
 
     def hears_events(self, node: str) -> bool:
         return self.run(_calling(lambda: self._transport.hears_events(node)))
@@ -154,29 +162,29 @@ class Connection:
             yield
 
     async def _reach(self, timeout_s: float) -> str:
-        began, caller = self._ctx.now(), self.caller
+        began, caller = self.ctx.now(), self.caller
         while not caller.answers:
-            waited_s = self._ctx.now() - began
-            is_deserted = waited_s > SURE_OF_ABSENCE_S and all(map(self._ctx.problem, caller.peers))
+            waited_s = self.ctx.now() - began
+            is_deserted = waited_s > SURE_OF_ABSENCE_S and all(map(self.ctx.problem, caller.peers))
             if is_deserted or waited_s >= timeout_s:
                 raise Unavailable(
                     self._refusal() or f"{caller.diagnosis()}.\n{self._start_advice()}"
                 )
             caller.ask_around()
-            await self._ctx.sleep(min(POLL_S, 0.002 + waited_s / 4))
+            await self.ctx.sleep(min(POLL_S, 0.002 + waited_s / 4))
         return next(reversed(caller.answers))
 
     async def _ask_each(
         self, nodes: list[str], actor: str, request: Request[ReplyT], timeout_s: float
     ) -> dict[str, ReplyT]:
         asks = {
-            n: asyncio.create_task(self._ctx.ask(Address(n, actor), request, timeout_s))
+            n: asyncio.create_task(self.ctx.ask(Address(n, actor), request, timeout_s))
             for n in nodes
         }
         waiting = set(asks.values())
         while waiting:
             _, waiting = await asyncio.wait(waiting, timeout=SURE_OF_ABSENCE_S)
-            if all(self._ctx.problem(name) for name, ask in asks.items() if ask in waiting):
+            if all(self.ctx.problem(name) for name, ask in asks.items() if ask in waiting):
                 break
         for ask in waiting:
             ask.cancel()
@@ -193,7 +201,7 @@ class Connection:
 
     def _refusal(self) -> str | None:
         for name in self.caller.peers:
-            if (problem := self._ctx.problem(name)) and problem.is_refusal:
+            if (problem := self.ctx.problem(name)) and problem.is_refusal:
                 if "key" in problem.text:
                     advice = f"Copy its cluster.key to {self.folder.path}."
                     return f"wrong key: {name} at {problem}.\n{advice}"

@@ -14,7 +14,9 @@ from ..actors.folders import ClusterFolder
 from ..actors.membership.messages import Member
 from ..actors.oversight.caretaker import REACH_TIMEOUT_S
 from ..actors.oversight.messages import CARETAKER, TakeVitals, Vitals
+from ..actors.replication.messages import REGISTRAR, DescribeStore, Pulse
 from ..actors.settings.messages import COLLECT, SETTINGS, ReadSettings
+from ..bus import FILES
 from .connection import GLANCE_S, POLL_S, Connection, connect
 from .errors import ShoalError
 from .nodes import living_voters, members_of, tolerance
@@ -103,6 +105,7 @@ def _reach(
     deadline = time.monotonic() + GLANCE_S
     while not all(map(line.hears_events, vitals)) and time.monotonic() < deadline:
         time.sleep(POLL_S)
+    carriers = line.ask_each(vitals, FILES, Pulse())
     for member in members:
         name = member.name
         if name not in vitals:
@@ -113,6 +116,9 @@ def _reach(
         if not line.hears_events(name):
             port = member.endpoints.events.removeprefix("tcp://")
             yield Check("reach", "failure", f"{name}'s second port, {port}, cannot be reached")
+        if name not in carriers:
+            port = member.endpoints.files.removeprefix("tcp://")
+            yield Check("reach", "failure", f"{name}'s third port, {port}, cannot be reached")
         for peer, why in vitals[name].unreachable.items():
             if peer in vitals:
                 yield Check("reach", "failure", f"{name} cannot reach {peer}: {why}")
@@ -172,10 +178,19 @@ def _quorum(line: Connection, view: Surveyed) -> list[Check]:
         checks.append(
             Check("quorum", "warning", f"it would not survive losing {hosts.most_common(1)[0][0]}")
         )
+    return checks + _or_ok("store", "every file has its replicas", _store(line))
+
+
+def _store(line: Connection) -> Iterator[Check]:
+    status = line.ask_leader(REGISTRAR, DescribeStore())
+    if status.lost:
+        yield Check("store", "failure", "some files are lost; `shoal store check` names them")
+    if status.under_replicated:
+        why = status.problem or ("repair is at work" if status.pending_copies else "nodes are down")
+        yield Check("store", "warning", f"some files are short of replicas; {why}")
     if line.ask_leader(SETTINGS, ReadSettings()).values[COLLECT] == "false":
         advice = "once you have checked your files, run `shoal config set collect true`"
-        checks.append(Check("store", "warning", f"unused data is being kept; {advice}"))
-    return checks
+        yield Check("store", "warning", f"unused data is being kept; {advice}")
 
 
 def _or_ok(topic: str, detail: str, findings: Iterator[Check]) -> list[Check]:

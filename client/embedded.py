@@ -7,11 +7,11 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..actors.election.messages import STEWARD, Locate
 from ..actors.folders import DataFolder
 from ..actors.inference.resources import WorkerPlan
-from ..actors.node import Node, NodeConfig
 from ..actors.replication.messages import STORE, GetBlob, PutBlob
 from ..bus import Bulk, Fatal, Request
 from ..bus.keys import ClusterKey
@@ -21,6 +21,9 @@ from .errors import ShoalError
 from .folders import cache_folder
 from .loops import on_own_loop
 
+if TYPE_CHECKING:
+    from ..actors.node import Node
+
 
 class UnusableNode(ShoalError):
     """The node could not start on its data."""
@@ -29,7 +32,7 @@ class UnusableNode(ShoalError):
 class EmbeddedNode:
     """Its methods block, and are for any thread but the node's."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: "Node") -> None:
         self._node = node
         self._loop = asyncio.get_running_loop()
         self._ctx = node.runtime.context("client")
@@ -38,7 +41,7 @@ class EmbeddedNode:
         return asyncio.run_coroutine_threadsafe(self._ask(actor, request), self._loop).result()
 
     def put(self, content: bytes) -> bytes:
-        return self.ask(STORE, PutBlob(Bulk(content))).digest
+        return self.ask(STORE, PutBlob(Bulk(content), "run")).digest
 
     def get(self, digest: bytes) -> bytes:
         return self.ask(STORE, GetBlob(digest)).content.data
@@ -62,6 +65,8 @@ class EmbeddedNode:
 
 @contextmanager
 def embedded_node(data_folder: Path) -> Iterator[EmbeddedNode]:
+    from ..actors.node import Node, NodeConfig  # slow, and most commands run no node
+
     # The key is never stored, so only this process and its children can use the node.
     config = NodeConfig("local", ClusterKey.generate(), DataFolder(data_folder), cache_folder())
 

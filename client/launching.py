@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..actors.config import ClusterConfig
-from ..actors.daemon import node_config, run_node
 from ..actors.election.messages import STEWARD, Survey, Surveyed
 from ..actors.folders import ClusterFolder, DataFolder
 from ..actors.membership.messages import MEMBERSHIP, InspectGossip, SetIntent
@@ -128,6 +127,8 @@ def prepare_node(
 
 
 def run_in_foreground(folder: ClusterFolder, name: str) -> None:
+    from ..actors.daemon import node_config, run_node  # slow, and most commands run no node
+
     with public_errors():
         run_node(node_config(folder, name, cache_folder()), lambda: None, log_to_stderr=True)
 

@@ -13,9 +13,11 @@ from .connection import GLANCE_S, Connection
 from .errors import ShoalError
 from .launching import OnNote
 from .nodes import NodeInfo, describe, find_member, running_node, tolerance
+from .store.health import wait_until_moved
+from .store.session import OnProgress, Session
 
 
-def drain(line: Connection, name: str) -> NodeInfo:
+def drain(line: Connection, name: str, on_progress: OnProgress | None) -> NodeInfo:
     line.survey()
     name = running_node(line, name)
     line.ask(name, MEMBERSHIP, SetIntent("draining"), line.timeout_s)
@@ -23,11 +25,12 @@ def drain(line: Connection, name: str) -> NodeInfo:
         view = line.survey()
         member = find_member(line, view, name)
         if member.intent and view.is_settled:
+            _move_files(line, name, on_progress)
             return describe(member, view)
     raise ShoalError(f"{name} is draining, but the leader has not acted on it yet")
 
 
-def leave(line: Connection, name: str, on_note: OnNote) -> NodeInfo:
+def leave(line: Connection, name: str, on_note: OnNote, on_progress: OnProgress | None) -> NodeInfo:
     before = line.survey()
     member = find_member(line, before, name)
     name, data = member.name, line.folder.data_folders(line.config).get(member.name)
@@ -41,6 +44,8 @@ def leave(line: Connection, name: str, on_note: OnNote) -> NodeInfo:
     is_running = _intend(line, name, "leaving")
     try:
         _give_up_vote(line, member, is_running)
+        if is_running:
+            _move_files(line, name, on_progress)
     except BaseException:
         if is_running:
             _intend(line, name, member.intent)
@@ -56,6 +61,12 @@ def leave(line: Connection, name: str, on_note: OnNote) -> NodeInfo:
     if tolerance(view) < tolerance(before):
         on_note(f"Failures that the cluster can take now: {tolerance(view)}.")
     return describe(find_member(line, view, name), view)
+
+
+def _move_files(line: Connection, name: str, on_progress: OnProgress | None) -> None:
+    session = Session(line, on_progress)
+    if problem := session.run(wait_until_moved(session, name)):
+        raise ShoalError(f"the files of {name} cannot be moved: {problem}")
 
 
 def _intend(line: Connection, name: str, intent: Intent) -> bool:

@@ -9,7 +9,6 @@ from contextlib import suppress
 
 import psutil
 
-from ..actors import daemon
 from ..actors.folders import ClusterFolder, DataFolder
 from .errors import ShoalError
 from .folders import cache_folder
@@ -20,6 +19,8 @@ START_TIMEOUT_S = 120.0
 
 def start_detached(folder: ClusterFolder, names: Sequence[str]) -> None:
     """Returns once each of them is listening."""
+    from ..actors import daemon  # slow, and most commands run no node
+
     launches = {
         name: subprocess.Popen(
             # -P: files in the user's folder must not shadow modules.

@@ -1,12 +1,13 @@
 """Finding the images in a folder, or that match a glob, in the order of their names."""
 
-import fnmatch
 import glob
 import os
 from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
+
+from .globs import Pattern
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif"),
@@ -28,25 +29,6 @@ def is_wanted(name: str, skipped: Counter[str]) -> bool:
     return True
 
 
-class _Pattern:
-    """A glob, matched one name at a time. A place is the number of parts matched so far."""
-
-    def __init__(self, parts: list[str]) -> None:
-        self.end = len(parts)
-        self._parts = [*parts, "**"]  # all that lies below a match is wanted
-
-    def step(self, places: set[int], name: str) -> set[int]:
-        reached = set()
-        for start in places:
-            for place, part in enumerate(self._parts[start:], start):
-                is_visible = part.startswith(".") or not name.startswith(".")
-                if is_visible and fnmatch.fnmatchcase(name, part):
-                    reached.add(place if part == "**" else place + 1)
-                if part != "**":  # which may also match nothing
-                    break
-        return reached
-
-
 class Walker:
     def __init__(self, skipped: Counter[str], own_files: set[str]) -> None:
         self._skipped = skipped
@@ -54,15 +36,15 @@ class Walker:
         self._own_names = {os.path.basename(path) for path in own_files}
 
     def images_in(self, folder: str) -> Iterator[str]:
-        return self._search(folder, _Pattern([]))
+        return self._search(folder, Pattern([]))
 
     def matches(self, pattern: str) -> Iterator[str]:
         """As a shell would expand it; a folder that matches is then searched."""
         parts = [*Path(pattern).parts, *["**"] * pattern.endswith("/")]
         fixed = list(takewhile(lambda part: not glob.has_magic(part), parts))
-        return self._search(os.path.join("", *fixed), _Pattern(parts[len(fixed) :]))
+        return self._search(os.path.join("", *fixed), Pattern(parts[len(fixed) :]))
 
-    def _search(self, root: str, pattern: "_Pattern") -> Iterator[str]:
+    def _search(self, root: str, pattern: Pattern) -> Iterator[str]:
         """Depth first. Unlike the standard library's glob, it enters no folder twice."""
         real = Path(os.path.realpath(root))
         # A link to a folder above would bring in everything beside the one that was asked for.
@@ -83,7 +65,7 @@ class Walker:
                 stack.append(self._entries(path, pattern, places))
 
     def _entries(
-        self, folder: str, pattern: "_Pattern", places: set[int]
+        self, folder: str, pattern: Pattern, places: set[int]
     ) -> Iterator[tuple[str, set[int]]]:
         for name in self._names(folder):
             if reached := pattern.step(places, name):

@@ -7,9 +7,12 @@ from dataclasses import dataclass, replace
 
 from ..actors.election.messages import Surveyed
 from ..actors.oversight.messages import JOURNAL, ListEvents
+from ..actors.replication.messages import REGISTRAR, DescribeStore
 from ..bus import NoReply, Unavailable
 from .connection import GLANCE_S, Connection
 from .nodes import NodeInfo, listing, tolerance
+from .store.health import summary
+from .store.results import StoreSummary
 
 REFRESH_S = 1.0
 # However fast events come.
@@ -36,6 +39,8 @@ class Overview:
     events: list[Event]
     # Why there is no leader.
     problem: str | None = None
+    # Only a leader knows.
+    store: StoreSummary | None = None
 
 
 def best_view(line: Connection) -> tuple[str, Surveyed, str | None]:
@@ -53,6 +58,9 @@ def overview(line: Connection) -> Overview:
     line.reach()
     via, view, problem = best_view(line)
     events = line.ask(via, JOURNAL, ListEvents(), GLANCE_S).events
+    store = None
+    with suppress(Unavailable):
+        store = None if problem else summary(line.ask_leader(REGISTRAR, DescribeStore(), GLANCE_S))
     return Overview(
         via=via,
         leader=None if problem else via,
@@ -63,6 +71,7 @@ def overview(line: Connection) -> Overview:
         nodes=listing(line, view),
         events=[Event(time.time() - event.age_s, event.text) for event in events],
         problem=problem,
+        store=store,
     )
 
 

@@ -7,6 +7,7 @@ entries. It is never restarted: what it had not yet written would be lost withou
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ...bus import (
     Actor,
@@ -21,6 +22,7 @@ from ...bus import (
     handles,
     unpack,
 )
+from ..oversight.messages import note
 from .entries import Limits
 from .leader import HAND_OVER_S, Leader
 from .messages import (
@@ -49,11 +51,12 @@ from .messages import (
 )
 from .raft import HEARTBEAT_S, Raft
 from .snapshots import Snapshots
-from .storage import Facts, LogStorage, Saved, Write
+from .storage import DiskFull, Facts, LogStorage, Saved, Write
 from .wire import RAFT_MESSAGES, RaftMessage
 
 # Little enough that applying one reply does not hold up the reader's process.
 READ_BYTES = 64 << 10
+FULL_RETRY_S = 1.0
 
 # Each waits for a number that only grows, so they are in order.
 Waiters = deque[tuple[int, asyncio.Future[None]]]
@@ -78,6 +81,7 @@ class Log(Actor):
         self._leading: Leader | None = None
         self._told: object = None
         self._expected_epoch = 0
+        self._is_disk_full = False
         self._write_due = asyncio.Event()
         self._settle_due = asyncio.Event()
         self._open(saved)
@@ -145,6 +149,7 @@ class Log(Actor):
             snapshot=raft.log.snapshot.last.position,
             silence_s={id: now - follower.heard_at for id, follower in followers.items()},
             is_steady=raft.leading is not None and raft.leading.is_steady,
+            is_disk_full=self._is_disk_full,
         )
 
     @handles(AddVoter)
@@ -206,7 +211,7 @@ class Log(Actor):
     def _open(self, saved: Saved) -> None:
         self._raft = Raft(self._me, saved, self._limits, self.ctx.random, self._now())
         self._snapshots = Snapshots(
-            self.ctx, self._raft, self._storage, self._readers, self._limits
+            self.ctx, self._raft, self._storage, self._readers, self._limits, self._persist
         )
 
     def _leader(self) -> Leader:
@@ -269,11 +274,30 @@ class Log(Actor):
             if self._is_superseded():
                 await self._join_newer_epoch(self.ctx.epoch.newest_heard)
             elif self._raft.has_unwritten:
-                await self.ctx.offload(self._storage.write, write := self._raft.take_write())
+                await self._persist(partial(self._storage.write, write := self._raft.take_write()))
                 # No sooner: those who hear of a recovery's epoch drop their logs.
                 self.ctx.epoch.current = write.facts.epoch or self.ctx.epoch.current
                 self._raft.on_written()
             self._settle()
+
+    async def _persist(self, write: Callable[[], None]) -> None:
+        """On a full disk it waits, and promises nothing meanwhile."""
+        while True:
+            try:
+                await self.ctx.offload(write)
+            except DiskFull:
+                if not self._limits.waits_for_space:
+                    raise
+            else:
+                self._is_disk_full = False
+                return
+            if not self._is_disk_full:
+                note(self.ctx, "the disk is full; the log waits for space", is_warning=True)
+            self._is_disk_full, raft = True, self._raft
+            # If the others have saved it all, one of them had better lead.
+            if raft.leading and raft.committed == raft.log.last_position:
+                raft.leading.hand_over(self._now())
+            await self.ctx.sleep(FULL_RETRY_S)
 
     async def _join_newer_epoch(self, epoch: int) -> None:
         if self._raft.log.last_position and epoch != self._expected_epoch:

@@ -17,6 +17,8 @@ class Limits:
     log_bytes: int = 4 << 20
     # What stays in memory from before a snapshot, so that a follower just behind needs no transfer.
     kept_bytes: int = 256 << 10
+    # Otherwise a full disk stops the node.
+    waits_for_space: bool = True
 
 
 def size_bytes(entry: Entry) -> int:

@@ -134,6 +134,7 @@ class LogStatus(Message, frozen=True):
     silence_s: dict[str, float]
     # On a leader: the voters are committed, so that they may be changed again.
     is_steady: bool
+    is_disk_full: bool = False
 
 
 class InspectLog(Request[LogStatus], frozen=True):
@@ -181,6 +182,8 @@ class Leadership(Message, frozen=True):
     # The id of the node that answers.
     id: str
     endpoints: dict[str, Endpoints]
+    # Its log cannot be written.
+    is_disk_full: bool = False
 
     @property
     def roles(self) -> tuple[str | None, list[str]]:

@@ -5,8 +5,9 @@ reader has saved its state there. Chunks go to disk first, under the snapshot's 
 nothing until the snapshot itself is written. So either job can be dropped at any point.
 """
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from ...bus import Address, Bulk, Context, NoReply, Refused
 from .entries import Limits
@@ -27,10 +28,16 @@ class Checkpoint:
 
 class Snapshots:
     def __init__(
-        self, ctx: Context, raft: Raft, storage: LogStorage, readers: Sequence[str], limits: Limits
+        self,
+        ctx: Context,
+        raft: Raft,
+        storage: LogStorage,
+        readers: Sequence[str],
+        limits: Limits,
+        persist: Callable[[Callable[[], None]], Awaitable[None]],
     ) -> None:
         self._ctx, self._raft, self._storage = ctx, raft, storage
-        self._readers, self._limits = readers, limits
+        self._readers, self._limits, self._persist = readers, limits, persist
         self._checkpoint: Checkpoint | None = None
         self._is_fetching = self._is_closed = False
         self._size_bytes = 0
@@ -108,4 +115,4 @@ class Snapshots:
     async def _write(self, position: int, number: int, chunk: Chunk) -> None:
         if not self._is_closed:
             write = self._storage.write_chunk
-            await self._ctx.offload(write, position, number, chunk.reader, chunk.content.data)
+            await self._persist(partial(write, position, number, chunk.reader, chunk.content.data))

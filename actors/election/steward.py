@@ -163,4 +163,4 @@ def _leadership(status: LogStatus, view: Members) -> Leadership:
         voters = tuple(Voter(id, name, "") for id, name in reign.voters)
     wanted = {leader, *(voter.name for voter in voters)}
     endpoints = {member.name: member.endpoints for member in view.members if member.name in wanted}
-    return Leadership(status.epoch, term, leader, voters, status.id, endpoints)
+    return Leadership(status.epoch, term, leader, voters, status.id, endpoints, status.is_disk_full)

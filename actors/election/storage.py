@@ -29,6 +29,10 @@ _MIGRATIONS = (
 FORMAT = len(_MIGRATIONS)
 
 
+class DiskFull(Fatal):
+    """The one failure after which the file is known to be as it was."""
+
+
 class Facts(Record, frozen=True):
     id: str = ""
     epoch: int = 0
@@ -141,7 +145,10 @@ class SqliteLog:
             with self._lock:
                 yield
         except (sqlite3.Error, msgspec.DecodeError) as error:
-            raise Fatal(f"cannot use the log {self._path}: {error}") from error
+            is_full = getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL
+            raise (DiskFull if is_full else Fatal)(
+                f"cannot use the log {self._path}: {error}"
+            ) from error
 
 
 def _unpack_voters(packed: bytes | None) -> tuple[Voter, ...] | None:

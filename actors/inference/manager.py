@@ -152,7 +152,7 @@ class Manager(Actor):
     ) -> None:
         job, failed = piece.batch.job, tuple(piece.first + offset for offset in failed)
         try:
-            stored = await self.ctx.ask(self.ctx.local(STORE), PutBlob(answers))
+            stored = await self.ctx.ask(self.ctx.local(STORE), PutBlob(answers, job))
         except Refused as error:
             await self._fail(job, str(error))
         else:

@@ -1,14 +1,41 @@
-"""The store, as the other actors see it."""
+"""The store, as other actors and clients see it."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
-from ...bus import Bulk, Message, Request
+from ...bus import Bulk, Done, Endpoints, Message, Record, Request
 
+# On every node: blobs that fit a message, for its own actors.
 STORE = "store"
+# Only the leader's answers.
+REGISTRAR = "registrar"
+
+REPLICAS = 4
+# For each upload and each removal, which are one log entry.
+MAX_BATCH_FILES = 500
+# An upload that is not renewed for this long no longer keeps its blobs from being collected.
+UPLOAD_LEASE_S = 60.0
 
 Digest = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+# NAME:ID. Copies belong to a disk: a node that has lost its own is a new holder.
+Holder = str
+# `gone` is a node that has left for good.
+BerthState = Literal["alive", "suspect", "absent", "gone"]
+
+
+def holder_of(name: str, id: str) -> Holder:
+    return f"{name}:{id}"
+
+
+def name_of(holder: Holder) -> str:
+    return holder.partition(":")[0]
+
+
+class BlobRef(Record, frozen=True, array_like=True, gc=False):
+    digest: Digest
+    size_bytes: Count
 
 
 class Stored(Message, frozen=True):
@@ -16,9 +43,10 @@ class Stored(Message, frozen=True):
 
 
 class PutBlob(Request[Stored], frozen=True):
-    """Answered once every replica is on disk."""
+    """Answered once it is as safe as a file. It is kept until its owner, such as a job, lets go."""
 
     content: Bulk
+    owner: Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
 
 
 class Blob(Message, frozen=True):
@@ -29,3 +57,177 @@ class GetBlob(Request[Blob], frozen=True):
     """What comes back has been checked against its digest."""
 
     digest: Digest
+
+
+class Pulse(Request[Done], frozen=True):
+    """Tells a node that is slow to take or give bytes from one that is gone."""
+
+
+class Berth(Record, frozen=True, array_like=True):
+    """A node, as a place for blobs."""
+
+    holder: Holder
+    host: str
+    endpoints: Endpoints
+    pid: int
+    state: BerthState
+    is_draining: bool
+
+    @property
+    def is_present(self) -> bool:
+        return self.state in ("alive", "suspect")
+
+
+class Roll(Message, frozen=True):
+    berths: tuple[Berth, ...]
+    # The nodes that should be holding blobs, absent ones included.
+    nodes: int
+
+    @property
+    def wanted(self) -> int:
+        return max(1, min(REPLICAS, self.nodes))
+
+    @property
+    def least(self) -> int:
+        """With fewer copies than this, a put is not acknowledged."""
+        return 2 if self.nodes > 2 else 1
+
+
+class CallRoll(Request[Roll], frozen=True):
+    pass
+
+
+class UploadBegun(Message, frozen=True):
+    """A log entry, as are `UploadEnded` and `FilesRemoved`. Their names and fields never change."""
+
+    # Random. A repeat finds its upload by it.
+    token: int
+    blobs: Annotated[tuple[BlobRef, ...], msgspec.Meta(max_length=MAX_BATCH_FILES)]
+
+
+class Ticket(Message, frozen=True):
+    number: int
+    # For each blob of the upload.
+    holders: tuple[tuple[Holder, ...], ...]
+
+
+class BeginUpload(Request[Ticket], frozen=True):
+    """From here to the upload's end, no copy of these blobs is condemned."""
+
+    entry: UploadBegun
+
+
+class RenewUpload(Request[Done], frozen=True):
+    ticket: int
+
+
+class UploadEnded(Message, frozen=True):
+    """Blobs are named by their place in the upload, so it can refer to none that it did not pin."""
+
+    token: int
+    ticket: int
+    # What each holder has synced to its disk since the upload began.
+    copies: dict[Holder, tuple[Count, ...]]
+    files: Annotated[tuple[tuple[str, Count], ...], msgspec.Meta(max_length=MAX_BATCH_FILES)] = ()
+    # A file whose newest version has the same content gets no new one.
+    skips_unchanged: bool = False
+    # It needs every blob of the upload.
+    owner: str | None = None
+
+
+class Outcome(Message, frozen=True):
+    # Nothing was changed: begin again, and send the bytes again.
+    refusal: str | None = None
+    # For each file; 0 if it was skipped.
+    versions: tuple[int, ...] = ()
+
+
+class EndUpload(Request[Outcome], frozen=True):
+    entry: UploadEnded
+
+
+class FilesRemoved(Message, frozen=True):
+    names: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_BATCH_FILES)]
+    # Later versions are spared, so that a repeat that comes late does no harm.
+    serial: Count
+    # So are the newest of the rest.
+    keep: Count = 0
+
+
+class RemoveFiles(Request[Done], frozen=True):
+    entry: FilesRemoved
+
+
+class ReleaseBlobs(Request[Done], frozen=True):
+    """The owner needs none of its blobs now. Its name must not be used again."""
+
+    owner: str
+
+
+class Listed(Record, frozen=True, array_like=True, gc=False):
+    name: str
+    version: int
+    blob: BlobRef
+    holders: tuple[Holder, ...]
+
+
+class FilePage(Message, frozen=True):
+    files: tuple[Listed, ...]
+    is_last: bool
+    # Of the latest upload.
+    serial: int
+
+
+class ListFiles(Request[FilePage], frozen=True):
+    """Names from `start` and before `stop`, in the order of their UTF-8; as many as fit a page."""
+
+    start: bytes
+    stop: bytes
+    # None lists the newest versions. Otherwise all are listed, but of `start` only the later ones.
+    after_version: Count | None = None
+
+
+class Whereabouts(Message, frozen=True):
+    # For each blob that the catalog knows.
+    blobs: tuple[tuple[BlobRef, tuple[Holder, ...]], ...]
+
+
+class LocateBlobs(Request[Whereabouts], frozen=True):
+    digests: tuple[Digest, ...]
+
+
+class ReportDamage(Request[Done], frozen=True):
+    """These copies are missing or corrupt. If that is a mistake, repair finds them again."""
+
+    holder: Holder
+    digests: tuple[Digest, ...]
+
+
+class Holding(Record, frozen=True):
+    blobs: int = 0
+    size_bytes: int = 0
+    # What a draining node has yet to be rid of.
+    unmoved_blobs: int = 0
+    unmoved_bytes: int = 0
+
+
+class StoreStatus(Message, frozen=True):
+    files: int
+    versions: int
+    # Of the distinct content that files and jobs need; and of all the copies that are in reach.
+    size_bytes: int
+    stored_bytes: int
+    # Counts of blobs.
+    under_replicated: int
+    lost: int
+    # Copies that repair has yet to make; and what it has made since it last had nothing to do.
+    pending_copies: int
+    pending_bytes: int
+    repaired_bytes: int
+    holdings: dict[str, Holding]
+    # What holds repair up, if anything does.
+    problem: str | None = None
+
+
+class DescribeStore(Request[StoreStatus], frozen=True):
+    pass

@@ -1,39 +1,155 @@
 """Where one node keeps its blobs. Every call blocks, and raises `OSError` if the disk fails."""
 
+import errno
+import os
 import shutil
+import threading
 import uuid
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from ..durable import claim_folder, make_folder, write_whole
+from ..durable import claim_folder, sync, sync_all, write_whole
+from .assembly import Destination, Draft
+from .messages import BlobRef
 
 FORMAT = 1
+# Left free for the log, which must go on so that files can be removed. On a small disk, less.
+RESERVE_BYTES = 256 << 20
+RESERVE_SHARE = 0.1
+# Unsynced bytes would all have to be written before the log's next sync could end.
+SYNC_EVERY_BYTES = 32 << 20
 
 
-class BlobStorage(Protocol):
-    def write(self, digest: bytes, content: bytes) -> None:
-        """Returns once the blob is on disk, whole."""
+class BlobStorage(Destination, Protocol):
+    """What is written is on disk, whole, when the call returns."""
 
-    def read(self, digest: bytes) -> bytes: ...
+    def size(self, digest: bytes) -> int: ...
+
+    def read(self, digest: bytes, offset: int, size_bytes: int) -> bytes: ...
+
+    def secure(self, digests: Sequence[bytes]) -> None:
+        """A crash may have cut their writes short of the last sync."""
+
+    def digests(self, after: bytes, limit: int) -> list[bytes]: ...
+
+    def delete(self, order: tuple[int, int], digests: Sequence[bytes]) -> None:
+        """Does nothing if this order, or a later one of its epoch, has been carried out."""
 
 
 class BlobFolder:
     """A file for each blob, named by its digest, in one of 256 folders."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, keeps_reserve: bool = True) -> None:
         claim_folder(folder, "Shoal blob folder", FORMAT)
-        self._folder = folder
+        self._folder, self._keeps_reserve = folder, keeps_reserve
         self._drafts = folder / "drafts"
+        self._last_order = folder / "last-order"
+        self._deleting = threading.Lock()
         shutil.rmtree(self._drafts, ignore_errors=True)
-        self._drafts.mkdir()
+        self._drafts.mkdir(exist_ok=True)
 
-    def write(self, digest: bytes, content: bytes) -> None:
-        path = self._path(digest)
-        make_folder(path.parent)
-        write_whole(path, content, self._drafts / uuid.uuid4().hex)
+    def write(self, blobs: Sequence[tuple[BlobRef, bytes]]) -> None:
+        self.require_room(sum(blob.size_bytes for blob, _ in blobs))
+        stem = f"{self._drafts}/{uuid.uuid4().hex}"
+        drafts = {f"{stem}-{number}": item for number, item in enumerate(blobs)}
+        try:
+            for draft, (_, content) in drafts.items():
+                with open(draft, "wb") as file:
+                    file.write(content)
+            sync_all(drafts, self._folder)
+            self.publish({draft: blob.digest for draft, (blob, _) in drafts.items()})
+        except OSError:
+            for draft in drafts:
+                Path(draft).unlink(missing_ok=True)
+            raise
 
-    def read(self, digest: bytes) -> bytes:
-        return self._path(digest).read_bytes()
+    def draft(self, blob: BlobRef) -> Draft:
+        self.require_room(blob.size_bytes)
+        return BlobDraft(self, self._drafts / uuid.uuid4().hex, blob.digest)
 
-    def _path(self, digest: bytes) -> Path:
-        return self._folder / digest[:1].hex() / digest.hex()
+    def size(self, digest: bytes) -> int:
+        return os.stat(self._path(digest)).st_size
+
+    def read(self, digest: bytes, offset: int, size_bytes: int) -> bytes:
+        with open(self._path(digest), "rb", buffering=0) as file:
+            return os.pread(file.fileno(), size_bytes, offset)
+
+    def secure(self, digests: Sequence[bytes]) -> None:
+        folders = {os.path.dirname(self._path(digest)) for digest in digests}
+        sync_all([*folders, str(self._folder)], self._folder)
+
+    def digests(self, after: bytes, limit: int) -> list[bytes]:
+        found: list[bytes] = []
+        for first in range(after[0] if after else 0, 256):
+            with suppress(FileNotFoundError):
+                names = sorted(os.listdir(f"{self._folder}/{first:02x}"))
+                here = (_digest_named(name) for name in names if name.startswith(f"{first:02x}"))
+                found += (digest for digest in here if digest > after)
+            if len(found) >= limit:
+                break
+        return found[:limit]
+
+    def delete(self, order: tuple[int, int], digests: Sequence[bytes]) -> None:
+        with self._deleting:
+            with suppress(FileNotFoundError, ValueError):
+                epoch, number = map(int, self._last_order.read_bytes().split())
+                if epoch == order[0] and number >= order[1]:
+                    return
+            for digest in digests:
+                Path(self._path(digest)).unlink(missing_ok=True)
+            # Afterwards, since deleting may be what makes room for it.
+            write_whole(self._last_order, b"%d %d\n" % order, self._drafts / "last-order")
+
+    def require_room(self, size_bytes: int) -> None:
+        self._drafts.mkdir(parents=True, exist_ok=True)
+        disk = shutil.disk_usage(self._folder)
+        reserve_bytes = min(RESERVE_BYTES, RESERVE_SHARE * disk.total) * self._keeps_reserve
+        if disk.free - size_bytes < reserve_bytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def publish(self, synced_drafts: dict[str, bytes]) -> None:
+        for draft, digest in synced_drafts.items():
+            try:
+                os.replace(draft, path := self._path(digest))
+            except FileNotFoundError:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.replace(draft, path)
+        self.secure(list(synced_drafts.values()))
+
+    def _path(self, digest: bytes) -> str:
+        name = digest.hex()
+        return f"{self._folder}/{name[:2]}/{name}"
+
+
+class BlobDraft:
+    def __init__(self, folder: BlobFolder, path: Path, digest: bytes) -> None:
+        self._folder, self._path, self._digest = folder, path, digest
+        self._file = path.open("wb")
+        self._unsynced_bytes = 0
+
+    def append(self, content: bytes) -> None:
+        self._folder.require_room(len(content))
+        self._unsynced_bytes += self._file.write(content)
+        if self._unsynced_bytes >= SYNC_EVERY_BYTES:
+            os.fdatasync(self._file.fileno())
+            self._unsynced_bytes = 0
+
+    def keep(self) -> None:
+        self._file.close()
+        sync(self._path)
+        self._folder.publish({str(self._path): self._digest})
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        self._path.unlink(missing_ok=True)
+
+
+def _digest_named(name: str) -> bytes:
+    """Empty for a file that is not ours."""
+    with suppress(ValueError):
+        if len(digest := bytes.fromhex(name)) == 32 and digest.hex() == name:
+            return digest
+    return b""

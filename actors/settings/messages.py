@@ -7,6 +7,9 @@ SETTINGS = "settings"
 # Whether the store may delete data that nothing refers to. A recovery turns it off, since what the
 # recovered log has forgotten may still be wanted.
 COLLECT = "collect"
+# For each node: what it may fetch to repair and balance the store, and read to find corruption.
+REPAIR_RATE = "repair_mb_per_s"
+SCRUB_RATE = "scrub_mb_per_s"
 
 
 class SettingChanged(Message, frozen=True):

@@ -5,10 +5,15 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from ...bus import Message, Refused
-from .messages import COLLECT, SettingChanged
+from .messages import COLLECT, REPAIR_RATE, SCRUB_RATE, SettingChanged
 
-# The first is the default.
-CHOICES = {COLLECT: ("true", "false")}
+_NUMBER = r"[0-9]{1,6}(\.[0-9]{1,6})?"
+# The default, the pattern of a value, and that in words.
+KNOWN = {
+    COLLECT: ("true", "true|false", "true or false"),
+    REPAIR_RATE: ("100", f"(?=.*[1-9]){_NUMBER}", "a number above 0"),
+    SCRUB_RATE: ("4", _NUMBER, "a number; 0 turns the scrub off"),
+}
 # Free text, for whoever runs the cluster.
 NOTE_KEY = re.compile(r"note\.[\w.-]{1,60}")
 MAX_NOTES = 1000
@@ -28,16 +33,17 @@ class SettingTable:
 
     @property
     def values(self) -> dict[str, str]:
-        return {key: choices[0] for key, choices in CHOICES.items()} | self._values
+        return {key: default for key, (default, *_) in KNOWN.items()} | self._values
 
     def check(self, change: SettingChanged) -> None:
         key, value = change.key, change.value
-        if key in CHOICES:
-            if value is not None and value not in CHOICES[key]:
-                raise Refused(f"{key} must be {' or '.join(CHOICES[key])}")
+        if key in KNOWN:
+            _, pattern, rule = KNOWN[key]
+            if value is not None and not re.fullmatch(pattern, value):
+                raise Refused(f"{key} must be {rule}")
         elif not NOTE_KEY.fullmatch(key):
             raise Refused(
-                f"there is no setting {key[:80]!r}; there are {', '.join(CHOICES)} and note.NAME"
+                f"there is no setting {key[:80]!r}; there are {', '.join(KNOWN)} and note.NAME"
             )
         elif value is not None and len(value.encode()) > MAX_VALUE_BYTES:
             raise Refused(f"the value of {key} is over {MAX_VALUE_BYTES} bytes")
@@ -62,7 +68,7 @@ class SettingTable:
         yield TokensSaved(tuple(self._tokens))
 
     def _has_room(self, key: str) -> bool:
-        return key in self._values or key in CHOICES or len(self._values) < MAX_NOTES
+        return key in self._values or key in KNOWN or len(self._values) < MAX_NOTES
 
     def _remember(self, token: int) -> None:
         self._tokens[token] = None

@@ -1,18 +1,23 @@
 """Simulated machines: a disk that outlives a crash, and a real node that does not."""
 
+import errno
 from pathlib import Path
+from types import SimpleNamespace
 
-from shoal.actors.config import REPLACE_AFTER_S
+from shoal.actors.config import REPLACE_AFTER_S, Place
 from shoal.actors.election.entries import Limits
 from shoal.actors.election.messages import LOG, Mark
-from shoal.actors.election.storage import Saved, load_with_id
+from shoal.actors.election.storage import DiskFull, Saved, load_with_id
 from shoal.actors.membership.messages import MEMBERSHIP, Member
 from shoal.actors.node import Node
-from shoal.bus import Endpoints, Epoch
+from shoal.actors.replication.messages import holder_of
+from shoal.bus import Epoch
 from tests.sim.world import Host
 
 
 class MemoryLog:
+    is_full = False
+
     def __init__(self):
         self.facts, self.snapshot, _ = Saved()
         self.entries, self.chunks = [], {}
@@ -21,6 +26,8 @@ class MemoryLog:
         return Saved(self.facts, self.snapshot, list(self.entries))
 
     def write(self, write):
+        if self.is_full:
+            raise DiskFull("database or disk is full")
         self.facts = write.facts
         if write.snapshot:
             last = write.snapshot.last.position
@@ -49,17 +56,49 @@ class MemoryLog:
 
 
 class MemoryBlobs(dict):
-    def write(self, digest, content):
-        self[digest] = content
+    is_full = False
+    last_order = 0, 0
 
-    def read(self, digest):
+    def on_delete(self, digests):
+        pass
+
+    def write(self, blobs):
+        if self.is_full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        self.update((blob.digest, content) for blob, content in blobs)
+
+    def draft(self, blob):
+        parts = []
+        return SimpleNamespace(
+            append=lambda content: self.write([]) or parts.append(content),
+            keep=lambda: self.write([(blob, b"".join(parts))]),
+            discard=lambda: None,
+        )
+
+    def size(self, digest):
         if digest not in self:
-            raise FileNotFoundError(2, "No such file or directory")
-        return self[digest]
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory")
+        return len(self[digest])
+
+    def read(self, digest, offset, size_bytes):
+        return self[digest][offset : offset + size_bytes] if self.size(digest) else b""
+
+    def secure(self, digests):
+        pass
+
+    def digests(self, after, limit):
+        return sorted(digest for digest in self if digest > after)[:limit]
+
+    def delete(self, order, digests):
+        if order[0] != self.last_order[0] or order[1] > self.last_order[1]:
+            self.on_delete(digests)
+            self.last_order = order
+            for digest in digests:
+                self.pop(digest, None)
 
 
 def endpoints_of(name):
-    return Endpoints(f"tcp://{name}.example.org:7400", f"tcp://{name}.example.org:7401")
+    return Place(f"{name}.example.org", 7400).endpoints
 
 
 class Machine:
@@ -124,6 +163,10 @@ class Machine:
     @property
     def swim(self):
         return self.actors[MEMBERSHIP]._swim
+
+    @property
+    def holder(self):
+        return holder_of(self.name, self.log.facts.id)
 
     def state_of(self, name):
         member = self.swim.view.get(name)

@@ -80,7 +80,9 @@ class Rig:
         pages, size = [], self.world.random.choice([7, 50, 1000])
         for at in range(0, len(names), size):
             files = tuple(InputFile(name, b"") for name in names[at : at + size])
-            stored = await self.ask(STORE, PutBlob(Bulk(encode_page(InputPage(b"/", files)))))
+            stored = await self.ask(
+                STORE, PutBlob(Bulk(encode_page(InputPage(b"/", files))), "job")
+            )
             pages.append(Page(stored.digest, len(files)))
         batch_size = self.world.random.choice([None, 1, 16])
         spec = JobSpec("job", "classify", SETTINGS, tuple(pages), batch_size)
@@ -194,7 +196,7 @@ def test_a_blob_that_has_changed_on_disk_is_never_returned():
     async def scenario():
         rig = Rig(0)
         await rig.boot()
-        digest = (await rig.ask(STORE, PutBlob(Bulk(b"rows")))).digest
+        digest = (await rig.ask(STORE, PutBlob(Bulk(b"rows"), "job"))).digest
         rig.blobs[digest] = b"rowz"
         await rig.ask(STORE, GetBlob(digest))
 

@@ -52,6 +52,8 @@ class World:
         self.duplication = self.random.choice([0, 0.1])
         self.delay_s = self.random.choice([0.001, 0.05, 0.6])
         self.disk_s = 0.02
+        # The share of messages that come seconds late.
+        self.stragglers = 0
         # Pairs of peers, from and to, between which nothing passes.
         self.cuts = set()
         self.substitutes = substitutes or {}
@@ -73,7 +75,8 @@ class World:
         if wire and (sender, peer) not in self.cuts:
             for _ in range(1 + (self.random.random() < self.duplication)):
                 if self.random.random() >= self.loss:
-                    delay_s = self.random.random() * self.delay_s
+                    is_late = self.stragglers and self.random.random() < self.stragglers
+                    delay_s = self.random.random() * (8 if is_late else self.delay_s)
                     self.loop.call_later(delay_s, wire.arrive, sender, deliver)
 
 
@@ -97,7 +100,7 @@ class Wire:
             self.reachable.add(sender)
             self.host.run(lambda: deliver(self.receiver))
 
-    def send(self, peer, frames, *, is_reply):
+    def send(self, peer, frames, *, is_reply, is_file=False):
         if self.is_open and peer in self.reachable:
             self.world.carry(self.peer, peer, lambda to: to.on_message(self.peer, frames))
 
@@ -113,7 +116,7 @@ class Wire:
     def unsubscribe(self, peer, topic):
         self.topics.remove((peer, topic))
 
-    def problem(self, peer):
+    def problem(self, peer, is_file=False):
         return None
 
     def close(self):

@@ -1,0 +1,76 @@
+"""Comparing a node's disk with the catalog: at once when the node appears, and slowly for ever."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ...bus import Context
+from ..settings.messages import SCRUB_RATE
+from .errands import Errands
+from .inspection import inspect_copies
+from .ledger import Crew, Ledger
+from .line import Line
+from .messages import MAX_BATCH_FILES, BlobRef, Holder
+from .outlook import Outlook
+from .placement import BUCKETS, bucket_of
+from .wire import ListCopies, bundles
+
+SCRUB_BYTES = 16 << 20
+# A small file costs a disk about as much as reading this.
+SEEK_BYTES = 64 << 10
+
+
+class Audit:
+    def __init__(
+        self, ctx: Context, ledger: Ledger, outlook: Outlook, errands: Errands, line: Line
+    ) -> None:
+        self._ctx, self._ledger, self._outlook = ctx, ledger, outlook
+        self._errands, self._line = errands, line
+
+    async def take_stock(self, holder: Holder) -> None:
+        """Finds the copies that the catalog lists and the disk lacks, and the other way round."""
+        for blobs in bundles(self._listed(holder), 1 << 62):
+            await self._report(holder, await inspect_copies(self._line.courier, holder, blobs))
+        after = b""
+        while found := (await self._line.courier.ask(holder, ListCopies(holder, after))).digests:
+            await self._settle_strays(holder, found)
+            after = found[-1]
+
+    async def scrub(self, holder: Holder) -> None:
+        """Has every copy read once."""
+        for blobs in bundles(self._listed(holder), SCRUB_BYTES):
+            if not (bytes_per_s := float((await self._outlook.settings())[SCRUB_RATE]) * 1e6):
+                return
+            await self._report(holder, await inspect_copies(self._line.courier, holder, (), blobs))
+            await self._ctx.sleep(sum(max(SEEK_BYTES, b.size_bytes) for b in blobs) / bytes_per_s)
+
+    async def _settle_strays(self, holder: Holder, digests: tuple[bytes, ...]) -> None:
+        strays = [d for d in digests if holder not in self._ledger.holders(d)]
+        if not strays:
+            return
+        plan, useful = await self._outlook.plan(), []
+        useless: defaultdict[Crew, list[bytes]] = defaultdict(list)
+        for digest in strays:
+            standing = self._ledger.get(digest)
+            if not standing or not standing.needs:
+                useless[()].append(digest)
+            elif heirs := plan.heirs(bucket_of(digest), standing.holders):
+                useless[heirs].append(digest)
+            else:
+                useful.append(BlobRef(digest, standing.size_bytes))
+        for blobs in bundles(useful, 1 << 62):
+            await self._errands.copy(holder, blobs, from_others=False)
+        await self._errands.drop(holder, useless)
+
+    def _listed(self, holder: Holder) -> Iterator[BlobRef]:
+        # From a random start, so that changes of leader do not keep the end from being reached.
+        start = self._ctx.random.randrange(BUCKETS)
+        lots = [lot for lot in self._ledger.lots if lot.is_needed and holder in lot.holders]
+        for lot in sorted(lots, key=lambda lot: (lot.bucket - start) % BUCKETS):
+            after = b""
+            while blobs := self._ledger.blobs_in(lot, MAX_BATCH_FILES, after):
+                yield from blobs
+                after = blobs[-1].digest
+
+    async def _report(self, holder: Holder, digests: set[bytes]) -> None:
+        if digests:
+            await self._line.report({holder: sorted(digests)})

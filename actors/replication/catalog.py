@@ -1,0 +1,221 @@
+"""The store that the log describes. Pure: the same entries always give the same catalog.
+
+Three rules keep collection from deleting what is needed, however late or often a message comes:
+
+1. An upload pins its blobs, in the log, before it sends a byte. No pinned copy is condemned.
+2. A copy that was condemned earlier may still be deleted after the upload has written it again. So
+   an upload that began while the order was open cannot commit that copy.
+3. An order is closed only once its holder has put its number on disk, and passes over any repeat.
+
+Repair makes its copies under an upload too. Every entry may be applied twice.
+"""
+
+import sqlite3
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+from ...bus import Message
+from .directory import Directory
+from .ledger import Ledger, Standing
+from .messages import FilesRemoved, Holder, Outcome, UploadBegun, UploadEnded, name_of
+from .records import (
+    BlobsReleased,
+    BlobsSaved,
+    ClaimsSaved,
+    CopiesCondemned,
+    CopiesLost,
+    CountersSaved,
+    FilesSaved,
+    Order,
+    OrderDone,
+    Upload,
+    UploadsExpired,
+)
+
+SAVED_PER_ENTRY = 500
+
+T = TypeVar("T")
+
+
+class Catalog:
+    def __init__(self) -> None:
+        db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        weakref.finalize(self, db.close)
+        db.executescript("PRAGMA journal_mode = OFF; PRAGMA temp_store = MEMORY")
+        self.ledger = Ledger(db)
+        self.directory = Directory(db, self.ledger)
+        db.execute("BEGIN")  # for ever: nothing is rolled back, and commits would cost time
+        # Tickets, orders and commits all take the next.
+        self.serial = 0
+        # By token. One that has ended stays until it expires, for a client that missed the answer.
+        self.uploads: dict[int, Upload] = {}
+        self.orders: dict[Holder, Order] = {}
+        self.pins: Counter[bytes] = Counter()
+
+    def apply(self, entry: Message) -> None:
+        """Entries that belong to other actors are passed over."""
+        if handler := _HANDLERS.get(type(entry)):
+            handler(self, entry)
+
+    def save(self) -> Iterator[Message]:
+        yield CountersSaved(self.serial)
+        yield from self.orders.values()
+        yield from self.uploads.values()
+        for blobs in _in_parts(self.ledger.rows()):
+            crews = {crew: at for at, crew in enumerate(dict.fromkeys(row[3] for row in blobs))}
+            yield BlobsSaved(tuple(crews), tuple((*row[:3], crews[row[3]]) for row in blobs))
+        yield from map(FilesSaved, _in_parts(self.directory.rows()))
+        yield from map(ClaimsSaved, _in_parts(self.directory.claims()))
+
+    def _begin(self, entry: UploadBegun) -> None:
+        if entry.token not in self.uploads:
+            digests = {blob.digest for blob in entry.blobs}
+            condemned = tuple(
+                (order.holder, digest)
+                for order in self.orders.values()
+                for digest in order.digests
+                if digest in digests
+            )
+            self._open(Upload(entry.token, self._next_serial(), entry.blobs, condemned))
+
+    def _open(self, upload: Upload) -> None:
+        self.uploads[upload.token] = upload
+        self.pins.update(blob.digest for blob in upload.blobs)
+
+    def _end(self, entry: UploadEnded) -> None:
+        upload = self.uploads.get(entry.token)
+        # An expired upload that a late repeat has opened again has another ticket.
+        if upload and upload.ticket == entry.ticket and not upload.outcome:
+            self._unpin(upload)
+            outcome = self._commit(upload, entry)
+            self.uploads[upload.token] = Upload(upload.token, upload.ticket, (), (), outcome)
+
+    def _commit(self, upload: Upload, entry: UploadEnded) -> Outcome:
+        gained: list[list[Holder]] = [[] for _ in upload.blobs]
+        for holder, places in entry.copies.items():
+            for place in places:
+                gained[place].append(holder)
+        if refusal := self._refusal(upload, entry, gained):
+            return Outcome(refusal)
+        serial, versions = self._next_serial(), []
+        needs = [0] * len(upload.blobs)
+        for name, place in entry.files:
+            digest = upload.blobs[place].digest
+            newest, newest_digest = self.directory.newest(name)
+            if entry.skips_unchanged and newest_digest == digest:
+                versions.append(0)
+            else:
+                self.directory.add(name, newest + 1, digest, serial, is_first=not newest)
+                versions.append(newest + 1)
+                needs[place] += 1
+        for blob, need, holders in zip(upload.blobs, needs, gained, strict=True):
+            need += self.directory.claim(entry.owner, blob.digest) if entry.owner else 0
+            self.ledger.change(blob.digest, blob.size_bytes, need, holders)
+        return Outcome(versions=tuple(versions))
+
+    def _refusal(
+        self, upload: Upload, entry: UploadEnded, gained: list[list[Holder]]
+    ) -> str | None:
+        places = {blob.digest: place for place, blob in enumerate(upload.blobs)}
+        for holder, digest in upload.condemned:
+            if holder in gained[places[digest]]:
+                return f"{name_of(holder)} is deleting an earlier copy"
+        for place in places.values() if entry.owner else (place for _, place in entry.files):
+            if not gained[place] and not self.ledger.holders(upload.blobs[place].digest):
+                return "the copies that were there have been lost"
+        return None
+
+    def _expire(self, entry: UploadsExpired) -> None:
+        tickets = set(entry.tickets)
+        for upload in [upload for upload in self.uploads.values() if upload.ticket in tickets]:
+            self._unpin(self.uploads.pop(upload.token))
+
+    def _unpin(self, upload: Upload) -> None:
+        for blob in upload.blobs:
+            self.pins[blob.digest] -= 1
+            if not self.pins[blob.digest]:
+                del self.pins[blob.digest]
+
+    def _remove(self, entry: FilesRemoved) -> None:
+        for name in entry.names:
+            self.directory.remove(name, entry.serial, entry.keep)
+
+    def _release(self, entry: BlobsReleased) -> None:
+        self.directory.release(entry.owner, entry.limit)
+
+    def _lose(self, entry: CopiesLost) -> None:
+        for digest in entry.digests:
+            self.ledger.change(digest, lost=entry.holder)
+
+    def _condemn(self, entry: CopiesCondemned) -> None:
+        if entry.holder in self.orders and not entry.is_absent:
+            return
+        doomed = tuple(
+            digest
+            for heirs, digests in entry.groups
+            for digest in digests
+            if self._may_go(digest, set(heirs) - {entry.holder})
+        )
+        self._lose(CopiesLost(entry.holder, doomed))
+        if doomed and not entry.is_absent:
+            self._order(Order(entry.holder, self._next_serial(), doomed))
+
+    def _may_go(self, digest: bytes, heirs: set[Holder]) -> bool:
+        if digest in self.pins:
+            return False
+        standing = self.ledger.get(digest)
+        return not (standing and standing.needs) or set() < heirs <= set(standing.holders)
+
+    def _order(self, order: Order) -> None:
+        self.orders[order.holder] = order
+
+    def _close_order(self, entry: OrderDone) -> None:
+        if (order := self.orders.get(entry.holder)) and order.number == entry.number:
+            del self.orders[entry.holder]
+
+    def _next_serial(self) -> int:
+        self.serial += 1
+        return self.serial
+
+    def _restore_counters(self, entry: CountersSaved) -> None:
+        self.serial = entry.serial
+
+    def _restore_blobs(self, entry: BlobsSaved) -> None:
+        for digest, size_bytes, needs, crew in entry.rows:
+            self.ledger.put(digest, Standing(size_bytes, needs, entry.crews[crew]))
+
+    def _restore_files(self, entry: FilesSaved) -> None:
+        for encoded, version, digest, serial in entry.rows:
+            is_first = not self.directory.newest(name := encoded.decode())[0]
+            self.directory.add(name, version, digest, serial, is_first)
+
+    def _restore_claims(self, entry: ClaimsSaved) -> None:
+        for owner, digest in entry.rows:
+            self.directory.claim(owner, digest)
+
+
+_HANDLERS: dict[type[Message], Callable[[Catalog, Any], None]] = {
+    UploadBegun: Catalog._begin,
+    UploadEnded: Catalog._end,
+    UploadsExpired: Catalog._expire,
+    FilesRemoved: Catalog._remove,
+    BlobsReleased: Catalog._release,
+    CopiesLost: Catalog._lose,
+    CopiesCondemned: Catalog._condemn,
+    OrderDone: Catalog._close_order,
+    CountersSaved: Catalog._restore_counters,
+    Order: Catalog._order,
+    Upload: Catalog._open,
+    BlobsSaved: Catalog._restore_blobs,
+    FilesSaved: Catalog._restore_files,
+    ClaimsSaved: Catalog._restore_claims,
+}
+
+
+def _in_parts(rows: Iterable[T]) -> Iterator[tuple[T, ...]]:
+    remaining = iter(rows)
+    while part := tuple(islice(remaining, SAVED_PER_ENTRY)):
+        yield part

@@ -1,0 +1,89 @@
+"""The catalog's files: the versions of each name, and the blobs that owners have claimed. Pure."""
+
+import sqlite3
+from collections.abc import Iterator
+
+from .ledger import Ledger
+from .messages import BlobRef, Listed, ListFiles
+
+PAGE_FILES = 1000
+# Of names. With their holders, a page must fit a message.
+PAGE_BYTES = 256 << 10
+
+_NEWEST = """SELECT name, max(version), digest FROM files WHERE name >= ? AND name < ?
+    GROUP BY name ORDER BY name"""
+_ALL = """SELECT name, version, digest FROM files WHERE (name, version) > (?, ?) AND name < ?
+    ORDER BY name, version"""
+
+
+class Directory:
+    def __init__(self, db: sqlite3.Connection, ledger: Ledger) -> None:
+        self._db, self._ledger = db, ledger
+        db.executescript("""
+            CREATE TABLE files (name, version, digest, serial, PRIMARY KEY (name, version))
+                WITHOUT ROWID;
+            CREATE TABLE claims (owner, digest, PRIMARY KEY (owner, digest)) WITHOUT ROWID;
+        """)
+        self.files = self.versions = 0
+
+    def newest(self, name: str) -> tuple[int, bytes]:
+        """Version 0 if there is none."""
+        query = "SELECT version, digest FROM files WHERE name = ? ORDER BY version DESC LIMIT 1"
+        return self._db.execute(query, [name.encode()]).fetchone() or (0, b"")
+
+    def add(self, name: str, version: int, digest: bytes, serial: int, is_first: bool) -> None:
+        """The caller counts the need in the ledger."""
+        row = name.encode(), version, digest, serial
+        self._db.execute("INSERT INTO files VALUES (?, ?, ?, ?)", row)
+        self.files += is_first
+        self.versions += 1
+
+    def remove(self, name: str, serial: int, keep: int) -> None:
+        query = """SELECT version, digest FROM files WHERE name = ? AND serial <= ?
+            ORDER BY version DESC LIMIT -1 OFFSET ?"""
+        if not (doomed := self._db.execute(query, [name.encode(), serial, keep]).fetchall()):
+            return
+        query = "DELETE FROM files WHERE name = ? AND version <= ?"
+        self._db.execute(query, [name.encode(), doomed[0][0]])
+        for _, digest in doomed:
+            self._ledger.change(digest, needs=-1)
+        self.versions -= len(doomed)
+        self.files -= not self.newest(name)[0]
+
+    def claim(self, owner: str, digest: bytes) -> int:
+        """Returns the need to count: 0 if the owner had it already."""
+        query = "INSERT OR IGNORE INTO claims VALUES (?, ?)"
+        return self._db.execute(query, [owner, digest]).rowcount
+
+    def release(self, owner: str, limit: int) -> None:
+        for digest in self.claims_of(owner, limit):
+            self._db.execute("DELETE FROM claims WHERE owner = ? AND digest = ?", [owner, digest])
+            self._ledger.change(digest, needs=-1)
+
+    def claims_of(self, owner: str, limit: int) -> list[bytes]:
+        query = "SELECT digest FROM claims WHERE owner = ? ORDER BY digest LIMIT ?"
+        return [digest for (digest,) in self._db.execute(query, [owner, limit])]
+
+    def page(self, request: ListFiles) -> tuple[list[Listed], bool]:
+        """Also says whether it is the last."""
+        if request.after_version is None:
+            rows = self._db.execute(_NEWEST, [request.start, request.stop])
+        else:
+            rows = self._db.execute(_ALL, [request.start, request.after_version, request.stop])
+        files: list[Listed] = []
+        size_bytes = 0
+        for name, version, digest in rows:
+            if len(files) == PAGE_FILES or size_bytes > PAGE_BYTES:
+                return files, False
+            standing = self._ledger.get(digest)
+            assert standing, "a file's blob is not in the ledger"
+            blob = BlobRef(digest, standing.size_bytes)
+            files.append(Listed(name.decode(), version, blob, standing.holders))
+            size_bytes += len(name) + sum(map(len, standing.holders))
+        return files, True
+
+    def rows(self) -> Iterator[tuple[bytes, int, bytes, int]]:
+        return self._db.execute("SELECT * FROM files ORDER BY name, version")
+
+    def claims(self) -> Iterator[tuple[str, bytes]]:
+        return self._db.execute("SELECT * FROM claims ORDER BY owner, digest")

@@ -1,0 +1,232 @@
+"""The keeper holds one node's copies. It decides nothing: it deletes only on a committed order."""
+
+import asyncio
+import errno
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import ParamSpec, TypeVar
+
+from ...bus import Actor, Bulk, Context, Done, Refused, Unavailable, handles
+from .assembly import Assembly, write_sound
+from .courier import STALL_S, Courier
+from .download import Download
+from .messages import BlobRef, Holder, Pulse, name_of
+from .storage import BlobStorage
+from .wire import (
+    CHUNK_BYTES,
+    Contents,
+    DeleteCopies,
+    Digests,
+    FetchBlobs,
+    Fetched,
+    InspectCopies,
+    ListCopies,
+    ReadBlobs,
+    ReadChunk,
+    WriteBlobs,
+    WriteChunk,
+    bundles,
+    split,
+)
+
+# With a download's, fewer than the process has, so that the log never waits for a thread.
+DISK_THREADS = 3
+LISTED_PER_REPLY = 1000
+# How much one turn on a thread hashes.
+VERIFY_BYTES = 16 << 20
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass
+class Stream:
+    assembly: Assembly
+    turn: asyncio.Condition = field(default_factory=asyncio.Condition)
+    failure: Refused | None = None
+
+
+class Keeper(Actor):
+    def __init__(self, ctx: Context, me: Holder, storage: BlobStorage) -> None:
+        super().__init__(ctx)
+        self._me, self._storage = me, storage
+        self._courier = Courier(ctx)
+        self._streams: dict[int, Stream] = {}
+        self._threads = asyncio.Semaphore(DISK_THREADS)
+        self._fetching = asyncio.Lock()
+        self._next_read_at = -math.inf
+
+    @handles(Pulse)
+    def _pulse(self, _: Pulse) -> Done:
+        return Done()
+
+    @handles(InspectCopies)
+    async def _inspect(self, request: InspectCopies) -> Digests:
+        self._require(request.holder)
+        return Digests(await self._unsound(request.glanced, request.verified))
+
+    @handles(WriteBlobs)
+    async def _write(self, request: WriteBlobs) -> Digests:
+        self._require(request.holder)
+        blobs = list(split(request.blobs, request.content.data))
+        return Digests(tuple(await self._on_disk(write_sound, self._storage, blobs)))
+
+    @handles(WriteChunk)
+    async def _write_chunk(self, chunk: WriteChunk) -> Digests:
+        self._require(chunk.holder)
+        stream = self._stream(chunk)
+        assembly = stream.assembly
+        async with stream.turn:
+            await stream.turn.wait_for(
+                lambda: stream.failure or assembly.size_bytes >= chunk.offset
+            )
+            if not stream.failure and assembly.size_bytes == chunk.offset:
+                try:
+                    await self._on_disk(assembly.add, chunk.content.data)
+                except Refused as error:
+                    await self._abandon(stream, error)
+                stream.turn.notify_all()
+        if stream.failure:
+            raise stream.failure.with_traceback(None)
+        return Digests((chunk.blob.digest,) * (assembly.is_over and not assembly.is_kept))
+
+    @handles(ReadBlobs)
+    async def _read(self, request: ReadBlobs) -> Contents:
+        def read_all() -> Contents:
+            found = {blob: self._part(blob, 0, blob.size_bytes) for blob in request.blobs}
+            missing = tuple(blob.digest for blob, content in found.items() if content is None)
+            return Contents(missing, Bulk(b"".join(filter(None, found.values()))))
+
+        self._require(request.holder)
+        if sum(blob.size_bytes for blob in request.blobs) > CHUNK_BYTES:
+            raise Refused(f"a read is at most {CHUNK_BYTES} bytes")
+        return await self._on_disk(read_all)
+
+    @handles(ReadChunk)
+    async def _read_chunk(self, request: ReadChunk) -> Contents:
+        self._require(request.holder)
+        content = await self._on_disk(self._part, request.blob, request.offset, CHUNK_BYTES)
+        return Contents((request.blob.digest,) * (content is None), Bulk(content or b""))
+
+    @handles(ListCopies)
+    async def _list(self, request: ListCopies) -> Digests:
+        self._require(request.holder)
+        digests = await self._on_disk(self._storage.digests, request.after, LISTED_PER_REPLY)
+        return Digests(tuple(digests))
+
+    @handles(DeleteCopies)
+    async def _delete(self, request: DeleteCopies) -> Done:
+        self._require(request.holder)
+        order = self.ctx.epoch.current, request.order
+        await self._on_disk(self._storage.delete, order, request.digests)
+        return Done()
+
+    @handles(FetchBlobs)
+    async def _fetch(self, request: FetchBlobs) -> Fetched:
+        async def pace(size_bytes: int) -> None:
+            now = self.ctx.now()
+            # A little credit, so that the time which the reading itself takes counts too.
+            self._next_read_at = (
+                max(self._next_read_at, now - 0.1) + size_bytes / request.bytes_per_s
+            )
+            if self._next_read_at > now:
+                await self.ctx.sleep(self._next_read_at - now)
+
+        self._require(request.holder)
+        sources = dict(request.blobs)
+        download = Download(self.ctx, self._courier, self._storage, pace)
+        problem, is_full = None, False
+        # A new leader may ask for what its predecessor's request is still fetching.
+        async with self._fetching:
+            lacking = set(await self._unsound((), list(sources)))
+            try:
+                await download.run({b: held for b, held in sources.items() if b.digest in lacking})
+            except OSError as error:
+                problem, is_full = self._complaint(error), _is_full(error)
+        held = tuple(b.digest for b in sources if b.digest not in lacking or b in download.kept)
+        if len(held) < len(sources) and download.failures and not problem:
+            problem = f"from {name_of(self._me)}, {next(iter(download.failures.values()))}"
+        damage = {holder: tuple(digests) for holder, digests in download.damage.items()}
+        return Fetched(held, damage, problem, is_full)
+
+    def _require(self, holder: Holder) -> None:
+        if holder != self._me:
+            raise Unavailable(f"{name_of(self._me)} has a new disk")
+
+    def _stream(self, chunk: WriteChunk) -> Stream:
+        if chunk.stream not in self._streams:
+            if chunk.offset:
+                raise Unavailable(f"{name_of(self._me)} has lost the start of the file")
+            self._streams[chunk.stream] = Stream(Assembly(chunk.blob, self._storage))
+            self.ctx.start_task(self._end_when_idle(chunk.stream))
+        return self._streams[chunk.stream]
+
+    async def _end_when_idle(self, id: int) -> None:
+        """A finished stream stays as long, to answer repeats."""
+        stream, reached = self._streams[id], -1
+        while reached < (reached := stream.assembly.size_bytes):
+            await self.ctx.sleep(STALL_S)
+        async with stream.turn:
+            del self._streams[id]
+            await self._abandon(stream, Unavailable(f"{name_of(self._me)} gave up waiting"))
+            stream.turn.notify_all()
+
+    async def _abandon(self, stream: Stream, failure: Refused) -> None:
+        stream.failure = failure
+        if stream.assembly.has_draft:
+            with suppress(Refused):
+                await self._on_disk(stream.assembly.discard)
+
+    async def _unsound(
+        self, glanced: Sequence[BlobRef], verified: Sequence[BlobRef]
+    ) -> tuple[bytes, ...]:
+        wrong = await self._on_disk(self._wrongly_sized, [*glanced, *verified])
+        there = [blob for blob in verified if blob.digest not in wrong]
+        for bundle in bundles(there, VERIFY_BYTES):
+            hashes = {blob: sha256() for blob in bundle}
+            for offset in range(0, max(1, *(blob.size_bytes for blob in bundle)), VERIFY_BYTES):
+                await self._on_disk(
+                    self._hash_more, {b: h.update for b, h in hashes.items()}, offset
+                )
+            wrong |= {b.digest: None for b, found in hashes.items() if found.digest() != b.digest}
+        if sound := [blob.digest for blob in there if blob.digest not in wrong]:
+            await self._on_disk(self._storage.secure, sound)
+        return tuple(wrong)
+
+    def _wrongly_sized(self, blobs: list[BlobRef]) -> dict[bytes, None]:
+        wrong = dict.fromkeys(blob.digest for blob in blobs)
+        for blob in blobs:
+            with suppress(OSError):
+                if self._storage.size(blob.digest) == blob.size_bytes:
+                    wrong.pop(blob.digest, None)
+        return wrong
+
+    def _hash_more(self, updates: dict[BlobRef, Callable[[bytes], None]], start: int) -> None:
+        for blob, update in updates.items():
+            for offset in range(start, min(start + VERIFY_BYTES, blob.size_bytes), CHUNK_BYTES):
+                update(self._part(blob, offset, CHUNK_BYTES) or b"")
+
+    def _part(self, blob: BlobRef, offset: int, limit_bytes: int) -> bytes | None:
+        size_bytes = max(0, min(limit_bytes, blob.size_bytes - offset))
+        with suppress(OSError):
+            if len(content := self._storage.read(blob.digest, offset, size_bytes)) == size_bytes:
+                return content
+        return None
+
+    async def _on_disk(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        async with self._threads:
+            try:
+                return await self.ctx.offload(work, *args, **kwargs)
+            except OSError as error:
+                raise Refused(self._complaint(error)) from error
+
+    def _complaint(self, error: OSError) -> str:
+        state = "is full" if _is_full(error) else "has failed"
+        return f"the disk of {name_of(self._me)} {state} ({error.strerror})"
+
+
+def _is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -1,0 +1,97 @@
+"""The catalog's blobs: their size, how much needs them, and who holds them. Pure.
+
+The rows are in SQLite, in memory, where a million take a fifth of what Python's objects would and
+give its garbage collector nothing to walk. Blobs that are alike for planning are also counted in
+lots, so that planning never reads them one by one.
+"""
+
+import sqlite3
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from .messages import BlobRef, Holder
+from .placement import bucket_of, bucket_range
+
+Crew = tuple[Holder, ...]
+
+
+class Lot(NamedTuple):
+    bucket: int
+    holders: Crew
+    is_needed: bool
+
+
+class Tally(NamedTuple):
+    blobs: int
+    size_bytes: int
+
+
+class Standing(NamedTuple):
+    size_bytes: int
+    needs: int
+    holders: Crew
+
+
+class Ledger:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        db.execute("CREATE TABLE blobs (digest PRIMARY KEY, size, needs, crew) WITHOUT ROWID")
+        self.lots: dict[Lot, Tally] = {}
+        # A row holds its crew's number.
+        self.crews: list[Crew] = []
+        self._numbers: dict[Crew, int] = {}
+
+    def get(self, digest: bytes) -> Standing | None:
+        query = "SELECT size, needs, crew FROM blobs WHERE digest = ?"
+        row = self._db.execute(query, [digest]).fetchone()
+        return Standing(row[0], row[1], self.crews[row[2]]) if row else None
+
+    def holders(self, digest: bytes) -> Crew:
+        return standing.holders if (standing := self.get(digest)) else ()
+
+    def change(
+        self,
+        digest: bytes,
+        size_bytes: int = 0,
+        needs: int = 0,
+        gained: Collection[Holder] = (),
+        lost: Holder = "",
+    ) -> None:
+        """`needs` is added. The size counts only for a new blob."""
+        if old := self.get(digest):
+            self._count(digest, old, -1)
+        size_bytes, old_needs, holders = old or (size_bytes, 0, ())
+        if gained or lost:
+            holders = tuple(sorted({*holders, *gained} - {lost}))
+        new = Standing(size_bytes, old_needs + needs, holders)
+        if new.needs or new.holders:
+            self.put(digest, new)
+        else:
+            self._db.execute("DELETE FROM blobs WHERE digest = ?", [digest])
+
+    def put(self, digest: bytes, standing: Standing) -> None:
+        number = self._numbers.setdefault(standing.holders, len(self.crews))
+        if number == len(self.crews):
+            self.crews.append(standing.holders)
+        row = digest, standing.size_bytes, standing.needs, number
+        self._db.execute("REPLACE INTO blobs VALUES (?, ?, ?, ?)", row)
+        self._count(digest, standing, 1)
+
+    def blobs_in(self, lot: Lot, limit: int, after: bytes = b"") -> list[BlobRef]:
+        query = """SELECT digest, size FROM blobs WHERE digest > ? AND digest < ?
+            AND crew = ? AND (needs > 0) = ? ORDER BY digest LIMIT ?"""
+        start, stop = bucket_range(lot.bucket)
+        values = max(start, after), stop, self._numbers[lot.holders], lot.is_needed, limit
+        return [BlobRef(*row) for row in self._db.execute(query, values)]
+
+    def rows(self) -> Iterator[tuple[bytes, int, int, Crew]]:
+        for digest, size, needs, crew in self._db.execute("SELECT * FROM blobs ORDER BY digest"):
+            yield digest, size, needs, self.crews[crew]
+
+    def _count(self, digest: bytes, standing: Standing, sign: int) -> None:
+        lot = Lot(bucket_of(digest), standing.holders, standing.needs > 0)
+        blobs, size_bytes = self.lots.get(lot, (0, 0))
+        if blobs + sign:
+            self.lots[lot] = Tally(blobs + sign, size_bytes + sign * standing.size_bytes)
+        else:
+            del self.lots[lot]

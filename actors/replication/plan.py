@@ -1,0 +1,75 @@
+"""What stands between the catalog and its placement: copies to make, and copies to drop. Pure."""
+
+from collections import Counter, defaultdict
+from collections.abc import Set
+
+from .ledger import Crew, Lot, Tally
+from .messages import REPLICAS, Holder, Holding, name_of
+from .placement import Placement
+
+# No copy of a needed blob is dropped for the sake of a single other, which may have rotted.
+LEAST_HEIRS = 2
+
+
+class Plan:
+    def __init__(self, placement: Placement, full: Set[Holder], is_collecting: bool) -> None:
+        self.placement, self._full, self.is_collecting = placement, full, is_collecting
+        # By the node that should fetch them; each with how many copies are beyond suspicion.
+        self.wanting: defaultdict[Holder, list[tuple[int, Lot]]] = defaultdict(list)
+        # By the node that should drop them; each with its heirs.
+        self.surplus: defaultdict[Holder, list[tuple[Crew, Lot]]] = defaultdict(list)
+        self.size_bytes = self.stored_bytes = self.under_replicated = self.lost = 0
+        self.pending_copies = self.pending_bytes = 0
+        self._holdings: defaultdict[Holder, Counter[str]] = defaultdict(Counter)
+
+    def add(self, lot: Lot, tally: Tally) -> None:
+        if not lot.is_needed:
+            for holder in lot.holders if self.is_collecting else ():
+                self.surplus[holder].append(((), lot))
+            return
+        live = tuple(holder for holder in lot.holders if holder in self.placement.present)
+        self.size_bytes += tally.size_bytes
+        self.stored_bytes += tally.size_bytes * len(live)
+        if not live:
+            self.lost += tally.blobs
+            return
+        self.under_replicated += tally.blobs * (len(live) < self.placement.roll.wanted)
+        chosen = self._choose(lot.bucket, lot.holders)
+        for holder in chosen:
+            if holder not in live:
+                self.wanting[holder].append((len(self.placement.alive.intersection(live)), lot))
+                self.pending_copies += tally.blobs
+                self.pending_bytes += tally.size_bytes
+        for holder in lot.holders:
+            if holder in live:
+                self._holdings[holder]["blobs"] += tally.blobs
+                self._holdings[holder]["size_bytes"] += tally.size_bytes
+            if holder not in chosen:
+                self._add_spare(holder, lot, tally, live)
+
+    def heirs(self, bucket: int, holders: Crew) -> Crew:
+        """If the blob is wherever it should be, those nodes: any other copy may then go."""
+        placement, chosen = self.placement, self._choose(bucket, holders)
+        is_placed = all(holder in holders and holder in placement.alive for holder in chosen)
+        is_enough = len(chosen) >= max(LEAST_HEIRS, placement.roll.wanted)
+        return tuple(chosen) if is_placed and is_enough else ()
+
+    def holdings(self) -> dict[str, Holding]:
+        return {name_of(holder): Holding(**counts) for holder, counts in self._holdings.items()}
+
+    def _add_spare(self, holder: Holder, lot: Lot, tally: Tally, live: Crew) -> None:
+        placement = self.placement
+        if holder not in live:
+            # An absent node stays on the books, so that its copies count again when it returns.
+            if placement.is_gone(holder):
+                self.surplus[holder].append((live, lot))
+            return
+        if heirs := self.heirs(lot.bucket, lot.holders) * self.is_collecting:
+            self.surplus[holder].append((heirs, lot))
+        is_safe = len(placement.open.intersection(live)) >= min(REPLICAS, len(placement.open))
+        if holder not in placement.open and (heirs or not is_safe):
+            self._holdings[holder]["unmoved_blobs"] += tally.blobs
+            self._holdings[holder]["unmoved_bytes"] += tally.size_bytes
+
+    def _choose(self, bucket: int, holders: Crew) -> list[Holder]:
+        return self.placement.choose(bucket, self._full - set(holders) if self._full else ())

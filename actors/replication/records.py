@@ -1,0 +1,75 @@
+"""The catalog's log entries that only the leader makes, and its snapshots.
+
+They are stored data. Their names and fields never change; new fields have defaults.
+"""
+
+from ...bus import Message
+from .messages import BlobRef, Digest, Holder, Outcome
+
+
+class UploadsExpired(Message, frozen=True):
+    tickets: tuple[int, ...]
+
+
+class BlobsReleased(Message, frozen=True):
+    """Up to `limit` of the owner's claims end."""
+
+    owner: str
+    limit: int
+
+
+class CopiesLost(Message, frozen=True):
+    holder: Holder
+    digests: tuple[Digest, ...]
+
+
+class CopiesCondemned(Message, frozen=True):
+    """Each copy goes only if, by now, nothing needs its blob or all of its heirs hold it."""
+
+    holder: Holder
+    # The heirs, and the digests.
+    groups: tuple[tuple[tuple[Holder, ...], tuple[Digest, ...]], ...]
+    # Its copies are only struck off. If it returns, they are found, and condemned again.
+    is_absent: bool = False
+
+
+class OrderDone(Message, frozen=True):
+    holder: Holder
+    number: int
+
+
+class CountersSaved(Message, frozen=True):
+    serial: int
+
+
+class BlobsSaved(Message, frozen=True):
+    crews: tuple[tuple[Holder, ...], ...]
+    # The digest, the size, the needs, and the place of the holders in `crews`.
+    rows: tuple[tuple[bytes, int, int, int], ...]
+
+
+class FilesSaved(Message, frozen=True):
+    # The name, the version, the digest and the serial.
+    rows: tuple[tuple[bytes, int, bytes, int], ...]
+
+
+class ClaimsSaved(Message, frozen=True):
+    rows: tuple[tuple[str, bytes], ...]
+
+
+class Upload(Message, frozen=True):
+    token: int
+    ticket: int
+    # Empty once there is an outcome.
+    blobs: tuple[BlobRef, ...]
+    # Copies that were under an order when it began, which may yet delete them.
+    condemned: tuple[tuple[Holder, bytes], ...] = ()
+    outcome: Outcome | None = None
+
+
+class Order(Message, frozen=True):
+    """Copies that a holder must delete."""
+
+    holder: Holder
+    number: int
+    digests: tuple[Digest, ...]

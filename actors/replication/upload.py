@@ -1,0 +1,216 @@
+"""Putting one batch of files: pin the blobs, bring each to its replicas, and commit the names."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ...bus import Bulk, Refused, Unavailable, task_group
+from .courier import WINDOW
+from .inspection import inspect_copies
+from .line import Line
+from .messages import REPLICAS, BlobRef, EndUpload, Holder, Ticket, UploadEnded, name_of
+from .placement import Placement, bucket_of
+from .wire import CHUNK_BYTES, WriteBlobs, WriteChunk, bundles
+
+STREAMS_PER_NODE = 3
+CHANGED = "it changed while it was being read"
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    # None for a blob that only its owner needs.
+    name: str | None
+    blob: BlobRef
+    # The bytes; or a call that blocks, takes an offset and a size, and may raise `OSError`.
+    content: bytes | Callable[[int, int], bytes]
+
+
+@dataclass
+class Receipt:
+    # For each parcel: its version, which is 0 if none was made, or why it could not be read.
+    versions: list[int | str] = field(default_factory=list)
+    # The fewest that any blob has; and what kept it from having more.
+    copies: int = 0
+    wanted: int = 0
+    hindrances: list[str] = field(default_factory=list)
+
+
+async def upload(
+    line: Line,
+    parcels: Sequence[Parcel],
+    on_sent: Callable[[int], None] = lambda _: None,
+    owner: str | None = None,
+    skips_unchanged: bool = False,
+) -> Receipt:
+    """With `skips_unchanged`, copies that the catalog lists are not read to be sure of them."""
+    sources = {parcel.blob: parcel for parcel in parcels}
+    places = {blob: place for place, blob in enumerate(sources)}
+    deadline = math.inf
+    while True:
+        async with line.pinning(sources) as (token, ticket):
+            delivery = Delivery(line, sources, ticket, skips_unchanged, on_sent)
+            await delivery.run(placement := await line.placement())
+            is_enough = delivery.copies >= placement.roll.least
+            sound = [p for p in parcels if is_enough and p.blob not in delivery.spoilt]
+            # Also with too few copies, so that those are collected.
+            entry = UploadEnded(
+                token,
+                ticket.number,
+                {h: tuple(places[blob] for blob in blobs) for h, blobs in delivery.made.items()},
+                tuple((p.name, places[p.blob]) for p in sound if p.name is not None),
+                skips_unchanged,
+                owner if is_enough else None,
+            )
+            outcome = await line.ask(EndUpload(entry))
+        hindrances = delivery.hindrances(placement)
+        if is_enough and not outcome.refusal:
+            versions = iter(outcome.versions)
+            results = [delivery.spoilt.get(p.blob) or next(versions, 0) for p in parcels]
+            return Receipt(results, delivery.copies, placement.roll.wanted, hindrances)
+        why = outcome.refusal or "; ".join(hindrances) or "no node is at work"
+        if not is_enough and len(delivery.refusals) == len(hindrances) > 0:
+            raise Refused(f"nothing was stored: {why}")
+        deadline = min(deadline, line.ctx.now() + line.patience_s)
+        if line.ctx.now() >= deadline:
+            raise Unavailable(f"too few nodes can take a copy: {why}")
+        await line.pause_and_look_again()
+
+
+class Delivery:
+    """One attempt to bring the blobs to their replicas. A node that fails is replaced at once."""
+
+    def __init__(
+        self,
+        line: Line,
+        sources: dict[BlobRef, Parcel],
+        ticket: Ticket,
+        trusts_listed: bool,
+        on_sent: Callable[[int], None],
+    ) -> None:
+        self._ctx, self._courier = line.ctx, line.courier
+        self._sources, self._trusts_listed, self._on_sent = sources, trusts_listed, on_sent
+        self._listed = dict(zip(sources, ticket.holders, strict=True))
+        self._assigned: dict[BlobRef, set[Holder]] = {blob: set() for blob in sources}
+        self._held: dict[BlobRef, set[Holder]] = {blob: set() for blob in sources}
+        self._failures = line.courier.silent()
+        # Copies that were written or verified, and so may be entered in the catalog.
+        self.made: defaultdict[Holder, list[BlobRef]] = defaultdict(list)
+        # Nodes that answered, and said no.
+        self.refusals: set[Holder] = set()
+        # Blobs whose bytes cannot be had from their source, with the reason.
+        self.spoilt: dict[BlobRef, str] = {}
+
+    @property
+    def copies(self) -> int:
+        counts = (len(held) for blob, held in self._held.items() if blob not in self.spoilt)
+        return min(counts, default=REPLICAS)
+
+    def hindrances(self, placement: Placement) -> list[str]:
+        berths = placement.roll.berths
+        down = [b.holder for b in berths if b.state == "absent" and not b.is_draining]
+        return [
+            *({holder: f"{name_of(holder)} is down" for holder in down} | self._failures).values()
+        ]
+
+    async def run(self, placement: Placement) -> None:
+        async def deliver(holder: Holder, blobs: list[BlobRef]) -> None:
+            try:
+                await self._deliver(holder, blobs)
+            except Refused as error:
+                self._failures[holder] = str(error)
+                if not isinstance(error, Unavailable):
+                    self.refusals.add(holder)
+                assign()
+
+        def assign() -> None:
+            for holder, blobs in self._assignments(placement).items():
+                group.create_task(deliver(holder, blobs))
+
+        async with task_group() as group:
+            assign()
+
+    def _assignments(self, placement: Placement) -> dict[Holder, list[BlobRef]]:
+        new = defaultdict(list)
+        for blob, assigned in self._assigned.items():
+            shunned = self._failures.keys() - self._held[blob]
+            # Moving a blob that is there already is the warden's work.
+            preferred = {*assigned, *self._listed[blob]}
+            for holder in placement.choose(bucket_of(blob.digest), shunned, preferred):
+                if holder not in assigned and blob not in self.spoilt:
+                    assigned.add(holder)
+                    new[holder].append(blob)
+        return new
+
+    async def _deliver(self, holder: Holder, blobs: list[BlobRef]) -> None:
+        trusted = {b for b in blobs if self._trusts_listed and holder in self._listed[b]}
+        glanced = [blob for blob in blobs if blob in trusted]
+        verified = [blob for blob in blobs if blob not in trusted]
+        lacking = await inspect_copies(self._courier, holder, glanced, verified)
+        for blob in blobs:
+            if blob.digest not in lacking:
+                self._held[blob].add(holder)
+                self.made[holder] += [blob] * (blob not in trusted)
+        due = sorted((b for b in blobs if b.digest in lacking), key=lambda blob: blob.size_bytes)
+        parts = bundles(due)
+
+        async def send_parts() -> None:
+            for part in parts:
+                await self._send(holder, part)
+
+        async with task_group() as group:
+            for _ in range(min(STREAMS_PER_NODE, len(due))):
+                group.create_task(send_parts())
+
+    async def _send(self, holder: Holder, blobs: list[BlobRef]) -> None:
+        try:
+            if blobs[0].size_bytes > CHUNK_BYTES:
+                wrong = await self._stream(holder, blobs[0])
+            else:
+                async with self._courier.credit(holder):
+                    content = b"".join([await self._read(b, 0, b.size_bytes) for b in blobs])
+                    request = WriteBlobs(holder, tuple(blobs), Bulk(content))
+                    wrong = (await self._courier.carry(holder, request)).digests
+                    self._on_sent(len(content))
+        except OSError as error:
+            self.spoilt |= dict.fromkeys(blobs, error.strerror or str(error))
+            return
+        for blob in blobs:
+            if blob.digest in wrong:
+                self.spoilt[blob] = CHANGED
+            else:
+                self._held[blob].add(holder)
+                self.made[holder].append(blob)
+
+    async def _stream(self, holder: Holder, blob: BlobRef) -> tuple[bytes, ...]:
+        stream, wrong = self._ctx.random.getrandbits(63), list[bytes]()
+        offsets = iter(range(0, blob.size_bytes, CHUNK_BYTES))
+
+        async def send_next() -> bool:
+            async with self._courier.credit(holder):
+                # Only now, or an earlier chunk could wait for credit that later ones hold.
+                if (offset := next(offsets, None)) is None:
+                    return False
+                content = await self._read(blob, offset, min(CHUNK_BYTES, blob.size_bytes - offset))
+                request = WriteChunk(holder, stream, blob, offset, Bulk(content))
+                wrong.extend((await self._courier.carry(holder, request)).digests)
+                self._on_sent(len(content))
+                return True
+
+        async def send_the_rest() -> None:
+            while await send_next():
+                pass
+
+        await send_next()  # which opens the stream
+        async with task_group() as group:
+            for _ in range(WINDOW):
+                group.create_task(send_the_rest())
+        return tuple(wrong)
+
+    async def _read(self, blob: BlobRef, offset: int, size_bytes: int) -> bytes:
+        source = self._sources[blob].content
+        if isinstance(source, bytes):
+            return source[offset : offset + size_bytes]
+        if len(content := await self._ctx.offload(source, offset, size_bytes)) != size_bytes:
+            raise OSError(CHANGED)
+        return content

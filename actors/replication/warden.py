@@ -1,0 +1,162 @@
+"""The warden keeps the store as it should be, for one reign: it repairs, balances and collects.
+
+It keeps no queue. Each round it plans afresh from the catalog, and gives each idle node its most
+urgent batch. So a new leader needs nothing from the old one, and a mistake lasts one batch.
+"""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from ...bus import Context, Refused, Unavailable, task_group
+from ..oversight.messages import note
+from ..replica import Replica
+from .audit import Audit
+from .catalog import Catalog
+from .errands import Errands
+from .ledger import Crew
+from .line import Line
+from .messages import MAX_BATCH_FILES, Holder, name_of
+from .outlook import Outlook
+from .plan import Plan
+from .wire import bundles
+
+# For a cluster that is starting to gather, so that nothing is copied for want of a latecomer.
+GATHERING_S = 2.0
+ROUND_S = 1.0
+SHORTEST_ROUND_S = 0.05
+BATCH_BYTES = 64 << 20
+LONGEST_BACKOFF_S = 16.0
+STOCKTAKING_INTERVAL_S = 3600.0
+SCRUB_REST_S = 15.0
+
+Chore = tuple[Holder, str]
+
+
+class Warden:
+    def __init__(
+        self, ctx: Context, replica: Replica[Catalog], outlook: Outlook, line: Line
+    ) -> None:
+        self._ctx, self._catalog, self._outlook = ctx, replica.state, outlook
+        self._errands = Errands(ctx, replica, outlook, line)
+        self._audit = Audit(ctx, self._catalog.ledger, outlook, self._errands, line)
+        self._running: set[Chore] = set()
+        self._problems: dict[Chore, str] = {}
+        self._backoffs_s: dict[Chore, float] = {}
+        # When each node's stock was last taken, and in what circumstances.
+        self._stocktakings: dict[Holder, tuple[float, object]] = {}
+        self._doubts = 0
+        self._is_repairing = False
+        self._woken = asyncio.Event()
+
+    @property
+    def repaired_bytes(self) -> int:
+        return self._errands.copied_bytes
+
+    @property
+    def problem(self) -> str | None:
+        moving = (why for (_, kind), why in self._problems.items() if kind in ("copy", "drop"))
+        return next(moving, None)
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def doubt_the_books(self) -> None:
+        """There may be copies that the catalog does not list."""
+        self._doubts += 1
+
+    async def run(self) -> None:
+        await self._ctx.sleep(GATHERING_S)
+        async with task_group() as group:
+            while True:
+                self._woken.clear()
+                with suppress(Unavailable):  # the reign is ending
+                    for chore, work in self._chores(await self._outlook.plan()).items():
+                        if chore not in self._running:
+                            self._running.add(chore)
+                            group.create_task(self._do(chore, work))
+                await self._ctx.sleep(SHORTEST_ROUND_S)
+                await self._ctx.wait(self._woken, ROUND_S)
+
+    def _chores(self, plan: Plan) -> dict[Chore, Callable[[], Awaitable[None]]]:
+        chores: dict[Chore, Callable[[], Awaitable[None]]] = {}
+        present = plan.placement.present
+        for holder in plan.wanting:
+            chores[holder, "copy"] = partial(self._copy, holder, plan)
+        for holder in [*plan.surplus, *(h for h in self._catalog.orders if h in present)]:
+            chores[holder, "drop"] = partial(self._drop, holder, plan)
+        for holder, berth in plan.placement.berths.items():
+            if holder not in present:
+                self._stocktakings.pop(holder, None)
+                continue
+            circumstances = berth.pid, plan.is_collecting, self._doubts
+            taken_at, then = self._stocktakings.get(holder, (-math.inf, None))
+            if then != circumstances or self._ctx.now() > taken_at + STOCKTAKING_INTERVAL_S:
+                chores[holder, "stock"] = partial(self._take_stock, holder, circumstances)
+            if plan.size_bytes:
+                chores[holder, "scrub"] = partial(self._scrub, holder)
+        full = self._outlook.full
+        self._problems = {
+            c: why for c, why in self._problems.items() if c in chores or c[0] in full
+        }
+        self._tell_of_repair(plan)
+        return chores
+
+    async def _do(self, chore: Chore, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await work()
+        except Refused as error:
+            if self._problems.get(chore) != str(error) and chore[1] == "copy":
+                note(self._ctx, f"cannot copy to {name_of(chore[0])}: {error}", is_warning=True)
+            self._problems[chore] = str(error)
+            backoff_s = min(LONGEST_BACKOFF_S, 2 * self._backoffs_s.get(chore, ROUND_S / 4))
+            self._backoffs_s[chore] = backoff_s
+            await self._ctx.sleep(backoff_s)
+        else:
+            self._problems.pop(chore, None)
+            self._backoffs_s.pop(chore, None)
+        self._running.remove(chore)
+        self.wake()
+
+    async def _copy(self, holder: Holder, plan: Plan) -> None:
+        # The least replicated first; and among those at random, lest a hopeless lot block the rest.
+        lots = sorted(plan.wanting[holder], key=lambda item: (item[0], self._ctx.random.random()))
+        urgent = (lot for copies, lot in lots if copies == lots[0][0])
+        blobs = (b for lot in urgent for b in self._catalog.ledger.blobs_in(lot, MAX_BATCH_FILES))
+        if batch := next(bundles(blobs, BATCH_BYTES), None):
+            await self._errands.copy(holder, batch)
+
+    async def _drop(self, holder: Holder, plan: Plan) -> None:
+        by_heirs: defaultdict[Crew, list[bytes]] = defaultdict(list)
+        room = MAX_BATCH_FILES
+        for heirs, lot in plan.surplus.get(holder, ()):
+            blobs = self._catalog.ledger.blobs_in(lot, room)
+            free = [blob.digest for blob in blobs if blob.digest not in self._catalog.pins]
+            by_heirs[heirs] += free
+            if not (room := room - len(free)):
+                break
+        await self._errands.drop(holder, by_heirs)
+        if room == MAX_BATCH_FILES:
+            await self._ctx.sleep(ROUND_S)  # all of them are pinned
+
+    async def _take_stock(self, holder: Holder, circumstances: object) -> None:
+        await self._audit.take_stock(holder)
+        self._stocktakings[holder] = self._ctx.now(), circumstances
+
+    async def _scrub(self, holder: Holder) -> None:
+        await self._ctx.sleep(SCRUB_REST_S)
+        await self._audit.scrub(holder)
+
+    def _tell_of_repair(self, plan: Plan) -> None:
+        if self._is_repairing == bool(plan.pending_copies):
+            return
+        self._is_repairing = not self._is_repairing
+        if self._is_repairing:
+            size = f"{plan.pending_bytes / 1e6:,.1f} MB"
+            note(self._ctx, f"repair begins; copies to make: {plan.pending_copies:,}, {size}")
+        else:
+            note(self._ctx, f"repair ends, after {self.repaired_bytes / 1e6:,.1f} MB")
+            self._errands.copied_bytes = 0

@@ -1,0 +1,165 @@
+"""`Cluster.store`: every `shoal store` command."""
+
+import os
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from ...actors.replication.messages import DescribeStore, Listed, holder_of, name_of
+from ..connection import Connection
+from ..errors import ShoalError, UsageError
+from ..nodes import find_member
+from ..options import PathLike
+from . import getting, health
+from .putting import Put
+from .removing import remove
+from .results import (
+    FileLocation,
+    GetResult,
+    PutResult,
+    Removal,
+    StoreCheck,
+    StoredFile,
+    StoreSummary,
+)
+from .selecting import SCHEME, Selection, checked_name, missing, pick_version, select, versions_of
+from .session import OnProgress, Session
+
+T = TypeVar("T")
+
+
+class Store:
+    """The cluster's files. A NAME may begin with `store://`."""
+
+    def __init__(
+        self,
+        connect: Callable[[], AbstractContextManager[Connection]],
+        on_note: Callable[[str], None],
+    ) -> None:
+        self._connect, self._on_note = connect, on_note
+
+    def put(
+        self, local: PathLike, name: str, *, on_progress: OnProgress | None = None
+    ) -> PutResult:
+        """A file as a new version; or a folder under NAME/, leaving out what has not changed.
+
+        Files of a folder that cannot be read are in the result's `failures`.
+        """
+        put = Put(_path(local), name)
+        with self._connect() as connection:
+            return put.run(Session(connection, on_progress), self._on_note)
+
+    def get(
+        self,
+        name: str,
+        local: PathLike,
+        *,
+        version: int | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> GetResult:
+        """A file; or all of a glob or a folder into the folder `local`, with any `failures`."""
+        name, path = checked_name(name, may_be_folder=True), _path(local)
+        return self._run(lambda session: getting.get(session, name, path, version), on_progress)
+
+    def get_versions(
+        self, name: str, count: int, folder: PathLike, *, on_progress: OnProgress | None = None
+    ) -> list[GetResult]:
+        """Up to `count` versions, the newest first, as FOLDER/BASENAME.vV."""
+        if count < 1:
+            raise UsageError("COUNT must be at least 1")
+        name, path = checked_name(name), _path(folder)
+        return self._run(lambda s: getting.get_versions(s, name, count, path), on_progress)
+
+    def ls(
+        self, glob: str | None = None, *, node: str | None = None, all_versions: bool = False
+    ) -> list[StoredFile]:
+        """In the order of their names. With `node`, only what that node holds."""
+        name = _optional_name(glob)
+
+        async def listing(session: Session) -> list[StoredFile]:
+            if not (selection := await select(session.line, name) if name else Selection("")):
+                return []
+            files = selection.files(session.line, all_versions)
+            return [
+                StoredFile(*_facts(file))
+                async for file in files
+                if not holder or holder in file.holders
+            ]
+
+        with self._connect() as connection:
+            member = find_member(connection, connection.survey(), node) if node else None
+            holder = member and holder_of(member.name, member.id)
+            return (session := Session(connection)).run(listing(session))
+
+    def where(self, name: str, *, version: int | None = None) -> FileLocation:
+        name = checked_name(name)
+
+        async def locate(session: Session) -> FileLocation:
+            file = pick_version(await versions_of(session.line, name), version)
+            placement = await session.line.placement()
+            nodes = [name_of(holder) for holder in file.holders if holder in placement.present]
+            absent = [
+                name_of(holder)
+                for holder in file.holders
+                if holder not in placement.present and not placement.is_gone(holder)
+            ]
+            return FileLocation(*_facts(file), nodes, absent)
+
+        return self._run(locate)
+
+    def rm(self, name: str) -> Removal:
+        """Every version of a file, of the matches of a glob, or of a folder written as NAME/."""
+        name = checked_name(name, may_be_folder=True)
+
+        async def remove_all(session: Session) -> Removal:
+            selection = await select(session.line, name)
+            if selection and not (selection.is_one or selection.pattern or name.endswith("/")):
+                raise ShoalError(f"{name} is a folder.\nTo remove all that is in it, name {name}/")
+            if not selection or not (removal := await remove(session.line, selection, 0)).files:
+                raise await missing(session.line, name)
+            return removal
+
+        return self._run(remove_all)
+
+    def prune(self, keep: int, glob: str | None = None) -> Removal:
+        """All but the newest `keep` versions of each file."""
+        if not 1 <= keep < 1 << 62:
+            raise UsageError("--keep must be at least 1; `shoal store rm` removes whole files")
+        name = _optional_name(glob)
+
+        async def prune_all(session: Session) -> Removal:
+            if not (selection := await select(session.line, name) if name else Selection("")):
+                raise await missing(session.line, name)
+            return await remove(session.line, selection, keep)
+
+        return self._run(prune_all)
+
+    def check(self, *, deep: bool = False, on_progress: OnProgress | None = None) -> StoreCheck:
+        """Asks each node for its replicas. `deep` has them read, and waits for their repair."""
+        return self._run(lambda session: health.check(session, deep, self._on_note), on_progress)
+
+    def status(self) -> StoreSummary:
+        """From the leader's books alone, so it is quick."""
+        return health.summary(self._run(lambda session: session.line.ask(DescribeStore())))
+
+    def _run(
+        self,
+        work: Callable[[Session], Coroutine[Any, Any, T]],
+        on_progress: OnProgress | None = None,
+    ) -> T:
+        with self._connect() as connection:
+            return (session := Session(connection, on_progress)).run(work(session))
+
+
+def _path(local: PathLike) -> str:
+    if not (path := os.path.expanduser(local)) or "\0" in path:
+        raise UsageError(f"{path!r} is not a path")
+    return path
+
+
+def _optional_name(glob: str | None) -> str:
+    return "" if glob in (None, "", SCHEME) else checked_name(glob or "", may_be_folder=True)
+
+
+def _facts(file: Listed) -> tuple[str, int, int, str]:
+    return file.name, file.version, file.blob.size_bytes, file.blob.digest.hex()

@@ -1,0 +1,151 @@
+"""`store check`, and waiting for repair."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from ...actors.replication.inspection import inspect_copies
+from ...actors.replication.messages import (
+    BlobRef,
+    DescribeStore,
+    Holder,
+    Holding,
+    Listed,
+    LocateBlobs,
+    StoreStatus,
+)
+from ...actors.replication.wire import bundles
+from ...bus import Refused, task_group
+from .results import Stage, StoreCheck, StoreSummary
+from .selecting import Selection
+from .session import Session
+
+INSPECTED_BYTES = 256 << 20
+SHOWN_LOST = 10
+POLL_S = 0.2
+
+
+def summary(status: StoreStatus) -> StoreSummary:
+    return StoreSummary(
+        files=status.files,
+        versions=status.versions,
+        size=status.size_bytes,
+        stored=status.stored_bytes,
+        under_replicated=status.under_replicated,
+        lost=status.lost,
+        pending_copies=status.pending_copies,
+        pending_size=status.pending_bytes,
+        repaired_size=status.repaired_bytes,
+        nodes={name: holding.size_bytes for name, holding in sorted(status.holdings.items())},
+        problem=status.problem,
+    )
+
+
+async def check(session: Session, is_deep: bool, on_note: Callable[[str], None]) -> StoreCheck:
+    found = after = await Checkup(session, is_deep).run()
+    if is_deep and (found.corrupt or found.short):
+        if problem := await _wait(
+            session, "repairing", lambda s: (s.pending_copies, s.pending_bytes)
+        ):
+            on_note(f"Repair is held up: {problem}.")
+        after = await Checkup(session, is_deep=False).run()
+    lost = list(after.lost)
+    return StoreCheck(
+        after.files, len(after.short), len(found.corrupt), len(lost), lost[:SHOWN_LOST]
+    )
+
+
+async def wait_until_moved(session: Session, node: str) -> str | None:
+    """Until a draining node's data is on the others. Otherwise says what stands in the way."""
+
+    def unmoved(status: StoreStatus) -> tuple[int, int]:
+        holding = status.holdings.get(node, Holding())
+        return holding.unmoved_blobs, holding.unmoved_bytes
+
+    return await _wait(session, "moving", unmoved)
+
+
+async def _wait(
+    session: Session, stage: Stage, left_in: Callable[[StoreStatus], tuple[int, int]]
+) -> str | None:
+    """For as long as it takes, unless the leader has had a problem for the whole timeout."""
+    line, meter = session.line, session.meter
+    meter.restart(stage)
+    before, advanced_at = None, 0.0
+    while True:
+        status = await line.ask(DescribeStore())
+        count, size = left = left_in(status)
+        meter.files, meter.size = max(meter.files, count), max(meter.size, size)
+        meter.files_done, meter.size_done = meter.files - count, meter.size - size
+        if left != before or not status.problem:
+            before, advanced_at = left, line.ctx.now()
+        if not count or line.ctx.now() > advanced_at + line.patience_s:
+            return status.problem if count else None
+        await line.ctx.sleep(POLL_S)
+
+
+class Checkup:
+    """One pass over every version, which asks each holder itself: gossip may be behind."""
+
+    def __init__(self, session: Session, is_deep: bool) -> None:
+        self._line, self._meter, self._is_deep = session.line, session.meter, is_deep
+        self._unreachable: set[Holder] = set()
+        self._last_name = ""
+        self.files = 0
+        self.short: set[str] = set()
+        self.corrupt: set[str] = set()
+        self.lost: dict[str, None] = {}
+
+    async def run(self) -> "Checkup":
+        status = await self._line.ask(DescribeStore())
+        self._meter.restart("checking")
+        self._meter.files, self._meter.size = status.versions, status.stored_bytes
+        async for page in Selection("").pages(self._line, all_versions=True):
+            await self._check(page.files)
+            self._meter.files_done += len(page.files)
+        return self
+
+    async def _check(self, files: Sequence[Listed]) -> None:
+        placement = await self._line.placement()
+        holders = {file.blob: file.holders for file in files}
+        shares, damage = defaultdict(list), defaultdict[Holder, set[bytes]](set)
+        for blob, crew in holders.items():
+            for holder in placement.present.intersection(crew):
+                shares[holder].append(blob)
+        async with task_group() as group:
+            for holder, blobs in shares.items():
+                group.create_task(self._inspect(holder, blobs, damage[holder]))
+        removed = await self._confirm(damage, holders)
+        for file in (file for file in files if file.blob not in removed):
+            self.files += file.name != self._last_name
+            self._last_name = file.name
+            reached = placement.present.intersection(holders[file.blob]) - self._unreachable
+            sound = sum(file.blob.digest not in damage[holder] for holder in reached)
+            if sound < len(reached):
+                self.corrupt.add(file.name)
+            if not sound:
+                self.lost[file.name] = None
+            elif sound < placement.roll.wanted:
+                self.short.add(file.name)
+
+    async def _inspect(self, holder: Holder, blobs: list[BlobRef], damage: set[bytes]) -> None:
+        if holder in self._unreachable:
+            return
+        with suppress(Refused):
+            for bundle in bundles(blobs, INSPECTED_BYTES):
+                glanced, verified = ((), bundle) if self._is_deep else (bundle, ())
+                damage |= await inspect_copies(self._line.courier, holder, glanced, verified)
+                self._meter.size_done += sum(blob.size_bytes for blob in bundle)
+            return
+        self._unreachable.add(holder)
+
+    async def _confirm(
+        self, damage: dict[Holder, set[bytes]], holders: dict[BlobRef, tuple[Holder, ...]]
+    ) -> set[BlobRef]:
+        """A copy may be missing since it has just been moved. Returns the blobs that are gone."""
+        if not (doubted := set().union(*damage.values())):
+            return set()
+        current = dict((await self._line.ask(LocateBlobs(tuple(doubted)))).blobs)
+        holders |= current
+        await self._line.report({holder: digests for holder, digests in damage.items() if digests})
+        return {blob for blob in holders if blob.digest in doubted and blob not in current}

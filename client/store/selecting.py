@@ -1,0 +1,119 @@
+"""From a NAME or a GLOB to the files that it means.
+
+The leader only lists ranges of names. Matching is done here, so no pattern can hold it up.
+"""
+
+import difflib
+import glob
+import re
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from unicodedata import normalize
+
+from ...actors.replication.line import Line
+from ...actors.replication.messages import FilePage, Listed, ListFiles
+from ...actors.replication.names import fault_of
+from ..errors import ShoalError, UsageError
+from ..globs import Pattern
+
+SCHEME = "store://"
+SHOWN_NAMES = 5
+
+
+@dataclass(frozen=True)
+class Selection:
+    # The one name; or what all the names begin with.
+    prefix: str
+    is_one: bool = False
+    pattern: Pattern | None = None
+
+    @property
+    def folder(self) -> str:
+        """The part of each name that is left out when it is fetched."""
+        return self.prefix[: self.prefix.rfind("/") + 1]
+
+    async def pages(self, line: Line, all_versions: bool = False) -> AsyncIterator[FilePage]:
+        start = self.prefix.encode()
+        stop = start + (b"\0" if self.is_one else b"\xff")
+        request = ListFiles(start, stop, 0 if all_versions else None)
+        while True:
+            page = await line.ask(request)
+            yield FilePage(tuple(filter(self._matches, page.files)), page.is_last, page.serial)
+            if page.is_last:
+                return
+            last = page.files[-1]
+            request = (
+                ListFiles(last.name.encode(), stop, last.version)
+                if all_versions
+                else ListFiles(last.name.encode() + b"\0", stop)
+            )
+
+    async def files(self, line: Line, all_versions: bool = False) -> AsyncIterator[Listed]:
+        async for page in self.pages(line, all_versions):
+            for file in page.files:
+                yield file
+
+    async def first_page(self, line: Line) -> tuple[Listed, ...]:
+        return (await anext(self.pages(line))).files
+
+    def _matches(self, file: Listed) -> bool:
+        return not self.pattern or self.pattern.matches(normalize("NFC", file.name))
+
+
+def checked_name(text: str, may_be_folder: bool = False) -> str:
+    name = text.removeprefix(SCHEME)
+    if fault := fault_of((name.removesuffix("/") or name) if may_be_folder else name):
+        raise UsageError(f"{text[:80]!r} cannot be a name in the store: {fault}")
+    return name
+
+
+async def select(line: Line, name: str) -> Selection | None:
+    """A file of that very name, or else a folder, or else a glob. None if it is none of these."""
+    for form in _spellings(name):
+        if await (one := Selection(form, is_one=True)).first_page(line):
+            return one
+        if await (folder := Selection(form.removesuffix("/") + "/")).first_page(line):
+            return folder
+    if not glob.has_magic(name):
+        return None
+    parts = normalize("NFC", name + "**" * name.endswith("/")).split("/")
+    for prefix in _spellings(re.split(r"[*?[]", name)[0]):
+        if await Selection(prefix).first_page(line):
+            return Selection(prefix, pattern=Pattern(parts, sees_hidden=True))
+    return None
+
+
+async def versions_of(line: Line, name: str) -> list[Listed]:
+    """Oldest first, and never none."""
+    for form in _spellings(name):
+        if versions := [file async for file in Selection(form, True).files(line, True)]:
+            return versions
+    raise await missing(line, name)
+
+
+def pick_version(versions: list[Listed], version: int | None) -> Listed:
+    for file in reversed(versions):
+        if version in (None, file.version):
+            return file
+    first, last = versions[0].version, versions[-1].version
+    has = f"only version {last}" if first == last else f"versions {first} to {last}"
+    raise ShoalError(f"{versions[0].name} has no version {version}; it has {has}")
+
+
+async def missing(line: Line, name: str) -> ShoalError:
+    """Says what there is instead, from as near to the name as there is anything."""
+    problem = f"no file matches {name}" if glob.has_magic(name) else f"there is no file {name}"
+    folder = Selection(re.split(r"[*?[]", name)[0]).folder
+    for prefix in dict.fromkeys([name.removesuffix("/") + "/", folder, ""]):
+        if names := [file.name for file in await Selection(prefix).first_page(line)]:
+            by_case = {other.lower(): other for other in names}
+            close = difflib.get_close_matches(name.lower(), by_case, SHOWN_NAMES)
+            shown = [by_case[other] for other in close] or names[:SHOWN_NAMES]
+            more = ", and more; see `shoal store ls`" * (len(names) > len(shown))
+            return ShoalError(f"{problem}.\nThe store has {', '.join(shown)}{more}.")
+    return ShoalError(f"{problem}: the store is empty")
+
+
+def _spellings(name: str) -> list[str]:
+    """An accent may be one character or two, depending on where the name was typed."""
+    return list(dict.fromkeys([name, normalize("NFC", name), normalize("NFD", name)]))

@@ -1,0 +1,69 @@
+"""One store operation's line to the cluster, and its progress."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+from ...actors.replication.line import Line
+from ...actors.replication.messages import REGISTRAR
+from ...bus import Request
+from ...bus.message import ReplyT
+from ..connection import Connection
+from .results import Stage, Transfer
+
+OnProgress = Callable[[Transfer], None]
+
+T = TypeVar("T")
+
+
+@dataclass
+class Meter:
+    stage: Stage = "checking"
+    files: int = 0
+    size: int = 0
+    files_done: int = 0
+    size_done: int = 0
+
+    def restart(self, stage: Stage) -> None:
+        self.stage, self.files, self.size, self.files_done, self.size_done = stage, 0, 0, 0, 0
+
+
+class Allowance:
+    """Counts one batch's bytes as they move, but no further than its size, whatever is repeated."""
+
+    def __init__(self, meter: Meter, size_bytes: int) -> None:
+        self._meter, self._left_bytes = meter, size_bytes
+
+    def spend(self, size_bytes: int) -> None:
+        size_bytes = min(size_bytes, self._left_bytes)
+        self._left_bytes -= size_bytes
+        self._meter.size_done += size_bytes
+
+    def close(self, files: int) -> None:
+        self.spend(self._left_bytes)
+        self._meter.files_done += files
+
+
+class Session:
+    def __init__(self, connection: Connection, on_progress: OnProgress | None = None) -> None:
+        connection.reach()
+        self._connection, self._on_progress = connection, on_progress
+        self.line = Line(connection.ctx, self._ask, connection.timeout_s, gossips=False)
+        self.meter = Meter()
+
+    @property
+    def is_watched(self) -> bool:
+        return self._on_progress is not None
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        result = self._connection.run(work, self._report)
+        self._report()
+        return result
+
+    def _report(self) -> None:
+        if self._on_progress:
+            self._on_progress(Transfer(**asdict(self.meter)))
+
+    async def _ask(self, request: Request[ReplyT]) -> ReplyT:
+        connection = self._connection
+        return await connection.caller.ask_leader(REGISTRAR, request, connection.timeout_s)
