@@ -164,8 +164,7 @@ class Workload:
             await asyncio.sleep(self.random.random() * 0.6)
 
 
-async def run_seed(seed):
-    """Raises `Violation`, perhaps in a group. Returns what happened, in counts."""
+def draw_cluster(seed):
     cluster = Cluster(seed, nodes=[3, 3, 3, 4, 5, 5, 6, 8][seed % 8])
     random = cluster.random
     limits = Limits(*(random.choice(sizes) for sizes in ([1, 1, 10**5], [1500, 10**6], [0, 600])))
@@ -173,7 +172,12 @@ async def run_seed(seed):
     for machine in cluster.machines.values():
         machine.limits, machine.replace_after_s = limits, replace_after_s
         machine.clock_rate = 1 + random.uniform(-drift, drift)
-    async with cluster.watched():
+    return cluster
+
+
+async def run_seed(seed):
+    """Raises `Violation`, perhaps in a group. Returns what happened, in counts."""
+    async with draw_cluster(seed).watched() as cluster:
         await cluster.start()
         nemesis, workload = Nemesis(cluster), Workload(cluster)
         async with asyncio.TaskGroup() as group:

@@ -4,16 +4,27 @@ import asyncio
 import itertools
 import logging
 from contextlib import asynccontextmanager
+from hashlib import sha256
 
 from shoal.actors.caller import Caller
 from shoal.actors.election.messages import LOG
 from shoal.actors.election.voters import voter_count
+from shoal.actors.replication.download import download
+from shoal.actors.replication.line import Line
+from shoal.actors.replication.messages import REGISTRAR, BlobRef
+from shoal.actors.replication.upload import Parcel, upload
 from shoal.actors.settings.messages import SETTINGS, ChangeSetting, ReadSettings, SettingChanged
+from shoal.client.store.removing import remove
+from shoal.client.store.selecting import Selection
 from tests.sim.invariants import Invariants, Violation
-from tests.sim.machines import Machine, endpoints_of
+from tests.sim.machines import Machine, MemoryBlobs, endpoints_of
 from tests.sim.world import World
 
 CHECK_S = 0.1
+
+
+def blob_of(content):
+    return BlobRef(sha256(content).digest(), len(content))
 
 
 class Client:
@@ -22,6 +33,29 @@ class Client:
         self.runtime = world.runtime(name)
         self.ctx = self.runtime.context("main")
         self.caller = Caller(self.ctx, {seed: endpoints_of(seed) for seed in seeds})
+        self.line = Line(self.ctx, self._ask_registrar, 10_000, gossips=False)
+
+    async def put(self, files, **options):
+        parcels = [Parcel(name, blob_of(content), content) for name, content in files.items()]
+        return await upload(self.line, parcels, **options)
+
+    async def versions(self, name):
+        return [file async for file in Selection(name, is_one=True).files(self.line, True)]
+
+    async def fetch(self, file):
+        """Its content, or why there is none."""
+        missed = await download(self.line, {file.blob: file.holders}, disk := MemoryBlobs())
+        return missed.get(file.blob) or disk[file.blob.digest]
+
+    async def get(self, name):
+        versions = await self.versions(name)
+        return await self.fetch(versions[-1]) if versions else None
+
+    async def remove(self, name, keep=0):
+        return await remove(self.line, Selection(name, is_one=True), keep)
+
+    async def _ask_registrar(self, request):
+        return await self.caller.ask_leader(REGISTRAR, request, 10_000)
 
     async def write(self, key, value, timeout_s=10_000):
         change = SettingChanged(f"note.{key}", str(value), self.random.getrandbits(63))
@@ -104,6 +138,23 @@ class Cluster(logging.Handler):
                 for name, expected in pids.items()
             )
         )
+
+    def holding(self, content):
+        """The running nodes that have a sound copy on their disks."""
+        digest = blob_of(content).digest
+        return [m.name for m in self.running if m.blobs.get(digest) == content]
+
+    def is_store_tidy(self):
+        """Every disk holds just what is needed, and listed; and that has all its replicas."""
+        catalog, running = self.invariants.store.catalog, self.running
+        listed = {machine.holder: set() for machine in running}
+        for digest, _, needs, holders in catalog.ledger.rows():
+            if not needs or len(listed.keys() & holders) != min(4, len(running)):
+                return False
+            for holder in listed.keys() & holders:
+                listed[holder].add(digest)
+        is_done = not listed.keys() & catalog.orders.keys()
+        return is_done and all(m.blobs.keys() == listed[m.holder] for m in running)
 
     async def until(self, condition, within_s, what="the condition"):
         """Returns how long it took."""

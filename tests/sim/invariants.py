@@ -3,6 +3,7 @@
 from shoal.actors.election.actor import Log
 from shoal.actors.election.messages import Mark, quorum
 from shoal.actors.election.wire import Ballot
+from tests.sim.store_invariants import StoreInvariants
 
 
 class Violation(Exception):
@@ -19,6 +20,7 @@ class Invariants:
         # By id, also after a machine has lost them.
         self.disks = {}
         self.on_elected = lambda name: None
+        self.store = StoreInvariants(self.require)
 
     def require(self, condition, broken):
         if not condition:
@@ -32,6 +34,7 @@ class Invariants:
         if not isinstance(actor, Log):
             return
         self.disks[machine.log.facts.id] = disk = machine.log
+        self.store.watch(machine)
         settle, tell = actor._settle, actor.ctx.tell
         seen = {"raft": None}
 
@@ -90,5 +93,7 @@ class Invariants:
         if after > before and (known := self.committed.get((epoch, after))):
             self.require(log.base == Mark(known.term, after), f"a wrong snapshot at {after}")
         for position, entry in enumerate(log.read(after, raft.committed, 1 << 60), after + 1):
+            if (epoch, position) not in self.committed:
+                self.store.on_committed(entry.command)
             first = self.committed.setdefault((epoch, position), entry)
             self.require(first == entry, f"committed entry {position} was changed")

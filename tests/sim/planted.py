@@ -6,7 +6,10 @@ from shoal.actors.election.entries import EntryLog
 from shoal.actors.election.leader import Leader
 from shoal.actors.election.raft import Raft
 from shoal.actors.election.wire import Canvass
+from shoal.actors.replication.catalog import Catalog
+from shoal.actors.replication.directory import Directory
 from shoal.actors.settings.table import SettingTable
+from tests.sim.machines import MemoryBlobs
 
 
 def vote_is_not_saved(patch):
@@ -53,6 +56,31 @@ def snapshot_is_empty(patch):
     patch(SettingTable, "save", lambda table: [])
 
 
+def upload_pins_nothing(patch):
+    may_go = Catalog._may_go
+
+    def ignoring_pins(catalog, digest, heirs):
+        pins, catalog.pins = catalog.pins, {}
+        try:
+            return may_go(catalog, digest, heirs)
+        finally:
+            catalog.pins = pins
+
+    patch(Catalog, "_may_go", ignoring_pins)
+
+
+def condemned_copy_is_committed(patch):
+    patch(Catalog, "_refusal", lambda *_: None)
+
+
+def repeated_order_is_carried_out(patch):
+    patch(MemoryBlobs, "last_order", property(lambda _: (0, 0), lambda *_: None))
+
+
+def claims_are_not_counted(patch):
+    patch(Directory, "claim", lambda *_: 0)
+
+
 # With the violation that each must end in.
 BUGS = {
     vote_is_not_saved: "a crash would forget",
@@ -63,4 +91,10 @@ BUGS = {
     leader_reads_without_asking_a_majority: "a stale read",
     repeated_write_is_applied_again: "a stale read",
     snapshot_is_empty: "a stale read",
+}
+STORE_BUGS = {
+    upload_pins_nothing: "the catalog lists",
+    condemned_copy_is_committed: "the catalog lists",
+    repeated_order_is_carried_out: "deleted a copy",
+    claims_are_not_counted: "a job's blob was collected",
 }

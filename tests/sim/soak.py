@@ -11,14 +11,16 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 from tests.sim.chaos import run_seed
+from tests.sim.store_chaos import run_store_seed
 from tests.sim.world import simulate
 
 SEEDS_AT_A_TIME = 50
+SCENARIOS = {"log": run_seed, "store": run_store_seed}
 
 
-def attempt(seed):
+def attempt(seed, scenario):
     try:
-        return simulate(run_seed(seed))
+        return simulate(scenario(seed))
     except Exception:
         return traceback.format_exc()
 
@@ -28,6 +30,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, help="stop after this many")
     parser.add_argument("--minutes", type=float, default=30, help="or after about this long")
+    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=[*SCENARIOS])
     parser.add_argument("--verbose", action="store_true", help="print the nodes' journals")
     options = parser.parse_args()
     if options.verbose:
@@ -37,13 +40,16 @@ def main():
     totals, failed = Counter(), []
     with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         while time.monotonic() < deadline and (some := [*itertools.islice(seeds, SEEDS_AT_A_TIME)]):
-            for seed, result in zip(some, pool.map(attempt, some), strict=True):
-                totals["seeds"] += 1
+            totals["seeds"] += len(some)
+            runs = itertools.product(some, options.only)
+            futures = {run: pool.submit(attempt, run[0], SCENARIOS[run[1]]) for run in runs}
+            for (seed, name), future in futures.items():
+                result = future.result()
                 if isinstance(result, Counter):
                     totals += result
                 else:
                     failed.append(seed)
-                    print(f"seed {seed} failed; --first {seed} --seeds 1 replays it\n{result}")
+                    print(f"failed; --only {name} --first {seed} --seeds 1 replays it\n{result}")
     del totals["trace"]
     print(", ".join(f"{count:,} {what}" for what, count in totals.items()))
     sys.exit(f"failed seeds: {failed}" if failed else 0)

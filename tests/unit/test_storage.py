@@ -11,8 +11,10 @@ from shoal.actors.election.messages import Mark, Snapshot, Voter
 from shoal.actors.election.storage import FORMAT, Facts, Saved, SqliteLog, Write, load_with_id
 from shoal.actors.election.wire import Entry
 from shoal.actors.inference.blobs import decode_answers, decode_page
+from shoal.actors.replication.assembly import Assembly
 from shoal.actors.replication.storage import BlobFolder
 from shoal.bus import Fatal
+from tests.sim.cluster import blob_of
 from tests.sim.machines import MemoryBlobs, MemoryLog
 
 VOTERS = (Voter("1f", "n1", "a"), Voter("2e", "n2", "b"))
@@ -80,10 +82,41 @@ def test_a_log_of_the_first_format_opens_whole(tmp_path):
 
 def test_blobs_come_back_and_may_be_written_twice(blobs):
     for content in (b"", b"rows", b"rows"):
-        blobs.write(content.ljust(32), content)
-        assert blobs.read(content.ljust(32)) == content
+        blobs.write([(blob := blob_of(content), content)])
+        assert blobs.size(blob.digest) == len(content)
+        assert blobs.read(blob.digest, 1, 100) == content[1:]
     with pytest.raises(FileNotFoundError):
-        blobs.read(bytes(32))
+        blobs.read(bytes(32), 0, 1)
+
+
+@pytest.mark.parametrize("parts, is_kept", [([b"ro", b"ws"], 1), ([b"ro", b"wz"], 0), ([b"ro"], 0)])
+def test_a_blob_in_chunks_shows_only_once_it_is_whole_and_sound(blobs, tmp_path, parts, is_kept):
+    assembly = Assembly(blob := blob_of(b"rows"), blobs)
+    for part in parts:
+        assert not blobs.digests(b"", 10)
+        assembly.add(part)
+    assembly.discard()
+    assert blobs.digests(b"", 10) == [blob.digest] * is_kept
+    assert not list(tmp_path.glob("blobs/drafts/*"))
+
+
+def test_blobs_are_listed_in_pages(blobs):
+    contents = [b"%d" % number for number in range(300)]
+    blobs.write([(blob_of(content), content) for content in contents])
+    found = []
+    while page := blobs.digests(found[-1] if found else b"", 70):
+        found += page
+    assert found == sorted(blob_of(content).digest for content in contents)
+
+
+def test_an_order_to_delete_is_carried_out_once_and_none_older_of_its_epoch(blobs, tmp_path):
+    blob, survived = blob_of(b"rows"), []
+    for order in [(1, 5), (1, 5), (1, 4), (1, 6), (2, 3)]:
+        blobs.write([(blob, b"rows")])
+        blobs = BlobFolder(tmp_path / "blobs") if isinstance(blobs, BlobFolder) else blobs
+        blobs.delete(order, [blob.digest])
+        survived.append(bool(blobs.digests(b"", 1)))
+    assert survived == [False, True, True, False, False]
 
 
 def test_a_failed_write_is_fatal_and_changes_nothing(tmp_path):

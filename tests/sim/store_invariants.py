@@ -1,0 +1,53 @@
+"""What must hold between the committed catalog and the disks, at every commit and deletion."""
+
+from collections import Counter
+from functools import partial
+
+from shoal.actors.replication.catalog import Catalog
+from shoal.actors.replication.messages import UploadEnded
+from shoal.actors.replication.records import CopiesCondemned
+from shoal.bus import unpack
+
+
+class StoreInvariants:
+    def __init__(self, require):
+        self.require = require
+        # Ahead of every node's, since it has each entry as soon as any of them commits it.
+        self.catalog = Catalog()
+        # By holder, also after a machine has lost them.
+        self.disks = {}
+        # Copies that a test has taken away itself, as (holder, digest).
+        self.stolen = set()
+        self.counts = Counter()
+
+    def watch(self, machine):
+        self.disks[machine.holder] = machine.blobs
+        machine.blobs.on_delete = partial(self._check_deletion, machine.holder)
+
+    def on_committed(self, command):
+        if not command:
+            return
+        entry, ledger = unpack(command), self.catalog.ledger
+        if not isinstance(entry, UploadEnded | CopiesCondemned):
+            self.catalog.apply(entry)
+            return
+        before = {digest: len(holders) for digest, _, _, holders in ledger.rows()}
+        self.catalog.apply(entry)
+        if isinstance(entry, UploadEnded) and (upload := self.catalog.uploads.get(entry.token)):
+            self.counts["refused commits"] += bool(upload.outcome and upload.outcome.refusal)
+        for digest, _, needs, holders in ledger.rows():
+            for holder in holders:
+                is_there = digest in self.disks[holder] or (holder, digest) in self.stolen
+                self.require(is_there, f"the catalog lists a copy that {holder} does not have")
+            if needs and len(holders) < before.get(digest, 0):
+                is_enough = len(holders) >= (1 if entry.is_absent else 2)
+                self.require(is_enough, "a needed blob was stripped of its copies")
+
+    def _check_deletion(self, holder, digests):
+        order = self.catalog.orders.get(holder)
+        for digest in digests:
+            self.counts["deleted copies"] += 1
+            is_listed = holder in self.catalog.ledger.holders(digest)
+            self.require(not is_listed, f"{holder} deleted a copy that the catalog lists")
+            is_ordered = order and digest in order.digests
+            self.require(is_ordered, f"{holder} deleted a copy without an open order")

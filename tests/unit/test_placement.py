@@ -1,0 +1,44 @@
+from collections import Counter
+from random import Random
+
+import pytest
+
+from shoal.actors.replication.messages import Berth, Roll
+from shoal.actors.replication.placement import BUCKETS, Placement, bucket_of, bucket_range
+from tests.sim.machines import endpoints_of
+
+
+def placement(hosts):
+    berths = [
+        Berth(f"n{at}:id", host, endpoints_of(host), 1, "alive", False)
+        for at, host in enumerate(hosts)
+    ]
+    return Placement(Roll(tuple(berths), len(berths)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_replicas_take_as_many_hosts_as_there_are_and_spread_evenly_over_them(seed):
+    random = Random(seed)
+    hosts = random.choices("abcdef"[: random.randint(1, 6)], k=random.randint(1, 12))
+    places = placement(hosts)
+    for bucket in random.sample(range(BUCKETS), 50):
+        chosen = places.choose(bucket)
+        crowds = Counter(places.berths[holder].host for holder in chosen)
+        assert len(set(chosen)) == min(4, len(hosts)) and len(crowds) == min(4, len(set(hosts)))
+        with_room = [crowds[host] for host in hosts if crowds[host] < hosts.count(host)]
+        assert max(crowds.values()) <= min(with_room, default=4) + 1
+
+
+def test_shares_are_even_and_a_lost_node_moves_only_its_own():
+    places = placement("a" * 10)
+    before = [set(places.choose(bucket)) for bucket in range(BUCKETS)]
+    assert all(350 < share < 470 for share in Counter(h for c in before for h in c).values())
+    for bucket, chosen in enumerate(before):
+        assert chosen - set(places.choose(bucket, shunned={"n3:id"})) <= {"n3:id"}
+
+
+def test_every_digest_lies_within_its_buckets_range():
+    random = Random(0)
+    for digest in [bytes(32), b"\xff" * 32, *(random.randbytes(32) for _ in range(500))]:
+        start, stop = bucket_range(bucket_of(digest))
+        assert start < digest < stop and bucket_of(start) == bucket_of(stop)

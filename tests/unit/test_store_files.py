@@ -1,0 +1,104 @@
+"""Names, globs, and the local files on either side of a transfer."""
+
+import os
+from pathlib import PurePosixPath
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal.actors.replication.assembly import Assembly
+from shoal.actors.replication.names import fault_of
+from shoal.client.globs import Pattern
+from shoal.client.store.landing import Landing
+from tests.sim.cluster import blob_of
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "",
+        "..",
+        "a/../b",
+        "./a",
+        "/a",
+        "a//b",
+        "a/",
+        "a\n",
+        "\x1b[2J",
+        "\udcff",
+        "é" * 128,
+        "a/" * 600 + "a",
+    ],
+)
+def test_a_bad_name_is_refused(name):
+    assert fault_of(name)
+
+
+@pytest.mark.parametrize(
+    "name", ["a", "..a", ".hidden", " a b ", "é/写真[1].jpg", "a\\b", "-rf", "~"]
+)
+def test_an_odd_name_is_a_name(name):
+    assert fault_of(name) is None
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.text("./a\0", max_size=8))
+def test_an_accepted_name_is_a_path_below_its_folder(name):
+    if not fault_of(name):
+        assert os.path.normpath(PurePosixPath("/top", name)) == f"/top/{name}"
+
+
+@pytest.mark.parametrize(
+    "glob, matched",
+    [
+        ("*", "a.jpg d/.b.jpg d/e/c.png"),
+        ("*.jpg", "a.jpg"),
+        ("**/*.jpg", "a.jpg d/.b.jpg"),
+        ("d/*", "d/.b.jpg d/e/c.png"),
+        ("?/[a-e]/*.png", "d/e/c.png"),
+    ],
+)
+def test_a_glob_matches_as_in_a_shell_and_takes_in_what_is_below(glob, matched):
+    pattern = Pattern(glob.split("/"), sees_hidden=True)
+    assert [*filter(pattern.matches, ["a.jpg", "d/.b.jpg", "d/e/c.png"])] == matched.split()
+
+
+@pytest.fixture(params=["nameless drafts", "named drafts"])
+def folder(request, tmp_path, monkeypatch):
+    if request.param == "named drafts":
+        # What a kernel without O_TMPFILE makes of that flag.
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)
+    (tmp_path / "in").mkdir()
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize(
+    "parts, result", [([b"ne", b"w"], b"new"), ([b"ne", b"?"], b"old"), ([b"ne"], b"old")]
+)
+def test_a_file_is_replaced_whole_or_not_at_all_and_keeps_its_mode(folder, parts, result):
+    paths = [folder / "a", folder / "b"]
+    for path in paths:
+        path.write_bytes(b"old")
+        path.chmod(0o600)
+    assembly = Assembly(
+        blob := blob_of(b"new"), Landing(dict.fromkeys(map(str, paths), blob), None)
+    )
+    for part in parts:
+        assembly.add(part)
+    assembly.discard()
+    assert sorted(folder.iterdir()) == paths
+    assert {(path.read_bytes(), path.stat().st_mode & 0o777) for path in paths} == {(result, 0o600)}
+
+
+def test_no_link_leads_a_file_out_of_its_folder_and_a_clash_fails_alone(folder, tmp_path):
+    (outside := tmp_path / "outside").write_bytes(b"old")
+    (folder / "up").symlink_to(tmp_path)
+    (folder / "link").symlink_to(outside)
+    blob = blob_of(b"new")
+    paths = [f"{folder}/{name}" for name in ("up/outside", "up/x/y", "link", "a", "a/b")]
+    landing = Landing(dict.fromkeys(paths, blob), str(folder))
+    landing.write([(blob, b"new")])
+    assert sorted(landing.failures) == sorted([paths[0], paths[1], paths[3]])
+    assert outside.read_bytes() == b"old" and sorted(tmp_path.iterdir()) == [folder, outside]
+    assert (folder / "link").read_bytes() == (folder / "a/b").read_bytes() == b"new"
