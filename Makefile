@@ -5,7 +5,7 @@ SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
 # Through the environment, so that the shell takes any folder name as it is.
 export PHOTOS
 
-.PHONY: demo test test-hosts soak lint benchmark benchmark-cluster
+.PHONY: demo test test-hosts soak lint benchmark benchmark-cluster benchmark-store
 
 demo: .venv/installed
 	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
@@ -37,8 +37,13 @@ benchmark: .venv/installed
 benchmark-cluster: .venv/installed
 	$(BIN)/python -m benchmarks.cluster
 
+benchmark-store: .venv/installed
+	$(BIN)/python -m benchmarks.store
+
+# pip compiles what it copies, but not a checkout, and not every Python may write there later.
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shoal needs Python 3.11 or later; try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m compileall -q actors bus cli client
 	touch $@
