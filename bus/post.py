@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from random import Random
+from typing import NamedTuple
 
 from . import codec
 from .codec import Envelope, Kind
@@ -28,6 +29,18 @@ log = logging.getLogger(__name__)
 
 # Takes the sending peer and the envelope; says whether there was room.
 Inbox = Callable[[str, Envelope], bool]
+
+
+class _Asking(NamedTuple):
+    """Not a closure: one that refers to itself keeps both messages until a full collection."""
+
+    to: Address
+    envelope: Envelope
+    answer: asyncio.Future[Message]
+    timeout_s: float
+    resend_s: float
+    # That of the next attempt.
+    timers: list[asyncio.TimerHandle]
 
 
 class Post:
@@ -65,28 +78,14 @@ class Post:
         envelope = Envelope(Kind.ASK, sender, to.actor, next(self._request_ids), request)
         answer = self._asks[envelope.request_id] = asyncio.get_running_loop().create_future()
 
-        timer: asyncio.TimerHandle | None = None
-
-        # Pauses are added up, not read off the clock: time spent suspended is nobody's silence.
-        def attempt(waited_s: float, pause_s: float) -> None:
-            nonlocal timer
-            if answer.done():
-                return
-            if waited_s >= timeout_s:
-                answer.set_exception(NoReply(self._silence(to, timeout_s)))
-                return
-            self.send(to.peer, envelope)
-            again = partial(attempt, waited_s + pause_s, min(2 * pause_s, RESEND_GROWTH * resend_s))
-            timer = self._host.call_later(min(pause_s, timeout_s - waited_s), again)
-
+        timers: list[asyncio.TimerHandle] = []
         try:
-            attempt(0.0, resend_s)
+            self._attempt(_Asking(to, envelope, answer, timeout_s, resend_s, timers), 0.0, resend_s)
             reply = await answer
         finally:
             del self._asks[envelope.request_id]
-            if timer:
-                timer.cancel()
-            del attempt  # it refers to itself, and would keep both messages until a full collection
+            while timers:
+                timers.pop().cancel()
         if isinstance(reply, Failure):
             raise (Unavailable if reply.is_temporary else Refused)(reply.reason)
         if not isinstance(reply, reply_type(request)):
@@ -131,6 +130,19 @@ class Post:
     def on_subscription(self, topic: str) -> None:
         actor, _, own_topic = topic.partition("/")
         self._deliver(self.peer, Envelope(Kind.TELL, actor, actor, 0, Subscribed(own_topic)))
+
+    def _attempt(self, asking: _Asking, waited_s: float, pause_s: float) -> None:
+        """Pauses are added up, not read off the clock: time spent suspended is nobody's silence."""
+        to, envelope, answer, timeout_s, resend_s, timers = asking
+        if answer.done():
+            return
+        if waited_s >= timeout_s:
+            answer.set_exception(NoReply(self._silence(to, timeout_s)))
+            return
+        self.send(to.peer, envelope)
+        next_pause_s = min(2 * pause_s, RESEND_GROWTH * resend_s)
+        again = partial(self._attempt, asking, waited_s + pause_s, next_pause_s)
+        timers[:] = [self._host.call_later(min(pause_s, timeout_s - waited_s), again)]
 
     def _open(self, peer: str, frames: list[bytes]) -> Envelope | None:
         try:

@@ -44,13 +44,12 @@ class Audit:
             await self._ctx.sleep(sum(max(SEEK_BYTES, b.size_bytes) for b in blobs) / bytes_per_s)
 
     async def _settle_strays(self, holder: Holder, digests: tuple[bytes, ...]) -> None:
-        strays = [d for d in digests if holder not in self._ledger.holders(d)]
-        if not strays:
-            return
         plan, useful = await self._outlook.plan(), []
         useless: defaultdict[Crew, list[bytes]] = defaultdict(list)
-        for digest in strays:
+        for digest in digests:
             standing = self._ledger.get(digest)
+            if standing and holder in standing.holders:
+                continue
             if not standing or not standing.needs:
                 useless[()].append(digest)
             elif heirs := plan.heirs(bucket_of(digest), standing.holders):
@@ -59,7 +58,8 @@ class Audit:
                 useful.append(BlobRef(digest, standing.size_bytes))
         for blobs in bundles(useful, 1 << 62):
             await self._errands.copy(holder, blobs, from_others=False)
-        await self._errands.drop(holder, useless)
+        if useless:
+            await self._errands.drop(holder, useless)
 
     def _listed(self, holder: Holder) -> Iterator[BlobRef]:
         # From a random start, so that changes of leader do not keep the end from being reached.

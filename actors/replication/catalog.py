@@ -157,7 +157,7 @@ class Catalog:
             digest
             for heirs, digests in entry.groups
             for digest in digests
-            if self._may_go(digest, set(heirs) - {entry.holder})
+            if entry.holder not in heirs and self._may_go(digest, set(heirs))
         )
         self._lose(CopiesLost(entry.holder, doomed))
         if doomed and not entry.is_absent:

@@ -78,7 +78,7 @@ def test_late_repeats_and_snapshots_change_nothing(seed, monkeypatch):
 
 def test_a_needed_copy_goes_only_while_all_its_heirs_hold_the_blob():
     put(catalog := Catalog())
-    assert not condemn(catalog, "n1:") and not condemn(catalog, "n1:", ("n1:",))
+    assert not condemn(catalog, "n1:") and not condemn(catalog, "n1:", ("n1:", "n2:"))
     assert not condemn(catalog, "n1:", ("n2:", "n4:"))
     assert condemn(catalog, "n1:", ("n2:", "n3:"))
     assert not condemn(catalog, "n2:", ("n1:", "n3:"))
