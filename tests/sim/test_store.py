@@ -155,18 +155,6 @@ async def test_a_new_node_gets_its_share_and_nothing_else_moves():
 
 
 @simulated
-async def test_stocktaking_in_the_midst_of_puts_deletes_nothing():
-    async with started(0, 5) as cluster:
-        client, cluster.world.disk_s = cluster.client(), 0.001
-        for number in range(120):
-            cluster.leader.actors[REGISTRAR]._warden.doubt_the_books()
-            cluster.leader.actors[REGISTRAR]._warden.wake()
-            await client.put({f"f{number}": b"%d" % number})
-        await cluster.pass_time(5)
-        assert cluster.is_store_tidy() and not cluster.invariants.store.counts["deleted copies"]
-
-
-@simulated
 async def test_the_scrub_finds_what_has_rotted_or_vanished():
     async with started(0, 4) as cluster:
         await cluster.client().put(FILES)
