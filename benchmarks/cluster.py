@@ -3,7 +3,6 @@
 Prints a Markdown table, and exits with 1 if a target is missed. Run nothing else meanwhile.
 """
 
-import argparse
 import os
 import random
 import subprocess
@@ -20,9 +19,8 @@ from shoal.client.connection import connect
 from tests.support.clusters import local_cluster
 
 from . import simulated_gossip
-from .measuring import Report, ratio
+from .measuring import ratio, run_parts
 
-PARTS = ["up", "failover", "deaths", "busy", "idle", "writes", "simulated"]
 ROUNDS = 5
 BUSY_S = 300
 IDLE_S = 60
@@ -160,17 +158,5 @@ def simulated(report):
     simulated_gossip.scale(report)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parts = parser.parse_args().only
-    random.seed(0)
-    print(f"{usable_cores()} cores\n")
-    report = Report()
-    for part in parts:
-        globals()[part](report)
-    sys.exit(report.missed)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [up, failover, deaths, busy, idle, writes, simulated])

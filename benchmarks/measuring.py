@@ -1,5 +1,7 @@
 """Timing whole processes, weighing them, and reporting on it."""
 
+import argparse
+import random
 import statistics
 import subprocess
 import sys
@@ -21,6 +23,18 @@ class Report:
     def __call__(self, what, measured, target="", met=True):
         self.missed |= not met
         print(f"| {what} | {measured} | {target}{'' if met else ' (missed)'} |", flush=True)
+
+
+def run_parts(description, parts):
+    """A benchmark's command line. Each part is a function that takes the report."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=by_name, default=by_name)
+    chosen, report = parser.parse_args().only, Report()
+    random.seed(0)
+    for name in chosen:
+        by_name[name](report)
+    sys.exit(report.missed)
 
 
 def run(command) -> str:

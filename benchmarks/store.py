@@ -4,13 +4,11 @@ Prints a Markdown table, and exits with 1 if a target is missed. It needs 25 GB 
 TMPDIR. Run nothing else meanwhile.
 """
 
-import argparse
 import asyncio
 import hashlib
 import os
 import random
 import shutil
-import sys
 import time
 from contextlib import contextmanager
 from statistics import median
@@ -25,9 +23,8 @@ from tests.support.files import write_tree
 from tests.support.processes import SHOAL, wait_for
 
 from .cluster import new_cluster, spread, timed
-from .measuring import Report, peak_bytes, ratio, seconds
+from .measuring import peak_bytes, ratio, run_parts, seconds
 
-PARTS = ["large", "small", "repair", "names"]
 NODES = 5
 ROUNDS = 3
 GB = 10**9
@@ -45,8 +42,8 @@ def watched_cluster(report, what):
         logs = "".join(cluster.client.node_logs(name, lines=10_000) for name in cluster.nodes())
         deaths = sum(logs.count(f"{n} is dead") for n in cluster.nodes().keys() - cluster.killed)
         elections = cluster.client.overview().term - term
-    measured = f"{elections} elections, {deaths} false deaths"
-    report(f"During {what}", measured, "0", elections == deaths == 0)
+        measured = f"{elections} elections, {deaths} false deaths"
+        report(f"During {what}", measured, "0", elections == deaths == 0)
 
 
 def write_random(path, size_bytes):
@@ -182,20 +179,12 @@ def names(report):
         report(f"The leader's peak memory, with {NAMES:,} files", measured, "500 MB", peak < 500e6)
         globs = [f"photos/2026/{random.randrange(NAMES // 100):05}/*" for _ in range(9)]
         assert len(cluster.client.store.ls(globs[0])) == 100
-        times = [seconds(cluster.store("ls", glob)) for glob in globs]
-        report("Listing 100 of them, whole command", spread(times), "0.5 s", median(times) <= 0.5)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parts = parser.parse_args().only
-    random.seed(0)
-    report = Report()
-    for part in parts:
-        globals()[part](report)
-    sys.exit(report.missed)
+        for what, times in {
+            "from Python": [settled(cluster.client.store.ls, glob) for glob in globs],
+            "whole command": [settled(seconds, cluster.store("ls", glob)) for glob in globs],
+        }.items():
+            report(f"Listing 100 of them, {what}", spread(times), "0.5 s", median(times) <= 0.5)
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [large, small, repair, names])

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import zmq
 
 from shoal.bus import Actor, Address, Bulk, ChildDied, Done, Fatal, Launch, NoReply, Refused
 from shoal.bus.codec import MAX_MESSAGE_BYTES
@@ -164,7 +163,7 @@ async def test_neither_socket_admits_a_peer_without_the_secret(key, told):
 @on_a_loop
 async def test_with_the_authenticator_stopped_nobody_gets_in():
     async with peer("server", listens=True) as server:
-        server.transport._listeners.pop(zmq.REP).close()
+        server.transport._listeners.pop("keys").close()
         async with peer("client", knows=server, key=Stranger.generate()) as client:
             client.ctx.tell(PARROT, Remark("let me in"))
             with pytest.raises(NoReply):

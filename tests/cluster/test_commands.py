@@ -15,6 +15,7 @@ import pytest
 
 from shoal.actors import daemon
 from shoal.client import ShoalError
+from tests.support.clusters import DEFAULT_SETTINGS
 from tests.support.processes import SHOAL, is_gone, shoal, shoal_json, wait_for
 
 
@@ -71,7 +72,7 @@ def test_settings_are_checked_and_stay_text(trio):
     assert trio.json("config", "get", "note.odd") == {"note.odd": text}
     assert "[red]$(x) \\x1b[2J é" in trio.shoal("config", "get").stdout
     trio.shoal("config", "unset", "note.odd")
-    assert trio.json("config", "get") == {"collect": "true"}
+    assert trio.json("config", "get") == DEFAULT_SETTINGS
     assert "true or false" in trio.shoal("config", "set", "collect", "maybe", code=2).stderr
 
 

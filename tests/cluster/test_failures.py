@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shoal.client import Cluster, ClusterUnavailable, ShoalError
+from tests.support.clusters import DEFAULT_SETTINGS
 from tests.support.processes import wait_for
 
 
@@ -39,7 +40,7 @@ def test_seven_nodes_survive_three_killed_at_once_and_all_see_them_dead(cluster)
     living = sorted(set(cluster.nodes()) - set(dead))
     cluster.kill(*dead)
     cluster.client.set_setting("note.b", "after")
-    assert cluster.client.settings() == {"collect": "true", "note.a": "before", "note.b": "after"}
+    assert cluster.client.settings() == DEFAULT_SETTINGS | {"note.a": "before", "note.b": "after"}
     cluster.wait_until_seen(dead, "dead", by=living)
     assert cluster.client.doctor().tolerance == 0
     cluster.restart(*dead)
@@ -127,7 +128,7 @@ def test_a_lost_quorum_is_named_and_recovery_refuses_the_old_majority(cluster):
 
     done = cluster.json("node", "recover", "n4", input="Y\r\n")
     assert (done["followers"], sorted(done["missing"])) == (["n5"], ["n1", "n2", "n3"])
-    assert cluster.client.settings() == {"collect": "false", "note.a": "kept"}
+    assert cluster.client.settings() == DEFAULT_SETTINGS | {"collect": "false", "note.a": "kept"}
     assert any("collect true" in check.detail for check in cluster.client.doctor().checks)
 
     for name in ("n1", "n2", "n3"):
@@ -138,7 +139,7 @@ def test_a_lost_quorum_is_named_and_recovery_refuses_the_old_majority(cluster):
     assert cluster.voters == ["n1", "n4", "n5"]
     assert (cluster.data("n1").path / "old-log-1/log.sqlite").exists()
     cluster.client.set_setting("collect", "true")
-    assert cluster.client.settings() == {"collect": "true", "note.a": "kept"}
+    assert cluster.client.settings() == DEFAULT_SETTINGS | {"note.a": "kept"}
 
 
 def test_recovery_from_a_survivor_that_is_behind_another_is_refused(cluster):

@@ -279,7 +279,7 @@ async def test_a_follower_of_a_recovery_does_not_stand_on_the_strength_of_old_en
         await cluster.pass_time(10)
         assert follower.raft.is_voter and not follower.raft.leading
         cluster.world.cuts.clear()
-        assert len(await client.read()) == 301
+        assert [*(await client.read()).values()].count("x") == 300
 
 
 @simulated

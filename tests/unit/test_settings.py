@@ -24,7 +24,7 @@ def test_neither_a_snapshot_nor_late_repeats_change_the_outcome(writes, cut):
     changes = [SettingChanged(key, value, token) for token, (key, value) in enumerate(writes)]
     table = table_of([*table_of(changes[:cut]).save(), *changes, *reversed(changes)])
     expected = {key: value for key, value in dict(writes).items() if value is not None}
-    assert table.values == {"collect": "true"} | expected
+    assert table.values == SettingTable().values | expected
 
 
 def test_a_full_table_refuses_a_new_note_and_takes_other_changes():
@@ -35,3 +35,10 @@ def test_a_full_table_refuses_a_new_note_and_takes_other_changes():
         table.check(change)
         table.apply(change)
         assert table.values[change.key] == change.value
+
+
+@pytest.mark.parametrize("value", ["0", "0.0", "-1", "nan", "inf", "1e9", "fast", ""])
+def test_the_rate_of_repair_is_a_number_above_zero(value):
+    SettingTable().check(SettingChanged("repair_mb_per_s", "0.5", 1))
+    with pytest.raises(Refused, match="a number above 0"):
+        SettingTable().check(SettingChanged("repair_mb_per_s", value, 1))
