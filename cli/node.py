@@ -90,7 +90,10 @@ def drain(ctx: typer.Context, name: Name) -> None:
     ctx.obj.after_interrupt = f"; {name} goes on draining"
     with showing_transfer(ctx.obj) as show:
         node = cluster_of(ctx).drain_node(name, on_progress=show)
-    said = f"{node.name} is draining. `shoal node start {node.name}` puts it back to work."
+    said = (
+        f"{node.name} takes no work now, and its files are on the others. "
+        f"`shoal node start {node.name}` puts it back to work."
+    )
     ctx.obj.result(asdict(node), plain(said))
 
 

@@ -107,7 +107,7 @@ def rm(
     from .store_views import removal_summary
 
     done = cluster_of(ctx).store.rm(name)
-    ctx.obj.result(asdict(done), removal_summary(done))
+    ctx.obj.result(_counts(asdict(done)), removal_summary(done))
 
 
 @app.command()
@@ -121,7 +121,7 @@ def prune(
     from .store_views import removal_summary
 
     done = cluster_of(ctx).store.prune(keep, glob)
-    ctx.obj.result(asdict(done), removal_summary(done))
+    ctx.obj.result(_counts(asdict(done)), removal_summary(done))
 
 
 @app.command()
@@ -137,8 +137,7 @@ def check(
 
     with showing_transfer(ctx.obj) as show:
         found = cluster_of(ctx).store.check(deep=deep, on_progress=show)
-    counts = {key: value for key, value in asdict(found).items() if key != "first_lost"}
-    _finish(ctx.obj, counts, check_summary(found), bool(found.lost))
+    _finish(ctx.obj, _counts(asdict(found)), check_summary(found), bool(found.lost))
 
 
 @app.command()
@@ -149,6 +148,10 @@ def status(ctx: typer.Context) -> None:
 
     found = cluster_of(ctx).store.status()
     ctx.obj.result(asdict(found), status_report(found))
+
+
+def _counts(result: dict[str, object]) -> dict[str, object]:
+    return {key: value for key, value in result.items() if isinstance(value, int)}
 
 
 def _finish(terminal: Terminal, value: object, view: "RenderableType", has_failures: bool) -> None:

@@ -81,8 +81,11 @@ def location_report(file: FileLocation) -> RenderableType:
 
 
 def removal_summary(done: Removal) -> RenderableType:
+    if not done.files:
+        return plain("Nothing to remove.")
     what = f"{counted(done.versions, 'version')} of {counted(done.files, 'file')}"
-    return plain(f"Removed {what}: {decimal(done.size)}." if done.files else "Nothing to remove.")
+    names = ", ".join(done.first_names) + ", ..." * (done.files > len(done.first_names))
+    return plain(f"Removed {what}, {decimal(done.size)}: {names}")
 
 
 def check_summary(found: StoreCheck) -> RenderableType:
@@ -103,14 +106,16 @@ def store_lines(store: StoreSummary) -> Iterator[tuple[str, str]]:
     yield f"Store: {counted(store.files, 'file')}, {size}", ""
     if store.pending_copies:
         done = store.repaired_size / max(1, store.repaired_size + store.pending_size)
-        left = f"{store.pending_copies:,} copies, {decimal(store.pending_size)}"
+        copies = "1 copy" if store.pending_copies == 1 else f"{store.pending_copies:,} copies"
+        left = f"{copies}, {decimal(store.pending_size)}"
         yield f"Repairing: {done:.0%} done; to go: {left}", "yellow"
     elif store.under_replicated:
-        yield f"Short of replicas, with no node to take them: {store.under_replicated:,}", "yellow"
+        short = counted(store.under_replicated, "distinct file")
+        yield f"Short of replicas, with no node to take them: {short}", "yellow"
     if store.problem:
         yield f"Repair is held up: {store.problem}", "red"
     if store.lost:
-        yield f"Lost: {store.lost:,}; `shoal store check` names the files", "red"
+        yield f"Lost: {counted(store.lost, 'distinct file')}; see `shoal store check`", "red"
 
 
 def status_report(store: StoreSummary) -> RenderableType:

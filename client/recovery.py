@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from random import SystemRandom
 
 from ..actors.election.messages import LOG, ExpectEpoch, Found, Surveyed, next_epoch, quorum
+from ..actors.membership.messages import MEMBERSHIP, Dismiss
 from ..actors.settings.messages import COLLECT, SettingChanged
 from ..bus import pack
 from .connection import Connection
 from .errors import ShoalError
 from .launching import wait_for_nodes
-from .nodes import running_node
+from .nodes import members_of, running_node
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,11 @@ def recover(line: Connection, plan: Recovery) -> None:
     followers = line.ask_each(now.followers, LOG, ExpectEpoch(plan.epoch))
     hold = pack(SettingChanged(COLLECT, "false", secrets.randbits(63)))
     line.ask(plan.survivor, LOG, Found(plan.epoch, hold), line.timeout_s)
-    wait_for_nodes(line, [plan.survivor, *followers])
+    wait_for_nodes(line, survivors := [plan.survivor, *followers])
+    # The others can only come back as new members, so the store must not count on them.
+    for member in members_of(line, line.survey()):
+        if member.name not in survivors and not member.is_guest:
+            line.ask_leader(MEMBERSHIP, Dismiss(member))
 
 
 def _age(view: Surveyed) -> tuple[int, int, int]:

@@ -1,5 +1,6 @@
 """Putting a blob together from its chunks, so that it is kept only if it matches its digest."""
 
+import threading
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import Protocol
@@ -42,6 +43,7 @@ class Assembly:
         self.is_kept = False
         self._hash = sha256()
         self._draft: Draft | None = None
+        self._adding, self.is_abandoned = threading.Lock(), False
 
     @property
     def is_over(self) -> bool:
@@ -52,6 +54,21 @@ class Assembly:
         return self._draft is not None
 
     def add(self, content: bytes) -> None:
+        try:
+            with self._adding:
+                if not self.is_abandoned:
+                    self._add(content)
+        finally:
+            if self.is_abandoned:
+                self.discard()
+
+    def abandon(self) -> None:
+        """May be called during `add`, and does not wait for it."""
+        self.is_abandoned = True
+        if not self._adding.locked():
+            self.discard()
+
+    def _add(self, content: bytes) -> None:
         draft = self._draft = self._draft or self._destination.draft(self.blob)
         self._hash.update(content)
         draft.append(content)

@@ -1,6 +1,5 @@
 """Comparing a node's disk with the catalog: at once when the node appears, and slowly for ever."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from ...bus import Context
@@ -45,15 +44,15 @@ class Audit:
 
     async def _settle_strays(self, holder: Holder, digests: tuple[bytes, ...]) -> None:
         plan, useful = await self._outlook.plan(), []
-        useless: defaultdict[Crew, list[bytes]] = defaultdict(list)
+        useless: dict[bytes, Crew] = {}
         for digest in digests:
             standing = self._ledger.get(digest)
             if standing and holder in standing.holders:
                 continue
             if not standing or not standing.needs:
-                useless[()].append(digest)
-            elif heirs := plan.heirs(bucket_of(digest), standing.holders):
-                useless[heirs].append(digest)
+                useless[digest] = ()
+            elif heirs := plan.heirs(bucket_of(digest), standing.holders, standing.size_bytes):
+                useless[digest] = heirs
             else:
                 useful.append(BlobRef(digest, standing.size_bytes))
         for blobs in bundles(useful, 1 << 62):

@@ -6,9 +6,11 @@ node's other socket, which wait behind nothing.
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
-from ...bus import FILES, Address, Context, NoReply, Refused, Request, Unavailable
+from ...bus import FILES, Address, Context, NoReply, Refused, Request, Unavailable, task_group
 from ...bus.message import ReplyT
 from ...bus.post import FIRST_RESEND_S
 from .messages import STORE, Holder, Pulse, name_of
@@ -33,6 +35,7 @@ class Courier:
         )
         self._reply_s: dict[Holder, float] = {}
         self._silences: dict[Holder, tuple[float, str]] = {}
+        self._stalled: set[Holder] = set()
 
     def silent(self) -> dict[Holder, str]:
         """Those that have lately failed to answer, with the reason."""
@@ -41,6 +44,23 @@ class Courier:
 
     def forgive(self) -> None:
         self._silences.clear()
+        self._stalled.clear()
+
+    async def hail(self, holders: Iterable[Holder]) -> list[Holder]:
+        """Forgives and returns those that answer now. The fault may have been our own link's."""
+
+        async def hail(holder: Holder) -> None:
+            with suppress(NoReply, Refused):
+                await self._ctx.ask(Address(name_of(holder), FILES), Pulse(), SILENCE_S / 2)
+                self._silences.pop(holder, None)
+                answered.append(holder)
+
+        answered: list[Holder] = []
+        async with task_group() as group:
+            for holder in holders:
+                if holder not in self._stalled:
+                    group.create_task(hail(holder))
+        return answered
 
     def credit(self, holder: Holder) -> asyncio.Semaphore:
         """To be held from before a chunk is read until `carry` has returned."""
@@ -74,6 +94,7 @@ class Courier:
                 return asking.result()
             why = watching.result()
         except NoReply:
+            self._stalled.add(holder)
             why = f"{name} has moved no data for {stall_s:.0f} s"
         except Unavailable as error:
             why = str(error)

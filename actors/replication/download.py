@@ -89,10 +89,10 @@ class Download:
                         else:
                             turns.appendleft(holder)
             except asyncio.CancelledError:
-                assembly.discard()
+                assembly.abandon()
                 raise
             finally:
-                if assembly.has_draft:
+                if assembly.has_draft and not assembly.is_abandoned:
                     await self._ctx.offload(assembly.discard)
             if assembly.is_kept:
                 self.kept.add(blob)

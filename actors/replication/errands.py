@@ -4,17 +4,23 @@ import asyncio
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
-from ...bus import Context, Refused
+from ...bus import FILES, Address, Context, NoReply, Refused, task_group
 from ..replica import Replica
 from ..settings.messages import REPAIR_RATE
 from .catalog import Catalog
+from .inspection import inspect_copies
 from .ledger import Crew
 from .line import Line
-from .messages import BlobRef, EndUpload, Holder, UploadEnded
+from .messages import BlobRef, EndUpload, Holder, UploadEnded, name_of
 from .outlook import Outlook
+from .plan import LEAST_HEIRS, Hindrance
 from .records import CopiesCondemned, OrderDone
-from .wire import DeleteCopies, FetchBlobs, Fetched
+from .wire import DeleteCopies, FetchBlobs, Fetched, SteerFetch, bundles
+
+BATCH_BYTES = 64 << 20
+STEER_S = 1.0
 
 
 class Errands:
@@ -24,47 +30,102 @@ class Errands:
         self._ctx, self._replica, self._outlook, self._line = ctx, replica, outlook, line
         self._sweeping: defaultdict[Holder, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.copied_bytes = 0
+        # Fetched, but not in the catalog yet.
+        self.arrived_bytes: dict[Holder, int] = {}
 
     async def copy(
         self, holder: Holder, blobs: Sequence[BlobRef], from_others: bool = True
     ) -> None:
         """Without `from_others`, it only takes on the sound copies that it has on its disk."""
         line, present = self._line, (await self._outlook.plan()).placement.present
-        bytes_per_s = float((await self._outlook.settings())[REPAIR_RATE]) * 1e6
         async with line.pinning(blobs) as (token, ticket):
             sources = ([h for h in held if from_others and h in present] for held in ticket.holders)
             turns = (tuple(self._ctx.random.sample(held, len(held))) for held in sources)
-            request = FetchBlobs(holder, tuple(zip(blobs, turns, strict=True)), bytes_per_s)
-            places: tuple[int, ...] = ()
-            try:
-                fetched = await line.courier.ask(holder, request, math.inf)
-                held = set(fetched.held)
-                places = tuple(place for place, blob in enumerate(blobs) if blob.digest in held)
-            except Refused as error:
-                fetched = Fetched((), {}, str(error))
+            wanted = tuple(zip(blobs, turns, strict=True))
+            fetched = await self._fetch(FetchBlobs(holder, wanted, await self._rate()))
+            held = set(fetched.held)
+            places = tuple(place for place, blob in enumerate(blobs) if blob.digest in held)
             outcome = await line.ask(EndUpload(UploadEnded(token, ticket.number, {holder: places})))
-        await line.report(fetched.damage)
-        if fetched.is_full:
-            self._outlook.mark_full(holder)
+        self.arrived_bytes.pop(holder, None)
         if not outcome.refusal:
             self.copied_bytes += sum(blobs[place].size_bytes for place in places)
+        await line.report(fetched.damage)
+        if fetched.problem:
+            hindrance = Hindrance(fetched.room_bytes, frozenset(fetched.unreachable))
+            self._outlook.hinder(holder, hindrance)
         if problem := fetched.problem or outcome.refusal:
             raise Refused(problem)
 
-    async def drop(self, holder: Holder, by_heirs: Mapping[Crew, Sequence[bytes]]) -> None:
-        groups = tuple((heirs, tuple(digests)) for heirs, digests in by_heirs.items() if digests)
-        is_absent = holder not in (await self._outlook.plan()).placement.present
+    async def drop(self, holder: Holder, heirs: Mapping[bytes, Crew]) -> None:
+        """Has a node that is present delete these copies, and whatever it was told to before."""
+        ledger = self._replica.state.ledger
+        sizes = ((digest, heirs[digest] and ledger.get(digest)) for digest in heirs)
+        blobs = [BlobRef(digest, found.size_bytes if found else 0) for digest, found in sizes]
         async with self._sweeping[holder]:
-            if not is_absent:
-                await self._carry_out_order(holder)
-            if groups and (is_absent or await self._outlook.is_collecting()):
-                await self._replica.record(CopiesCondemned(holder, groups, is_absent))
-            if not is_absent:
-                await self._carry_out_order(holder)
+            await self._carry_out_order(holder)
+            for bundle in bundles(blobs, BATCH_BYTES):
+                await self._strike_off_unsound({blob: heirs[blob.digest] for blob in bundle})
+                if await self._outlook.is_collecting():
+                    groups = _by_heirs({blob.digest: heirs[blob.digest] for blob in bundle})
+                    await self._replica.record(CopiesCondemned(holder, groups))
+                    await self._carry_out_order(holder)
+
+    async def forget(self, holder: Holder, heirs: Mapping[bytes, Crew]) -> None:
+        """Takes an absent node's copies off the books. Nothing is deleted."""
+        if heirs:
+            await self._replica.record(CopiesCondemned(holder, _by_heirs(heirs), is_absent=True))
+
+    async def _rate(self) -> float:
+        return float((await self._outlook.settings())[REPAIR_RATE]) * 1e6
+
+    async def _fetch(self, request: FetchBlobs) -> Fetched:
+        steering = asyncio.create_task(self._keep_steering(request.holder))
+        try:
+            return await self._line.courier.ask(request.holder, request, math.inf)
+        except Refused as error:
+            return Fetched((), {}, str(error), room_bytes=-1)
+        finally:
+            steering.cancel()
+
+    async def _keep_steering(self, holder: Holder) -> None:
+        while True:
+            await self._ctx.sleep(STEER_S)
+            with suppress(NoReply, Refused):
+                request = SteerFetch(holder, await self._rate())
+                reply = await self._ctx.ask(Address(name_of(holder), FILES), request, STEER_S)
+                self.arrived_bytes[holder] = reply.size_bytes
+
+    async def _strike_off_unsound(self, heirs: Mapping[BlobRef, Crew]) -> None:
+        """Or the last good copy could go for the sake of those on a disk that was emptied."""
+        shares = defaultdict[Holder, tuple[list[BlobRef], list[BlobRef]]](lambda: ([], []))
+        for blob, crew in heirs.items():
+            for rank, heir in enumerate(crew):
+                glanced, verified = shares[heir]
+                (verified if rank < LEAST_HEIRS else glanced).append(blob)
+
+        async def inspect(heir: Holder) -> None:
+            if unsound := await inspect_copies(self._line.courier, heir, *shares[heir]):
+                await self._line.report({heir: sorted(unsound)})
+
+        async with task_group() as group:
+            for heir in shares:
+                group.create_task(inspect(heir))
 
     async def _carry_out_order(self, holder: Holder) -> None:
         if order := self._replica.state.orders.get(holder):
             # After a recovery, an old order may name what the forgotten history stored again.
             digests = order.digests if await self._outlook.is_collecting() else ()
-            await self._line.courier.ask(holder, DeleteCopies(holder, order.number, digests))
+            try:
+                await self._line.courier.ask(holder, DeleteCopies(holder, order.number, digests))
+            except Refused:
+                # While the order is open, it cannot take those blobs again.
+                self._outlook.hinder(holder, Hindrance(room_bytes=-1))
+                raise
             await self._replica.record(OrderDone(holder, order.number))
+
+
+def _by_heirs(heirs: Mapping[bytes, Crew]) -> tuple[tuple[Crew, tuple[bytes, ...]], ...]:
+    groups = defaultdict(list)
+    for digest, crew in heirs.items():
+        groups[crew].append(digest)
+    return tuple((crew, tuple(digests)) for crew, digests in groups.items())

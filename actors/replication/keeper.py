@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from .assembly import Assembly, write_sound
 from .courier import STALL_S, Courier
 from .download import Download
 from .messages import BlobRef, Holder, Pulse, name_of
+from .pace import Pace
 from .storage import BlobStorage
 from .wire import (
     CHUNK_BYTES,
@@ -22,10 +22,12 @@ from .wire import (
     Digests,
     FetchBlobs,
     Fetched,
+    FetchProgress,
     InspectCopies,
     ListCopies,
     ReadBlobs,
     ReadChunk,
+    SteerFetch,
     WriteBlobs,
     WriteChunk,
     bundles,
@@ -57,7 +59,7 @@ class Keeper(Actor):
         self._streams: dict[int, Stream] = {}
         self._threads = asyncio.Semaphore(DISK_THREADS)
         self._fetching = asyncio.Lock()
-        self._next_read_at = -math.inf
+        self._pace = Pace(ctx)
 
     @handles(Pulse)
     def _pulse(self, _: Pulse) -> Done:
@@ -126,31 +128,34 @@ class Keeper(Actor):
 
     @handles(FetchBlobs)
     async def _fetch(self, request: FetchBlobs) -> Fetched:
-        async def pace(size_bytes: int) -> None:
-            now = self.ctx.now()
-            # A little credit, so that the time which the reading itself takes counts too.
-            self._next_read_at = (
-                max(self._next_read_at, now - 0.1) + size_bytes / request.bytes_per_s
-            )
-            if self._next_read_at > now:
-                await self.ctx.sleep(self._next_read_at - now)
-
         self._require(request.holder)
         sources = dict(request.blobs)
-        download = Download(self.ctx, self._courier, self._storage, pace)
-        problem, is_full = None, False
+        download = Download(self.ctx, self._courier, self._storage, self._pace.spend)
+        problem = room_bytes = None
         # A new leader may ask for what its predecessor's request is still fetching.
         async with self._fetching:
+            self._pace.bytes_per_s, self._pace.spent_bytes = request.bytes_per_s, 0
             lacking = set(await self._unsound((), list(sources)))
+            wanted = {blob: held for blob, held in sources.items() if blob.digest in lacking}
             try:
-                await download.run({b: held for b, held in sources.items() if b.digest in lacking})
+                await download.run(wanted)
             except OSError as error:
-                problem, is_full = self._complaint(error), _is_full(error)
+                problem, room_bytes = self._complaint(error), -1
+                # Unless want of room explains it, smaller files would fail too.
+                room = await self._on_disk(self._storage.room_bytes)
+                if _is_full(error) and room < sum(blob.size_bytes for blob in wanted):
+                    room_bytes = room
         held = tuple(b.digest for b in sources if b.digest not in lacking or b in download.kept)
         if len(held) < len(sources) and download.failures and not problem:
             problem = f"from {name_of(self._me)}, {next(iter(download.failures.values()))}"
         damage = {holder: tuple(digests) for holder, digests in download.damage.items()}
-        return Fetched(held, damage, problem, is_full)
+        return Fetched(held, damage, problem, room_bytes, tuple(download.failures))
+
+    @handles(SteerFetch)
+    def _steer(self, request: SteerFetch) -> FetchProgress:
+        self._require(request.holder)
+        self._pace.bytes_per_s = request.bytes_per_s
+        return FetchProgress(self._pace.spent_bytes)
 
     def _require(self, holder: Holder) -> None:
         if holder != self._me:

@@ -82,6 +82,8 @@ class Roll(Message, frozen=True):
     berths: tuple[Berth, ...]
     # The nodes that should be holding blobs, absent ones included.
     nodes: int
+    # The names of those that gossip has not heard of since the cluster started.
+    unheard: tuple[str, ...] = ()
 
     @property
     def wanted(self) -> int:
@@ -109,6 +111,8 @@ class Ticket(Message, frozen=True):
     number: int
     # For each blob of the upload.
     holders: tuple[tuple[Holder, ...], ...]
+    # Those that are under an order to delete one of the blobs.
+    deleting: tuple[Holder, ...] = ()
 
 
 class BeginUpload(Request[Ticket], frozen=True):

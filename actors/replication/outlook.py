@@ -9,17 +9,17 @@ from ..settings.messages import COLLECT, SETTINGS, ReadSettings
 from .catalog import Catalog
 from .messages import Berth, BerthState, Holder, Roll, holder_of, name_of
 from .placement import Placement
-from .plan import Plan
+from .plan import Hindrance, Plan
 
 LOTS_PER_TURN = 200
-# After this long, a node whose disk was full is tried again.
-FULL_S = 10.0
+# After this long, a node that failed to fetch is tried again.
+HINDERED_S = 10.0
 
 
 class Outlook:
     def __init__(self, ctx: Context, replica: Replica[Catalog]) -> None:
         self._ctx, self._replica = ctx, replica
-        self._full_until: dict[Holder, float] = {}
+        self._hindered_until: dict[tuple[Holder, Hindrance], float] = {}
         self._settings: tuple[int, dict[str, str]] = -1, {}
         self._plan: Plan | None = None
         self._planned_for: object = None
@@ -29,12 +29,12 @@ class Outlook:
         view = await self._ctx.ask(self._ctx.local(MEMBERSHIP), ListMembers())
         members = [member for member in view.members if not member.is_guest]
         # After a restart, gossip has never heard of the nodes that have not come back.
-        crews = {lot.holders for lot in self._replica.state.ledger.lots}
+        crews = {lot.holders for lot in self._replica.state.ledger.lots if lot.is_needed}
         known = {name_of(holder) for crew in crews for holder in crew}
         known.update(name for _, name in (view.reign.voters if view.reign else ()))
         unheard = known - {member.name for member in members}
         nodes = len(unheard) + sum(not member.intent for member in members)
-        return Roll(tuple(map(_berth, members)), nodes)
+        return Roll(tuple(map(_berth, members)), nodes, tuple(sorted(unheard)))
 
     async def settings(self) -> dict[str, str]:
         if self._settings[0] != (position := self._replica.position):
@@ -45,20 +45,19 @@ class Outlook:
     async def is_collecting(self) -> bool:
         return (await self.settings())[COLLECT] == "true"
 
-    def mark_full(self, holder: Holder) -> None:
-        self._full_until[holder] = self._ctx.now() + FULL_S
-
-    @property
-    def full(self) -> set[Holder]:
-        return {holder for holder, until in self._full_until.items() if until > self._ctx.now()}
+    def hinder(self, holder: Holder, hindrance: Hindrance) -> None:
+        self._hindered_until[holder, hindrance] = self._ctx.now() + HINDERED_S
 
     async def plan(self) -> Plan:
         async with self._planning:
-            is_collecting, roll, full = await self.is_collecting(), await self.roll(), self.full
-            grounds, plan = (self._replica.position, is_collecting, roll, full), self._plan
+            is_collecting, roll = await self.is_collecting(), await self.roll()
+            now, plan = self._ctx.now(), self._plan
+            self._hindered_until = {it: t for it, t in self._hindered_until.items() if t > now}
+            hindrances = tuple(self._hindered_until)
+            grounds = self._replica.position, is_collecting, roll, hindrances
             if plan is None or grounds != self._planned_for:
                 placement = plan.placement if plan and plan.placement.roll == roll else None
-                plan = Plan(placement or Placement(roll), full, is_collecting)
+                plan = Plan(placement or Placement(roll), hindrances, is_collecting)
                 for count, (lot, tally) in enumerate([*self._replica.state.ledger.lots.items()], 1):
                     plan.add(lot, tally)
                     if not count % LOTS_PER_TURN:

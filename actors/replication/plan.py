@@ -1,7 +1,8 @@
 """What stands between the catalog and its placement: copies to make, and copies to drop. Pure."""
 
 from collections import Counter, defaultdict
-from collections.abc import Set
+from collections.abc import Collection
+from typing import NamedTuple
 
 from .ledger import Crew, Lot, Tally
 from .messages import REPLICAS, Holder, Holding, name_of
@@ -11,9 +12,25 @@ from .placement import Placement
 LEAST_HEIRS = 2
 
 
+class Hindrance(NamedTuple):
+    """Why a node has failed to fetch. What it would fail at again goes to the next in rank."""
+
+    room_bytes: int | None = None
+    unreachable: frozenset[Holder] = frozenset()
+
+    def bars(self, sources: Crew, size_bytes: int) -> bool:
+        is_too_big = self.room_bytes is not None and size_bytes > self.room_bytes
+        return is_too_big or self.unreachable.issuperset(sources)
+
+
 class Plan:
-    def __init__(self, placement: Placement, full: Set[Holder], is_collecting: bool) -> None:
-        self.placement, self._full, self.is_collecting = placement, full, is_collecting
+    def __init__(
+        self,
+        placement: Placement,
+        hindrances: Collection[tuple[Holder, Hindrance]],
+        is_collecting: bool,
+    ) -> None:
+        self.placement, self.hindrances, self.is_collecting = placement, hindrances, is_collecting
         # By the node that should fetch them; each with how many copies are beyond suspicion.
         self.wanting: defaultdict[Holder, list[tuple[int, Lot]]] = defaultdict(list)
         # By the node that should drop them; each with its heirs.
@@ -34,7 +51,7 @@ class Plan:
             self.lost += tally.blobs
             return
         self.under_replicated += tally.blobs * (len(live) < self.placement.roll.wanted)
-        chosen = self._choose(lot.bucket, lot.holders)
+        chosen = self._choose(lot.bucket, live, tally.size_bytes)
         for holder in chosen:
             if holder not in live:
                 self.wanting[holder].append((len(self.placement.alive.intersection(live)), lot))
@@ -47,9 +64,9 @@ class Plan:
             if holder not in chosen:
                 self._add_spare(holder, lot, tally, live)
 
-    def heirs(self, bucket: int, holders: Crew) -> Crew:
+    def heirs(self, bucket: int, holders: Crew, size_bytes: int) -> Crew:
         """If the blob is wherever it should be, those nodes: any other copy may then go."""
-        placement, chosen = self.placement, self._choose(bucket, holders)
+        placement, chosen = self.placement, self._choose(bucket, holders, size_bytes)
         is_placed = all(holder in holders and holder in placement.alive for holder in chosen)
         is_enough = len(chosen) >= max(LEAST_HEIRS, placement.roll.wanted)
         return tuple(chosen) if is_placed and is_enough else ()
@@ -64,12 +81,13 @@ class Plan:
             if placement.is_gone(holder):
                 self.surplus[holder].append((live, lot))
             return
-        if heirs := self.heirs(lot.bucket, lot.holders) * self.is_collecting:
+        if heirs := self.heirs(lot.bucket, live, tally.size_bytes) * self.is_collecting:
             self.surplus[holder].append((heirs, lot))
         is_safe = len(placement.open.intersection(live)) >= min(REPLICAS, len(placement.open))
         if holder not in placement.open and (heirs or not is_safe):
             self._holdings[holder]["unmoved_blobs"] += tally.blobs
             self._holdings[holder]["unmoved_bytes"] += tally.size_bytes
 
-    def _choose(self, bucket: int, holders: Crew) -> list[Holder]:
-        return self.placement.choose(bucket, self._full - set(holders) if self._full else ())
+    def _choose(self, bucket: int, live: Crew, size_bytes: int) -> list[Holder]:
+        barred = {h for h, it in self.hindrances if h not in live and it.bars(live, size_bytes)}
+        return self.placement.choose(bucket, barred)

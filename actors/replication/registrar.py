@@ -64,7 +64,7 @@ class Registrar(Actor):
             raise Unavailable("the upload has expired")
         self._renewed_at[upload.ticket] = self.ctx.now()
         holders = tuple(self._catalog.ledger.holders(blob.digest) for blob in entry.blobs)
-        return Ticket(upload.ticket, holders)
+        return Ticket(upload.ticket, holders, tuple(dict(upload.condemned)))
 
     @handles(RenewUpload)
     async def _renew(self, request: RenewUpload) -> Done:
@@ -128,6 +128,7 @@ class Registrar(Actor):
     async def _describe(self, _: DescribeStore) -> StoreStatus:
         await self._replica.confirm()
         plan, directory = await self._outlook.plan(), self._catalog.directory
+        arrived_bytes = min(plan.pending_bytes, self._warden.arrived_bytes)
         return StoreStatus(
             files=directory.files,
             versions=directory.versions,
@@ -136,8 +137,8 @@ class Registrar(Actor):
             under_replicated=plan.under_replicated,
             lost=plan.lost,
             pending_copies=plan.pending_copies,
-            pending_bytes=plan.pending_bytes,
-            repaired_bytes=self._warden.repaired_bytes,
+            pending_bytes=plan.pending_bytes - arrived_bytes,
+            repaired_bytes=self._warden.repaired_bytes + arrived_bytes,
             holdings=plan.holdings(),
             problem=self._warden.problem,
         )

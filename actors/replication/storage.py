@@ -29,6 +29,9 @@ class BlobStorage(Destination, Protocol):
 
     def read(self, digest: bytes, offset: int, size_bytes: int) -> bytes: ...
 
+    def room_bytes(self) -> int:
+        """Negative if even the reserve is in use."""
+
     def secure(self, digests: Sequence[bytes]) -> None:
         """A crash may have cut their writes short of the last sync."""
 
@@ -102,11 +105,13 @@ class BlobFolder:
             # Afterwards, since deleting may be what makes room for it.
             write_whole(self._last_order, b"%d %d\n" % order, self._drafts / "last-order")
 
-    def require_room(self, size_bytes: int) -> None:
+    def room_bytes(self) -> int:
         self._drafts.mkdir(parents=True, exist_ok=True)
         disk = shutil.disk_usage(self._folder)
-        reserve_bytes = min(RESERVE_BYTES, RESERVE_SHARE * disk.total) * self._keeps_reserve
-        if disk.free - size_bytes < reserve_bytes:
+        return disk.free - min(RESERVE_BYTES, int(RESERVE_SHARE * disk.total)) * self._keeps_reserve
+
+    def require_room(self, size_bytes: int) -> None:
+        if self.room_bytes() < size_bytes:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def publish(self, synced_drafts: dict[str, bytes]) -> None:

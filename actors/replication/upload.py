@@ -14,6 +14,8 @@ from .placement import Placement, bucket_of
 from .wire import CHUNK_BYTES, WriteBlobs, WriteChunk, bundles
 
 STREAMS_PER_NODE = 3
+# An order to delete is carried out in this time, unless its holder is in trouble.
+DELETION_S = 3.0
 CHANGED = "it changed while it was being read"
 
 
@@ -46,10 +48,12 @@ async def upload(
     """With `skips_unchanged`, copies that the catalog lists are not read to be sure of them."""
     sources = {parcel.blob: parcel for parcel in parcels}
     places = {blob: place for place, blob in enumerate(sources)}
-    deadline = math.inf
+    failing_since = math.inf
     while True:
         async with line.pinning(sources) as (token, ticket):
             delivery = Delivery(line, sources, ticket, skips_unchanged, on_sent)
+            if line.ctx.now() > failing_since + min(DELETION_S, line.patience_s / 2):
+                delivery.pass_over(ticket.deleting, "has yet to delete an earlier copy")
             await delivery.run(placement := await line.placement())
             is_enough = delivery.copies >= placement.roll.least
             sound = [p for p in parcels if is_enough and p.blob not in delivery.spoilt]
@@ -70,9 +74,9 @@ async def upload(
             return Receipt(results, delivery.copies, placement.roll.wanted, hindrances)
         why = outcome.refusal or "; ".join(hindrances) or "no node is at work"
         if not is_enough and len(delivery.refusals) == len(hindrances) > 0:
-            raise Refused(f"nothing was stored: {why}")
-        deadline = min(deadline, line.ctx.now() + line.patience_s)
-        if line.ctx.now() >= deadline:
+            raise Refused(f"too few nodes can take a copy: {why}")
+        failing_since = min(failing_since, line.ctx.now())
+        if line.ctx.now() >= failing_since + line.patience_s:
             raise Unavailable(f"too few nodes can take a copy: {why}")
         await line.pause_and_look_again()
 
@@ -94,6 +98,7 @@ class Delivery:
         self._assigned: dict[BlobRef, set[Holder]] = {blob: set() for blob in sources}
         self._held: dict[BlobRef, set[Holder]] = {blob: set() for blob in sources}
         self._failures = line.courier.silent()
+        self._passed_over: set[Holder] = set()
         # Copies that were written or verified, and so may be entered in the catalog.
         self.made: defaultdict[Holder, list[BlobRef]] = defaultdict(list)
         # Nodes that answered, and said no.
@@ -107,13 +112,29 @@ class Delivery:
         return min(counts, default=REPLICAS)
 
     def hindrances(self, placement: Placement) -> list[str]:
-        berths = placement.roll.berths
-        down = [b.holder for b in berths if b.state == "absent" and not b.is_draining]
-        return [
-            *({holder: f"{name_of(holder)} is down" for holder in down} | self._failures).values()
-        ]
+        roll = placement.roll
+        absent = [b.holder for b in roll.berths if b.state == "absent" and not b.is_draining]
+        down = {holder: f"{name_of(holder)} is down" for holder in (*absent, *roll.unheard)}
+        return [*(down | self._failures).values()]
+
+    def pass_over(self, holders: Sequence[Holder], why: str) -> None:
+        self._failures |= {holder: f"{name_of(holder)} {why}" for holder in holders}
+        self._passed_over.update(holders)
 
     async def run(self, placement: Placement) -> None:
+        await self._deliver_all(placement)
+        if self.copies >= placement.roll.wanted:
+            return
+        # Before making do with fewer copies, those that were silent get a second chance.
+        hopeless = self.refusals | self._passed_over
+        silent = [h for h in self._failures if h in placement.open and h not in hopeless]
+        for holder in await self._courier.hail(silent):
+            del self._failures[holder]
+            for blob, assigned in self._assigned.items():
+                assigned -= {holder} - self._held[blob]
+        await self._deliver_all(placement)
+
+    async def _deliver_all(self, placement: Placement) -> None:
         async def deliver(holder: Holder, blobs: list[BlobRef]) -> None:
             try:
                 await self._deliver(holder, blobs)

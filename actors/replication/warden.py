@@ -6,7 +6,6 @@ urgent batch. So a new leader needs nothing from the old one, and a mistake last
 
 import asyncio
 import math
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -16,7 +15,7 @@ from ..oversight.messages import note
 from ..replica import Replica
 from .audit import Audit
 from .catalog import Catalog
-from .errands import Errands
+from .errands import BATCH_BYTES, Errands
 from .ledger import Crew
 from .line import Line
 from .messages import MAX_BATCH_FILES, Holder, name_of
@@ -28,8 +27,8 @@ from .wire import bundles
 GATHERING_S = 2.0
 ROUND_S = 1.0
 SHORTEST_ROUND_S = 0.05
-BATCH_BYTES = 64 << 20
-LONGEST_BACKOFF_S = 16.0
+# Shorter than a hindrance lasts, so that the next batch leaves out what has just failed.
+LONGEST_BACKOFF_S = 4.0
 STOCKTAKING_INTERVAL_S = 3600.0
 SCRUB_REST_S = 15.0
 
@@ -50,11 +49,16 @@ class Warden:
         self._stocktakings: dict[Holder, tuple[float, object]] = {}
         self._doubts = 0
         self._is_repairing = False
+        self._lost = 0
         self._woken = asyncio.Event()
 
     @property
     def repaired_bytes(self) -> int:
         return self._errands.copied_bytes
+
+    @property
+    def arrived_bytes(self) -> int:
+        return sum(self._errands.arrived_bytes.values())
 
     @property
     def problem(self) -> str | None:
@@ -98,11 +102,12 @@ class Warden:
                 chores[holder, "stock"] = partial(self._take_stock, holder, circumstances)
             if plan.size_bytes:
                 chores[holder, "scrub"] = partial(self._scrub, holder)
-        full = self._outlook.full
+        hindered = dict(plan.hindrances)
         self._problems = {
-            c: why for c, why in self._problems.items() if c in chores or c[0] in full
+            c: why for c, why in self._problems.items() if c in chores or c[0] in hindered
         }
         self._tell_of_repair(plan)
+        self._tell_of_loss(plan)
         return chores
 
     async def _do(self, chore: Chore, work: Callable[[], Awaitable[None]]) -> None:
@@ -122,24 +127,24 @@ class Warden:
         self.wake()
 
     async def _copy(self, holder: Holder, plan: Plan) -> None:
-        # The least replicated first; and among those at random, lest a hopeless lot block the rest.
+        # The least replicated first; and among those at random, so that all sources take part.
         lots = sorted(plan.wanting[holder], key=lambda item: (item[0], self._ctx.random.random()))
         urgent = (lot for copies, lot in lots if copies == lots[0][0])
-        blobs = (b for lot in urgent for b in self._catalog.ledger.blobs_in(lot, MAX_BATCH_FILES))
+        pages = (self._catalog.ledger.blobs_in(lot, MAX_BATCH_FILES) for lot in urgent)
+        blobs = (blob for page in pages for blob in sorted(page, key=lambda blob: blob.size_bytes))
         if batch := next(bundles(blobs, BATCH_BYTES), None):
             await self._errands.copy(holder, batch)
 
     async def _drop(self, holder: Holder, plan: Plan) -> None:
-        by_heirs: defaultdict[Crew, list[bytes]] = defaultdict(list)
-        room = MAX_BATCH_FILES
+        spare: dict[bytes, Crew] = {}
         for heirs, lot in plan.surplus.get(holder, ()):
-            blobs = self._catalog.ledger.blobs_in(lot, room)
-            free = [blob.digest for blob in blobs if blob.digest not in self._catalog.pins]
-            by_heirs[heirs] += free
-            if not (room := room - len(free)):
+            blobs = self._catalog.ledger.blobs_in(lot, MAX_BATCH_FILES - len(spare))
+            spare |= {blob.digest: heirs for blob in blobs if blob.digest not in self._catalog.pins}
+            if len(spare) == MAX_BATCH_FILES:
                 break
-        await self._errands.drop(holder, by_heirs)
-        if room == MAX_BATCH_FILES:
+        is_present = holder in plan.placement.present
+        await (self._errands.drop if is_present else self._errands.forget)(holder, spare)
+        if not spare:
             await self._ctx.sleep(ROUND_S)  # all of them are pinned
 
     async def _take_stock(self, holder: Holder, circumstances: object) -> None:
@@ -151,12 +156,20 @@ class Warden:
         await self._audit.scrub(holder)
 
     def _tell_of_repair(self, plan: Plan) -> None:
-        if self._is_repairing == bool(plan.pending_copies):
-            return
-        self._is_repairing = not self._is_repairing
-        if self._is_repairing:
-            size = f"{plan.pending_bytes / 1e6:,.1f} MB"
+        if plan.pending_copies and not self._is_repairing:
+            self._is_repairing, size = True, _size(plan.pending_bytes)
             note(self._ctx, f"repair begins; copies to make: {plan.pending_copies:,}, {size}")
-        else:
-            note(self._ctx, f"repair ends, after {self.repaired_bytes / 1e6:,.1f} MB")
-            self._errands.copied_bytes = 0
+        elif self._is_repairing and not (plan.pending_copies or plan.hindrances):
+            note(self._ctx, f"repair ends, after {_size(self.repaired_bytes)}")
+            self._is_repairing, self._errands.copied_bytes = False, 0
+
+    def _tell_of_loss(self, plan: Plan) -> None:
+        if plan.lost > self._lost:
+            note(self._ctx, "files are lost; `shoal store check` names them", is_warning=True)
+        elif self._lost and not plan.lost:
+            note(self._ctx, "no file is lost now")
+        self._lost = plan.lost
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 1e6:,.1f} MB" if size_bytes >= 100_000 else f"{size_bytes:,} bytes"

@@ -104,7 +104,10 @@ class Fetched(Message, frozen=True):
     damage: dict[Holder, tuple[Digest, ...]]
     # Why some are not held.
     problem: str | None = None
-    is_full: bool = False
+    # If its own disk is the reason, the most that it can take; -1 for not even an empty file.
+    room_bytes: int | None = None
+    # Sources that did not give what they have.
+    unreachable: tuple[Holder, ...] = ()
 
 
 class FetchBlobs(Request[Fetched], frozen=True):
@@ -112,4 +115,15 @@ class FetchBlobs(Request[Fetched], frozen=True):
 
     holder: Holder
     blobs: tuple[tuple[BlobRef, tuple[Holder, ...]], ...]
+    bytes_per_s: float
+
+
+class FetchProgress(Message, frozen=True):
+    size_bytes: int
+
+
+class SteerFetch(Request[FetchProgress], frozen=True):
+    """Gives the fetch that is under way the latest rate."""
+
+    holder: Holder
     bytes_per_s: float

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 from ...actors.replication.messages import DescribeStore, Listed, holder_of, name_of
 from ..connection import Connection
@@ -59,13 +59,14 @@ class Store:
     ) -> GetResult:
         """A file; or all of a glob or a folder into the folder `local`, with any `failures`."""
         name, path = checked_name(name, may_be_folder=True), _path(local)
+        version = version and _whole(version, "--version")
         return self._run(lambda session: getting.get(session, name, path, version), on_progress)
 
     def get_versions(
         self, name: str, count: int, folder: PathLike, *, on_progress: OnProgress | None = None
     ) -> list[GetResult]:
         """Up to `count` versions, the newest first, as FOLDER/BASENAME.vV."""
-        if count < 1:
+        if _whole(count, "COUNT") < 1:
             raise UsageError("COUNT must be at least 1")
         name, path = checked_name(name), _path(folder)
         return self._run(lambda s: getting.get_versions(s, name, count, path), on_progress)
@@ -92,7 +93,7 @@ class Store:
             return (session := Session(connection)).run(listing(session))
 
     def where(self, name: str, *, version: int | None = None) -> FileLocation:
-        name = checked_name(name)
+        name, version = checked_name(name), version and _whole(version, "--version")
 
         async def locate(session: Session) -> FileLocation:
             file = pick_version(await versions_of(session.line, name), version)
@@ -123,7 +124,7 @@ class Store:
 
     def prune(self, keep: int, glob: str | None = None) -> Removal:
         """All but the newest `keep` versions of each file."""
-        if not 1 <= keep < 1 << 62:
+        if not 1 <= _whole(keep, "--keep") < 1 << 62:
             raise UsageError("--keep must be at least 1; `shoal store rm` removes whole files")
         name = _optional_name(glob)
 
@@ -155,6 +156,12 @@ def _path(local: PathLike) -> str:
     if not (path := os.path.expanduser(local)) or "\0" in path:
         raise UsageError(f"{path!r} is not a path")
     return path
+
+
+def _whole(number: int, what: str) -> int:
+    if not isinstance(number, SupportsIndex):
+        raise UsageError(f"{what} must be a whole number, not {number!r}")
+    return int(number)
 
 
 def _optional_name(glob: str | None) -> str:

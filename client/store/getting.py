@@ -15,6 +15,8 @@ from .selecting import Selection, missing, pick_version, select, versions_of
 from .session import Allowance, Session
 
 PAGES_IN_FLIGHT = 2
+# These may be links to a file that a shell has open, which must not be replaced under it.
+STREAMS = "/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"
 
 
 async def get(session: Session, name: str, local: str, version: int | None) -> GetResult:
@@ -105,7 +107,9 @@ async def _fetch(
 def _path_for(file: Listed, local: str) -> str:
     if local.endswith("/") or os.path.isdir(local):
         return os.path.join(local, _base_name(file))
-    if os.path.exists(local) and not os.path.isfile(local):
+    if os.path.abspath(local).startswith(STREAMS) or (
+        os.path.exists(local) and not os.path.isfile(local)
+    ):
         raise ShoalError(f"{local} is not a regular file")
     return os.path.realpath(local) if os.path.islink(local) else local
 

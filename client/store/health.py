@@ -7,15 +7,19 @@ from contextlib import suppress
 from ...actors.replication.inspection import inspect_copies
 from ...actors.replication.messages import (
     BlobRef,
+    CallRoll,
     DescribeStore,
     Holder,
     Holding,
     Listed,
     LocateBlobs,
     StoreStatus,
+    name_of,
 )
+from ...actors.replication.placement import Placement
 from ...actors.replication.wire import bundles
 from ...bus import Refused, task_group
+from ..errors import ShoalError
 from .results import Stage, StoreCheck, StoreSummary
 from .selecting import Selection
 from .session import Session
@@ -23,6 +27,8 @@ from .session import Session
 INSPECTED_BYTES = 256 << 20
 SHOWN_LOST = 10
 POLL_S = 0.2
+# By then gossip has buried a node that is really down.
+BURIAL_S = 10.0
 
 
 def summary(status: StoreStatus) -> StoreSummary:
@@ -49,6 +55,15 @@ async def check(session: Session, is_deep: bool, on_note: Callable[[str], None])
         ):
             on_note(f"Repair is held up: {problem}.")
         after = await Checkup(session, is_deep=False).run()
+        if mended := len(found.corrupt - after.short - after.lost.keys()):
+            on_note(f"Files repaired: {mended:,}.")
+    if after.lost and (names := await _still_at_work(session, after.unreachable)):
+        raise ShoalError(
+            f"cannot tell whether files are lost: there is no answer here from {names}, "
+            "though the cluster hears from there.\nSee `shoal doctor`."
+        )
+    if after.unreachable:
+        on_note(f"Replicas that could not be asked count as missing: {_names(after.unreachable)}.")
     lost = list(after.lost)
     return StoreCheck(
         after.files, len(after.short), len(found.corrupt), len(lost), lost[:SHOWN_LOST]
@@ -62,7 +77,25 @@ async def wait_until_moved(session: Session, node: str) -> str | None:
         holding = status.holdings.get(node, Holding())
         return holding.unmoved_blobs, holding.unmoved_bytes
 
-    return await _wait(session, "moving", unmoved)
+    problem = await _wait(session, "moving", unmoved)
+    present = Placement(await session.line.ask(CallRoll())).present
+    if problem or node in map(name_of, present):
+        return problem
+    return "it has gone down. Repair goes on from the other replicas"
+
+
+async def _still_at_work(session: Session, holders: set[Holder]) -> str:
+    """Their names, once gossip has had time to notice."""
+    deadline = session.line.ctx.now() + BURIAL_S
+    while holders := holders & (await session.line.placement()).present:
+        if session.line.ctx.now() > deadline:
+            break
+        await session.line.ctx.sleep(POLL_S)
+    return _names(holders)
+
+
+def _names(holders: set[Holder]) -> str:
+    return ", ".join(sorted(map(name_of, holders)))
 
 
 async def _wait(
@@ -89,7 +122,7 @@ class Checkup:
 
     def __init__(self, session: Session, is_deep: bool) -> None:
         self._line, self._meter, self._is_deep = session.line, session.meter, is_deep
-        self._unreachable: set[Holder] = set()
+        self.unreachable: set[Holder] = set()
         self._last_name = ""
         self.files = 0
         self.short: set[str] = set()
@@ -119,7 +152,7 @@ class Checkup:
         for file in (file for file in files if file.blob not in removed):
             self.files += file.name != self._last_name
             self._last_name = file.name
-            reached = placement.present.intersection(holders[file.blob]) - self._unreachable
+            reached = placement.present.intersection(holders[file.blob]) - self.unreachable
             sound = sum(file.blob.digest not in damage[holder] for holder in reached)
             if sound < len(reached):
                 self.corrupt.add(file.name)
@@ -129,7 +162,7 @@ class Checkup:
                 self.short.add(file.name)
 
     async def _inspect(self, holder: Holder, blobs: list[BlobRef], damage: set[bytes]) -> None:
-        if holder in self._unreachable:
+        if holder in self.unreachable:
             return
         with suppress(Refused):
             for bundle in bundles(blobs, INSPECTED_BYTES):
@@ -137,7 +170,7 @@ class Checkup:
                 damage |= await inspect_copies(self._line.courier, holder, glanced, verified)
                 self._meter.size_done += sum(blob.size_bytes for blob in bundle)
             return
-        self._unreachable.add(holder)
+        self.unreachable.add(holder)
 
     async def _confirm(
         self, damage: dict[Holder, set[bytes]], holders: dict[BlobRef, tuple[Holder, ...]]

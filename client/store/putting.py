@@ -8,10 +8,10 @@ from itertools import islice
 
 from ...actors.replication.messages import REPLICAS
 from ...actors.replication.upload import Parcel, Receipt, upload
-from ...bus import task_group
+from ...bus import Refused, task_group
 from ..errors import ShoalError
 from .results import FileFailure, PutResult
-from .selecting import checked_name
+from .selecting import as_stored, checked_name
 from .session import Allowance, Session
 from .sources import Source, batches, files_under
 
@@ -45,6 +45,11 @@ class Put:
         self._meter.restart("putting" if self._is_folder else "hashing")
         try:
             session.run(self._put_all(session.is_watched))
+        except Refused as error:
+            if not self._files:
+                raise
+            done = f"Files stored so far: {self._files:,}; put the folder again for the rest."
+            raise type(error)(f"{error}\n{done}") from error
         finally:
             self._is_over = True
         if not self._last and self._failures:
@@ -78,8 +83,10 @@ class Put:
 
     async def _put_all(self, is_watched: bool) -> None:
         room = asyncio.Semaphore(BATCHES_IN_FLIGHT)
-        remaining = batches(self._sources(self._fail), self._on_hashed, self._fail)
         await self._line.placement()  # before any hashing, in case there is no quorum
+        name = await as_stored(self._line, self._root.name, self._is_folder)
+        self._root = self._root._replace(name=name)
+        remaining = batches(self._sources(self._fail), self._on_hashed, self._fail)
         async with task_group() as group:
             if is_watched:
                 group.create_task(self._count())

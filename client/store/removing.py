@@ -5,24 +5,26 @@ from collections.abc import AsyncIterator
 from ...actors.replication.line import Line
 from ...actors.replication.messages import MAX_BATCH_FILES, FilesRemoved, RemoveFiles
 from .results import Removal
-from .selecting import Selection
+from .selecting import SHOWN_NAMES, Selection
 
 
 async def remove(line: Line, selection: Selection, keep: int) -> Removal:
     """Spares each file's newest `keep` versions, and any that is put meanwhile."""
     files = versions = size = 0
     names: list[str] = []
+    first_names: list[str] = []
     serial = 0
     async for name, sizes, serial in _histories(line, selection):
         if doomed := sizes[: max(0, len(sizes) - keep)]:
             names.append(name)
+            first_names += [name] * (files < SHOWN_NAMES)
             files, versions, size = files + 1, versions + len(doomed), size + sum(doomed)
         if len(names) == MAX_BATCH_FILES:
             await line.ask(RemoveFiles(FilesRemoved(tuple(names), serial, keep)))
             names.clear()
     if names:
         await line.ask(RemoveFiles(FilesRemoved(tuple(names), serial, keep)))
-    return Removal(files, versions, size)
+    return Removal(files, versions, size, first_names)
 
 
 async def _histories(line: Line, selection: Selection) -> AsyncIterator[tuple[str, list[int], int]]:

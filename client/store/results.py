@@ -64,6 +64,7 @@ class Removal:
     files: int
     versions: int
     size: int
+    first_names: list[str]
 
 
 @dataclass(frozen=True)

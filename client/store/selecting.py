@@ -61,6 +61,8 @@ class Selection:
 
 
 def checked_name(text: str, may_be_folder: bool = False) -> str:
+    if not isinstance(text, str):
+        raise UsageError(f"a name in the store is a str, not a {type(text).__name__}")
     name = text.removeprefix(SCHEME)
     if fault := fault_of((name.removesuffix("/") or name) if may_be_folder else name):
         raise UsageError(f"{text[:80]!r} cannot be a name in the store: {fault}")
@@ -83,11 +85,21 @@ async def select(line: Line, name: str) -> Selection | None:
     return None
 
 
+async def as_stored(line: Line, name: str, is_folder: bool) -> str:
+    """The spelling that the store has already, so that a put makes no look-alike."""
+    for form in forms if len(forms := _spellings(name)) > 1 else ():
+        if await Selection(form + "/" * is_folder, is_one=not is_folder).first_page(line):
+            return form
+    return name
+
+
 async def versions_of(line: Line, name: str) -> list[Listed]:
     """Oldest first, and never none."""
     for form in _spellings(name):
         if versions := [file async for file in Selection(form, True).files(line, True)]:
             return versions
+    if inside := await Selection(f"{name}/").first_page(line):
+        raise ShoalError(f"{name} is a folder.\nName a file in it, such as {inside[0].name}")
     raise await missing(line, name)
 
 
@@ -109,6 +121,8 @@ async def missing(line: Line, name: str) -> ShoalError:
             by_case = {other.lower(): other for other in names}
             close = difflib.get_close_matches(name.lower(), by_case, SHOWN_NAMES)
             shown = [by_case[other] for other in close] or names[:SHOWN_NAMES]
+            if close:
+                return ShoalError(f"{problem}.\nThe nearest in the store: {', '.join(shown)}")
             more = ", and more; see `shoal store ls`" * (len(names) > len(shown))
             return ShoalError(f"{problem}.\nThe store has {', '.join(shown)}{more}.")
     return ShoalError(f"{problem}: the store is empty")

@@ -72,7 +72,11 @@ def test_a_folder_comes_back_as_it_was_and_only_changes_are_sent_again(trio, tmp
 
     with pytest.raises(ShoalError, match="is a folder"):
         store.rm("tree")
-    assert store.rm("tree/*.txt").files == 1 and store.rm("tree/").files == 4
+    with pytest.raises(ShoalError, match="is a folder"):
+        store.where("tree")
+    assert store.put(tmp_path / "one", "tree/sub dir/e\u0301 [1].jpg").version == 2
+    assert trio.shoal("store", "rm", "tree/*.txt").stdout.endswith(": tree/a.txt\n")
+    assert store.rm("tree/").files == 4
 
 
 def test_more_files_than_fit_an_entry_or_a_page(trio, tmp_path):
@@ -126,7 +130,11 @@ def test_mistakes_are_refused_and_say_what_there_is(trio, tmp_path):
         (lambda: store.put(tmp_path / "pipe", "x"), "not a regular file"),
         (lambda: store.put(tmp_path / "absent", "x"), "No such file"),
         (lambda: store.ls(node="n9"), "the nodes are n1, n2, n3"),
+        (lambda: store.get("docs/Report.txt", "/dev/stdout"), "not a regular file"),
         (lambda: store.prune(0), "at least 1"),
+        (lambda: store.prune(1.5), "whole number"),
+        (lambda: store.where("docs/Report.txt", version="1"), "whole number"),
+        (lambda: store.rm(tmp_path), "is a str"),
     ]:
         with pytest.raises(ShoalError, match=said):
             attempt()

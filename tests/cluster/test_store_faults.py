@@ -91,3 +91,17 @@ def test_a_hung_node_is_passed_over_and_data_moves_off_those_that_go(cluster, co
     cluster.kill(cluster.named("voter")[0])
     said = cluster.shoal("store", "put", __file__, "late").stderr
     assert "Only 3 of 4 replicas" in said
+
+
+def test_a_lone_survivor_keeps_its_files_and_takes_more(cluster, contents, tmp_path):
+    cluster.up(3)
+    store, survivor = cluster.client.store, cluster.leader
+    store.put(tmp_path / "in", "d")
+    cluster.kill(*(others := cluster.named("voter")))
+    wait_for(lambda: cluster.nodes(via=survivor)[survivor].role != "leader")
+    cluster.client.recover_node(survivor, lambda plan: True)
+    assert store.put(__file__, "new").wanted_replicas == 1
+    cluster.shoal("node", "start", others[0], "--rejoin")
+    wait_for(lambda: len(store.ls(node=others[0])) == len(SIZES) + 1)
+    store.get("d", tmp_path / "out")
+    assert read_tree(tmp_path / "out") == contents

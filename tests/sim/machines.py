@@ -1,6 +1,7 @@
 """Simulated machines: a disk that outlives a crash, and a real node that does not."""
 
 import errno
+import math
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -56,18 +57,28 @@ class MemoryLog:
 
 
 class MemoryBlobs(dict):
-    is_full = False
+    is_full = is_read_only = False
+    capacity_bytes = 1 << 40
     last_order = 0, 0
 
     def on_delete(self, digests):
         pass
 
-    def write(self, blobs):
-        if self.is_full:
+    def room_bytes(self):
+        return -1 if self.is_full else self.capacity_bytes - sum(map(len, self.values()))
+
+    def require_room(self, size_bytes):
+        if self.is_read_only:
+            raise OSError(errno.EROFS, "Read-only file system")
+        if self.room_bytes() < size_bytes:
             raise OSError(errno.ENOSPC, "No space left on device")
+
+    def write(self, blobs):
+        self.require_room(sum(blob.size_bytes for blob, _ in blobs))
         self.update((blob.digest, content) for blob, content in blobs)
 
     def draft(self, blob):
+        self.require_room(blob.size_bytes)
         parts = []
         return SimpleNamespace(
             append=lambda content: self.write([]) or parts.append(content),
@@ -90,6 +101,7 @@ class MemoryBlobs(dict):
         return sorted(digest for digest in self if digest > after)[:limit]
 
     def delete(self, order, digests):
+        self.require_room(-math.inf)
         if order[0] != self.last_order[0] or order[1] > self.last_order[1]:
             self.on_delete(digests)
             self.last_order = order

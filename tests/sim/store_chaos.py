@@ -23,7 +23,7 @@ class StoreNemesis(Nemesis):
         # Any two of these could together take a blob's last copy, which nothing promises against.
         harms = [self.wipe, self.drain, self.rot]
         others = [fault for fault in self.repertoire if fault not in harms]
-        self.repertoire = [*others, self.random.choice(harms), self.fill_disk]
+        self.repertoire = [*others, self.random.choice(harms), self.fill_disk, self.break_disk]
         self.rotted = set()
 
     async def run(self):
@@ -35,6 +35,11 @@ class StoreNemesis(Nemesis):
         machine.blobs.is_full, machine.log.is_full = True, self.random.random() < 0.5
         await self._a_while()
         machine.blobs.is_full = machine.log.is_full = False
+
+    async def break_disk(self, machine):
+        (disk := machine.blobs).is_read_only = True
+        await self._a_while()
+        disk.is_read_only = False
 
     async def rot(self, machine):
         ledger = self.cluster.invariants.store.catalog.ledger

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from hashlib import sha256
 
 from shoal.actors.replication.catalog import Catalog
 from shoal.actors.replication.messages import UploadEnded
@@ -51,3 +52,10 @@ class StoreInvariants:
             self.require(not is_listed, f"{holder} deleted a copy that the catalog lists")
             is_ordered = order and digest in order.digests
             self.require(is_ordered, f"{holder} deleted a copy without an open order")
+            if (standing := self.catalog.ledger.get(digest)) and standing.needs:
+                sound = [h for h, d in self.disks.items() if _is_sound(d.get(digest), digest)]
+                self.require(sound != [holder], f"{holder} deleted the last sound copy")
+
+
+def _is_sound(content, digest):
+    return content is not None and sha256(content).digest() == digest

@@ -21,7 +21,7 @@ from shoal.bus import Address, Bulk, Refused, Unavailable
 from tests.sim.cluster import blob_of, started
 from tests.sim.world import simulated
 
-LARGE = bytes(range(251)) * (CHUNK_BYTES // 30)
+LARGE = bytes(range(251)) * (CHUNK_BYTES // 35)
 FILES = {f"f{number}": b"content %d" % number for number in range(60)}
 
 
@@ -62,7 +62,7 @@ async def test_a_silent_target_is_replaced_before_gossip_has_buried_it(content):
         await client.put({"a": content})
         target = followers_holding(cluster, content)[0]
         await client.remove("a")
-        await cluster.until(lambda: not cluster.holding(content), 10)
+        await cluster.until(cluster.is_store_tidy, 10)
         target.host.pause()
         receipt = await client.put({"a": content})
         assert receipt.copies == len(cluster.holding(content)) == 4
@@ -247,7 +247,7 @@ async def test_with_every_disk_full_a_put_fails_and_names_them():
         client = cluster.client()
         for machine in cluster.running:
             machine.blobs.is_full = True
-        with pytest.raises(Refused, match=r"nothing was stored: .*disk of n2 is full"):
+        with pytest.raises(Refused, match=r"too few nodes can take a copy: .*disk of n2 is full"):
             await client.put({"a": LARGE})
         assert not await client.versions("a")
         for machine in cluster.running:
