@@ -65,7 +65,7 @@ def test_a_put_that_does_not_fit_fails_and_so_does_a_get(small_disk, tmp_path):
     write_tree(tmp_path, {"large": 40_000_000, "fits": 18_000_000})
     with local_cluster(small_disk / "cluster", 1) as cluster:
         store = cluster.client.store
-        with pytest.raises(ShoalError, match="nothing was stored: the disk of n1 is full"):
+        with pytest.raises(ShoalError, match="can take a copy: the disk of n1 is full"):
             store.put(tmp_path / "large", "a")
         assert store.put(tmp_path / "fits", "a").version == 1
         with pytest.raises(ShoalError, match="No space left"):
