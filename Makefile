@@ -5,7 +5,7 @@ SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
 # Through the environment, so that the shell takes any folder name as it is.
 export PHOTOS
 
-.PHONY: demo test test-hosts soak lint benchmark benchmark-cluster benchmark-store
+.PHONY: demo test test-hosts soak lint benchmark benchmark-cluster benchmark-store benchmark-jobs
 
 demo: .venv/installed
 	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
@@ -39,6 +39,9 @@ benchmark-cluster: .venv/installed
 
 benchmark-store: .venv/installed
 	$(BIN)/python -m benchmarks.store
+
+benchmark-jobs: .venv/installed
+	$(BIN)/python -m benchmarks.jobs
 
 # pip compiles what it copies, but not a checkout, and not every Python may write there later.
 .venv/installed: pyproject.toml

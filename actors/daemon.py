@@ -34,7 +34,7 @@ log = logging.getLogger("shoal.node")
 
 def node_config(folder: ClusterFolder, name: str, cache: Path) -> NodeConfig:
     config = folder.config()
-    entry = config.nodes[name]
+    entry, slots = config.nodes[name], _slots(folder, config, name)
     return NodeConfig(
         name=name,
         key=folder.key(),
@@ -44,7 +44,8 @@ def node_config(folder: ClusterFolder, name: str, cache: Path) -> NodeConfig:
         seeds={peer: place.endpoints for peer, place in config.places.items() if peer != name},
         place=entry.place,
         bind=entry.bind or (None if entry.guest else config.bind) or entry.place.default_bind,
-        slots=_slots(folder, config, name),
+        slots=slots[name],
+        threads=max(1, usable_cores() // max(1, sum(slots.values()))),
         is_guest=entry.guest,
         replace_after_s=config.replace_after_s,
     )
@@ -95,8 +96,8 @@ async def _live(config: NodeConfig, on_ready: Callable[[], None]) -> None:
             raise Fatal(describe(failed.result())) from failed.result()
 
 
-def _slots(folder: ClusterFolder, config: ClusterConfig, name: str) -> int:
-    """By default, the nodes of one host divide the cores that the others have not claimed."""
+def _slots(folder: ClusterFolder, config: ClusterConfig, name: str) -> dict[str, int]:
+    """Of each node on this one's host. By default they divide the cores that are not claimed."""
     here = config.nodes[name].place
     claims = {
         other: config.workers if entry.workers is None else entry.workers
@@ -105,11 +106,12 @@ def _slots(folder: ClusterFolder, config: ClusterConfig, name: str) -> int:
         and (entry.place.host == here.host or (entry.place.is_loopback and here.is_loopback))
         and (other == name or not folder.data(other, config).retired_mark.exists())
     }
-    if (claim := claims[name]) is not None:
-        return claim
     sharing = [other for other, claim in claims.items() if claim is None]
-    share, left_over = divmod(usable_cores() - sum(filter(None, claims.values())), len(sharing))
-    return max(1, share + (sharing.index(name) < left_over))
+    share, left_over = divmod(
+        usable_cores() - sum(filter(None, claims.values())), len(sharing) or 1
+    )
+    shares = {other: max(1, share + (at < left_over)) for at, other in enumerate(sharing)}
+    return {other: shares[other] if claim is None else claim for other, claim in claims.items()}
 
 
 @contextmanager

@@ -96,6 +96,7 @@ class DataFolder:
         self.path = path
         self.log_database = path / LOG_FILE
         self.logs = path / "logs"
+        self.staging = path / "staging"
         self.log_file = self.logs / "node.log"
         # Present after `node leave`.
         self.retired_mark = path / "left"

@@ -10,13 +10,13 @@ from pathlib import Path
 from random import Random
 from typing import Protocol, Self
 
-from ..bus import FILES, Address, Endpoints, Epoch, Runtime
+from ..bus import FILES, Endpoints, Epoch, Runtime
 from ..bus.keys import ClusterKey
 from ..bus.machine import Machine, Parent
 from ..bus.zeromq import ZeroMQTransport
 from .config import LOOPBACK, PORTS_PER_NODE, REPLACE_AFTER_S, Place
 from .coordinator.actor import Coordinator
-from .coordinator.messages import COORDINATOR
+from .coordinator.messages import COORDINATOR, MANAGER
 from .election.actor import Log
 from .election.entries import Limits
 from .election.messages import LOG, STEWARD, HandOver, Voter
@@ -25,8 +25,9 @@ from .election.storage import LogStorage, Saved, SqliteLog, load_with_id
 from .folders import ClusterFolder, DataFolder
 from .inference.library import Library
 from .inference.manager import Manager
-from .inference.messages import LIBRARY, MANAGER
-from .inference.resources import WorkerPlan
+from .inference.messages import LIBRARY, REGISTRY
+from .inference.registry import Registry
+from .inference.resources import WorkerPlan, traits
 from .membership.actor import Membership, Surroundings
 from .membership.guest import Guest
 from .membership.messages import MEMBERSHIP, Member, SayGoodbye
@@ -36,6 +37,7 @@ from .oversight.messages import CARETAKER, JOURNAL
 from .replication.keeper import Keeper
 from .replication.messages import REGISTRAR, STORE, holder_of
 from .replication.registrar import Registrar
+from .replication.staging import Staging, StagingFolder
 from .replication.storage import BlobFolder, BlobStorage
 from .replication.store import Store
 from .settings.actor import Settings
@@ -43,7 +45,7 @@ from .settings.messages import SETTINGS
 from .site import Site
 
 # The actors that keep a `Replica`. A snapshot waits for each of them.
-READERS = SETTINGS, COORDINATOR, REGISTRAR
+READERS = SETTINGS, COORDINATOR, REGISTRAR, REGISTRY
 # For the last messages to leave: a closing socket drops what it holds.
 GOODBYE_S = 0.1
 
@@ -64,6 +66,8 @@ class NodeConfig:
     place: Place = field(default=Place(LOOPBACK, 0))
     bind: str = LOOPBACK
     slots: int = 0
+    # For each worker.
+    threads: int = 1
     is_guest: bool = False
     replace_after_s: float = REPLACE_AFTER_S
 
@@ -75,6 +79,8 @@ class Node:
         self.runtime, self.me, self._home = runtime, me, home
         # Set to have the node's owner stop it.
         self.stop_wanted = asyncio.Event()
+        # Whom to ask for the leader. A node that gossips asks itself.
+        self._seeds = home.known_peers() if me.is_guest else {me.name: me.endpoints}
         membership = Guest if me.is_guest else Membership
         runtime.start(JOURNAL, Journal)
         runtime.start(MEMBERSHIP, lambda ctx: membership(ctx, me, home))
@@ -113,6 +119,9 @@ class Node:
             # An embedded node's data is erased whole, and its user is there to read an error.
             limits = Limits(waits_for_space=not is_embedded)
             node.start_keeping(log, saved, blobs, config.replace_after_s, limits, not is_embedded)
+        node.start_fetching(blobs, StagingFolder(data.staging, blobs))
+        if config.slots:
+            node.start_computing(WorkerPlan(config.slots, config.threads, traits=traits()))
         return node
 
     def start_keeping(
@@ -134,12 +143,16 @@ class Node:
         runtime.start(COORDINATOR, Coordinator)
         runtime.start(REGISTRAR, lambda ctx: Registrar(ctx, has_warden))
         runtime.start(FILES, lambda ctx: Keeper(ctx, holder_of(voter.name, voter.id), blobs))
-        runtime.start(STORE, lambda ctx: Store(ctx, self.me.endpoints, blobs))
+        runtime.start(REGISTRY, Registry)
+
+    def start_fetching(self, blobs: BlobStorage, staging: Staging) -> None:
+        """Let this node's actors use the store, as a guest's do too."""
+        is_guest = self.me.is_guest
+        self.runtime.start(STORE, lambda ctx: Store(ctx, self._seeds, blobs, staging, is_guest))
 
     def start_computing(self, plan: WorkerPlan) -> None:
         """Until this is called, the node only stores and coordinates."""
-        coordinator = Address(self.runtime.peer, COORDINATOR)
-        self.runtime.start(MANAGER, lambda ctx: Manager(ctx, coordinator, plan))
+        self.runtime.start(MANAGER, lambda ctx: Manager(ctx, self._seeds, plan))
 
     async def say_goodbye(self) -> None:
         """Spare the others an election's wait, and a suspicion."""

@@ -84,8 +84,17 @@ class Context:
     def publish(self, topic: str, message: Message) -> None:
         self._post.publish(self.address.actor, topic, message)
 
-    def subscribe(self, publisher: Address, topic: str) -> None:
-        self._subscription_ends.append(self._post.subscribe(self.address.actor, publisher, topic))
+    def subscribe(self, publisher: Address, topic: str) -> Callable[[], None]:
+        """Returns the function that ends the subscription early."""
+
+        def end_early() -> None:
+            self._subscription_ends.remove(end)
+            end()
+
+        self._subscription_ends.append(
+            end := self._post.subscribe(self.address.actor, publisher, topic)
+        )
+        return end_early
 
     def now(self) -> float:
         return self._host.now()

@@ -78,7 +78,7 @@ def top(
     ctx: typer.Context,
     once: Annotated[bool, Option("--once", help="Print it once, as without a terminal.")] = False,
 ) -> None:
-    """Watch the nodes, their roles and load, and recent events."""
+    """Watch the jobs, the nodes, the store and recent events."""
     from .cluster_views import dashboard
 
     terminal: Terminal = ctx.obj

@@ -5,19 +5,21 @@ import time
 from collections import Counter
 from itertools import groupby
 
-from rich import box
 from rich.console import Group, OverflowMethod, RenderableType
 from rich.constrain import Constrain
 from rich.table import Column, Table
 from rich.text import Text
 
 from ..client import Diagnosis, NodeInfo, NodeReport, Overview, Recovery
+from .job_views import work_lines
 from .store_views import store_lines
 from .terminal import plain
-from .views import counted, fact_table
+from .views import counted, fact_table, plain_table
 
 SHOWN_EVENTS = 10
 LEAST_EVENTS = 4
+# Lines that the jobs leave for the nodes and events.
+LEAST_REST = 11
 LOAD_BAR_CELLS = 8
 
 _STYLES = {
@@ -39,17 +41,13 @@ _STYLES = {
 def node_table(nodes: list[NodeInfo], is_brief: bool = False) -> Table:
     """A brief one has a line for each node, whatever the names."""
     overflow: OverflowMethod = "ellipsis" if is_brief else "fold"
-    table = Table(
+    table = plain_table(
         Column("node", overflow=overflow, no_wrap=is_brief, max_width=14 if is_brief else None),
         Column("address", overflow=overflow, no_wrap=is_brief, max_width=21 if is_brief else None),
         Column("state", no_wrap=True),
         Column("role", no_wrap=True),
         Column("slots", justify="right", no_wrap=True),
         Column("load", no_wrap=True) if is_brief else Column("pid", justify="right", no_wrap=True),
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
     )
     for node in nodes:
         last = _load(node.load) if is_brief else plain(str(node.pid or ""))
@@ -81,13 +79,16 @@ def dashboard(overview: Overview, width: int, height: int | None = None) -> Rend
         )
     if overview.store:
         lines += (_line(*line) for line in store_lines(overview.store))
+    if work := work_lines(overview, width, height and height - len(lines) - LEAST_REST):
+        lines += (_line(""), *work)
     nodes, shown_events = overview.nodes, SHOWN_EVENTS
     more: list[Text] = []
     if height:
         # Two blank lines, the table's head and the events' heading.
         room = height - len(lines) - 5
-        if len(nodes) > room - LEAST_EVENTS:
-            nodes = sorted(nodes, key=_dullness)[: max(1, room - LEAST_EVENTS - 1)]
+        least_events = 2 if work else LEAST_EVENTS
+        if len(nodes) > room - least_events:
+            nodes = sorted(nodes, key=_dullness)[: max(1, room - least_events - 1)]
             more = [_line(f"and {len(overview.nodes) - len(nodes)} more", "dim")]
         shown_events = max(1, room - len(nodes) - len(more))
     events = [

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from . import cluster, config, model, node, run, store
+from . import cluster, config, demo, job, model, node, run, store, work
 from .options import everywhere
 from .terminal import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_USAGE, Terminal
 
@@ -20,10 +20,14 @@ app = typer.Typer(
 app.command()(run.run)
 for command in (cluster.up, cluster.down, cluster.init, cluster.top, cluster.doctor):
     app.command()(command)
+app.command()(work.stats)
+app.add_typer(job.app, name="job")
 app.add_typer(node.app, name="node")
 app.add_typer(store.app, name="store")
 app.add_typer(model.app, name="model")
+app.add_typer(work.app, name="worker")
 app.add_typer(config.app, name="config")
+app.add_typer(demo.app, name="demo")
 
 
 @app.callback(invoke_without_command=True)

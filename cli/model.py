@@ -8,20 +8,86 @@ import typer
 from .options import (
     Inputs,
     Model,
+    cluster_of,
     command_group,
     engine_options,
     everywhere,
     model_options,
     with_options,
+    worker_options,
 )
-from .terminal import EXIT_SOME_FAILED, Terminal
+from .terminal import EXIT_SOME_FAILED, Terminal, plain
 
-app = command_group("Look into models.")
+app = command_group("Name models on the cluster, and look into them.")
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's name on the cluster.")]
 
 
 @app.command()
 @everywhere
-@with_options(model_options, engine_options)
+@with_options(model_options)
+def add(
+    ctx: typer.Context,
+    name: Name,
+    model: Model,
+    kind: Annotated[str, typer.Option(metavar="KIND", help="What it does.")] = "classify",
+    **options: Any,
+) -> None:
+    """Put a model, with its weights and labels, on the cluster; again, as a new version."""
+    from .progress import showing_progress
+
+    with showing_progress(ctx.obj) as show:
+        added = cluster_of(ctx).models.add(
+            name, model, kind=kind.lower(), on_progress=show, **options
+        )
+    said = f"Added {added.name}, version {added.version}, with {added.classes:,} classes."
+    ctx.obj.result(asdict(added), plain(said))
+
+
+@app.command()
+@everywhere
+def ls(ctx: typer.Context) -> None:
+    """List the models that have been added."""
+    from .job_views import model_table
+
+    models = cluster_of(ctx).models.ls()
+    ctx.obj.result([asdict(model) for model in models], model_table(models))
+
+
+@app.command()
+@everywhere
+def show(ctx: typer.Context, name: Name) -> None:
+    """Show a model's source and preprocessing. NAME@2 is its version 2."""
+    from .job_views import model_report
+
+    model = cluster_of(ctx).models.show(name)
+    ctx.obj.result(asdict(model), model_report(model))
+
+
+@app.command()
+@everywhere
+def rm(ctx: typer.Context, name: Name) -> None:
+    """Remove a model, with all its versions. Jobs that have it carry on."""
+    model = cluster_of(ctx).models.rm(name)
+    ctx.obj.result(asdict(model), plain(f"Removed {model.name}."))
+
+
+@app.command("set")
+@everywhere
+def set_(
+    ctx: typer.Context,
+    name: Name,
+    batch_size: Annotated[int, typer.Option(metavar="N", help="0 leaves it to Shoal.")],
+) -> None:
+    """Change the batch size of a model's running and future jobs."""
+    name = cluster_of(ctx).models.set(name, batch_size=batch_size)
+    said = f"The batch size of {name} is now {batch_size or 'automatic'}."
+    ctx.obj.result({"name": name, "batch_size": batch_size or None}, plain(said))
+
+
+@app.command()
+@everywhere
+@with_options(model_options, engine_options, worker_options)
 def check(
     ctx: typer.Context,
     model: Model,

@@ -99,9 +99,6 @@ def engine_options(
         Literal["auto", "cpu", "cuda"],
         Option(help="auto, cpu or cuda.", metavar="NAME", case_sensitive=False),
     ] = "auto",
-    workers: Annotated[
-        int | None, Option(help="Processes; by default one a core or GPU.", metavar="N")
-    ] = None,
     batch_size: Annotated[
         int | None, Option(help="The most images a worker is given at once.", metavar="N")
     ] = None,
@@ -117,6 +114,22 @@ def engine_options(
             metavar="TIME",
         ),
     ] = "30s",  # type: ignore[assignment]
+) -> None: ...
+
+
+def worker_options(
+    workers: Annotated[
+        int | None, Option(help="Processes; by default one a core or GPU.", metavar="N")
+    ] = None,
+) -> None: ...
+
+
+def row_options(
+    top_k: Annotated[int, Option(metavar="N", help="Labels for each image.")] = 5,
+    embeddings: Annotated[
+        bool, Option("--embeddings", help="Add each image's pooled features.")
+    ] = False,
+    limit: Annotated[int | None, Option(metavar="N", help="Only the first N inputs.")] = None,
 ) -> None: ...
 
 

@@ -15,6 +15,7 @@ LOG_INTERVAL_S = 30
 
 _STAGES = {
     "listing": "Listing",
+    "uploading": "Uploading",
     "preparing": "Preparing the model",
     "running": "Classifying",
     "writing": "Writing",
@@ -35,7 +36,7 @@ class Frame(NamedTuple):
 
 def showing_progress(terminal: Terminal) -> AbstractContextManager[Callable[[Progress], None]]:
     def frame(now: Progress) -> Frame:
-        total = now.total if now.stage == "running" else None
+        total = now.total if now.stage in ("running", "writing") else None
         return Frame(_STAGES[now.stage], _figures(now), now.done, total)
 
     return showing(terminal, frame)
@@ -84,7 +85,13 @@ def _occasional_lines(terminal: Terminal, frame: Callable[[T], Frame]) -> Callab
 
 
 def _figures(now: Progress) -> str:
+    if now.stage in ("listing", "uploading") and now.done:
+        return f"{now.total:,} inputs, {now.done:,} done"
     if now.stage != "running":
-        return f"{now.total:,} inputs"
-    eta = "-:--:--" if now.eta_s is None else timedelta(seconds=round(now.eta_s))
-    return f"{now.done:,}/{now.total:,}  {now.rate:,.1f}/s  ETA {eta}  {now.failed:,} failed"
+        return f"{now.total:,} inputs" * bool(now.total)
+    rows = f"{now.done:,}/{now.total:,}"
+    return f"{rows}  {now.rate:,.1f}/s  ETA {eta(now.eta_s)}  {now.failed:,} failed"
+
+
+def eta(seconds: float | None) -> str:
+    return "-:--:--" if seconds is None else str(timedelta(seconds=round(seconds)))

@@ -5,7 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from .options import Inputs, Model, engine_options, everywhere, model_options, with_options
+from .options import (
+    Inputs,
+    Model,
+    engine_options,
+    everywhere,
+    model_options,
+    row_options,
+    with_options,
+    worker_options,
+)
 from .terminal import EXIT_FAILURE, EXIT_SOME_FAILED, Terminal
 
 MAX_TABLE_ROWS = 1000
@@ -16,7 +25,7 @@ _SUMMARY_FIELDS = (
 
 
 @everywhere
-@with_options(model_options, engine_options)
+@with_options(row_options, model_options, engine_options, worker_options)
 def run(
     ctx: typer.Context,
     model: Model,
@@ -30,11 +39,6 @@ def run(
             help="A .csv, .jsonl, .json or .parquet file. Without it, a table is printed.",
         ),
     ] = None,
-    top_k: Annotated[int, typer.Option(metavar="N", help="Labels for each image.")] = 5,
-    embeddings: Annotated[
-        bool, typer.Option("--embeddings", help="Add each image's pooled features.")
-    ] = False,
-    limit: Annotated[int | None, typer.Option(metavar="N", help="Only the first N inputs.")] = None,
     **options: Any,
 ) -> None:
     """Classify images on this machine. If it is interrupted, the same command resumes."""
@@ -43,6 +47,7 @@ def run(
     from .progress import showing_progress
 
     terminal: Terminal = ctx.obj
+    embeddings = options["embeddings"]
     if output:
         terminal.after_interrupt = "; the same command resumes"
     elif embeddings and not terminal.as_json:
@@ -55,9 +60,6 @@ def run(
             max_rows=MAX_TABLE_ROWS,
             on_progress=on_progress,
             on_note=terminal.note,
-            top_k=top_k,
-            embeddings=embeddings,
-            limit=limit,
             **options,
         )
     summary = {name: getattr(result, name) for name in _SUMMARY_FIELDS}

@@ -56,9 +56,7 @@ def check_report(check: ModelCheck) -> RenderableType:
     facts = {
         "Model": f"{check.model}, {check.classes:,} classes",
         "Engine": f"{check.engine}, {check.precision}, {check.device}: {check.reason}",
-        "Resize": _resize(steps),
-        "Crop": "the middle {} x {} (height x width)".format(*steps.size),
-        "Normalise": f"mean {_numbers(steps.mean)}; std {_numbers(steps.std)}",
+        **preprocessing_facts(steps),
         "Decoding": "exact" if steps.exact else "with shortcuts; --precision fp32 takes none",
         "Compared": f"{counted(check.total - check.failed, 'image')} with plain PyTorch",
         "Top-1 agreement": _percent(check.agreement),
@@ -75,6 +73,20 @@ def check_report(check: ModelCheck) -> RenderableType:
     heading = [plain("Disagreements:", "yellow")] * bool(differences)
     return Group(
         fact_table(facts), *heading, *differences, *_errors(check.first_errors, check.failed)
+    )
+
+
+def preprocessing_facts(steps: Preprocessing) -> dict[str, str]:
+    return {
+        "Resize": _resize(steps),
+        "Crop": "the middle {} x {} (height x width)".format(*steps.size),
+        "Normalise": f"mean {_numbers(steps.mean)}; std {_numbers(steps.std)}",
+    }
+
+
+def plain_table(*columns: Column) -> Table:
+    return Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
     )
 
 

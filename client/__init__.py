@@ -8,8 +8,21 @@ import logging
 
 from .checking import check_model
 from .cluster import Cluster
+from .demo import Demo, DemoJob, demo_failover
 from .doctor import Check, Diagnosis
 from .errors import ClusterUnavailable, ShoalError, UsageError
+from .jobs.api import Jobs
+from .jobs.models import Models
+from .jobs.results import (
+    BatchAssignment,
+    JobDetails,
+    JobInfo,
+    ModelInfo,
+    ModelStats,
+    TimePerImage,
+    WorkerInfo,
+    Written,
+)
 from .nodes import NodeInfo, NodeReport
 from .options import Options
 from .recovery import Recovery
@@ -39,17 +52,26 @@ from .store.results import (
 from .watching import Event, Overview
 
 __all__ = [
+    "BatchAssignment",
     "Calibration",
     "Check",
     "Cluster",
     "ClusterUnavailable",
+    "Demo",
+    "DemoJob",
     "Diagnosis",
     "Disagreement",
     "Event",
     "FileFailure",
     "FileLocation",
     "GetResult",
+    "JobDetails",
+    "JobInfo",
+    "Jobs",
     "ModelCheck",
+    "ModelInfo",
+    "ModelStats",
+    "Models",
     "NodeInfo",
     "NodeReport",
     "Options",
@@ -67,9 +89,13 @@ __all__ = [
     "StoreCheck",
     "StoreSummary",
     "StoredFile",
+    "TimePerImage",
     "Transfer",
     "UsageError",
+    "WorkerInfo",
+    "Written",
     "check_model",
+    "demo_failover",
     "run",
 ]
 

@@ -11,9 +11,11 @@ from ..actors.inference.messages import LIBRARY, RunReference
 from ..bus import Bulk
 from .embedded import embedded_node
 from .errors import ShoalError, UsageError, public_errors
-from .local_job import Inputs, LocalJob, Observer
+from .listing import Inputs
+from .local_job import LocalJob
 from .manifest import PAGE_SIZE, read_pages
 from .options import Options, PathLike
+from .preparing import Observer
 from .results import Disagreement, ModelCheck, Prediction, Preprocessing, Progress
 from .rows import to_row
 from .running import FIRST_ERRORS

@@ -17,6 +17,10 @@ from .doctor import Diagnosis, diagnose
 from .errors import UsageError, public_errors
 from .examples import config_example
 from .folders import as_path, cluster_folder
+from .jobs import figures
+from .jobs.api import Jobs
+from .jobs.models import Models
+from .jobs.results import ModelStats, WorkerInfo
 from .nodes import NodeInfo, NodeReport, list_nodes, listing, node_logs, show_node
 from .options import PathLike
 from .running import run
@@ -43,6 +47,8 @@ class Cluster:
         self.timeout_s = timeout_s
         self._on_note = on_note
         self.store = Store(self._connect, on_note)
+        self.jobs = Jobs(self._connect, on_note)
+        self.models = Models(self._connect, on_note)
 
     # These start a node of their own, so they work whether or not the cluster is up.
     run = staticmethod(run)
@@ -147,6 +153,15 @@ class Cluster:
         """An overview every second, and at each event, for as long as it is iterated."""
         with self._connect() as line:
             yield from watching.watch(line)
+
+    def stats(self) -> list[ModelStats]:
+        """For each model that has had a job."""
+        with self._connect() as line:
+            return figures.stats(line)
+
+    def workers(self) -> list[WorkerInfo]:
+        with self._connect() as line:
+            return figures.workers(line)
 
     def doctor(self) -> Diagnosis:
         return diagnose(self._files, self.timeout_s)

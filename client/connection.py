@@ -83,7 +83,12 @@ class Connection:
                 self.ctx.introduce(name, entry.place.endpoints)
 
     def run(self, work: Coroutine[Any, Any, T], on_tick: Callable[[], None] = lambda: None) -> T:
-        running = asyncio.run_coroutine_threadsafe(work, self._loop)
+        return self.finish(self.start(work), on_tick)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> futures.Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def finish(self, running: futures.Future[T], on_tick: Callable[[], None]) -> T:
         try:
             while not futures.wait([running], TICK_S).done:
                 on_tick()

@@ -41,7 +41,7 @@ class EmbeddedNode:
         return asyncio.run_coroutine_threadsafe(self._ask(actor, request), self._loop).result()
 
     def put(self, content: bytes) -> bytes:
-        return self.ask(STORE, PutBlob(Bulk(content), "run")).digest
+        return self.ask(STORE, PutBlob(Bulk(content), ("run",))).digest
 
     def get(self, digest: bytes) -> bytes:
         return self.ask(STORE, GetBlob(digest)).content.data

@@ -1,16 +1,15 @@
 """The steps of one job on an embedded node, which `run` and `check_model` both take."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from ..actors.coordinator.messages import (
     COORDINATOR,
+    ENDED,
     AwaitJob,
     JobSpec,
     JobStatus,
@@ -19,45 +18,22 @@ from ..actors.coordinator.messages import (
 )
 from ..actors.inference.messages import (
     JOB_KIND,
-    LIBRARY,
-    Classification,
-    FindModel,
-    ModelReady,
-    PreparedModel,
-    PrepareModel,
 )
 from ..actors.inference.resources import free_memory_bytes, plan_workers, usable_cores
 from ..bus import pack
 from .embedded import EmbeddedNode
 from .errors import ShoalError, UsageError
-from .folders import as_path
-from .listing import Listing
-from .manifest import draw_sample, store_pages
+from .listing import Inputs, Listing, as_arguments
+from .manifest import draw_sample, encode_sample, read_pages, store_pages
 from .options import Options, PathLike, model_order
+from .preparing import Observer, Preparation
 from .results import Progress, Row
 from .resuming import inherit_rows, job_id
 from .rows import read_rows
-from .textfiles import read_labels
-
-Inputs = PathLike | Iterable[PathLike]
 
 PROGRESS_INTERVAL_S = 0.25
 # A GPU's steps are large, and each batch should hold several.
 GPU_INPUTS_PER_BATCH = 1000
-
-
-@dataclass(frozen=True)
-class Observer:
-    on_progress: Callable[[Progress], None] | None
-    on_note: Callable[[str], None] | None
-
-    def progress(self, progress: Progress) -> None:
-        if self.on_progress:
-            self.on_progress(progress)
-
-    def note(self, text: str) -> None:
-        if self.on_note:
-            self.on_note(text)
 
 
 class LocalJob:
@@ -70,16 +46,13 @@ class LocalJob:
         own_files: set[str],
     ) -> None:
         """Checks all that can be checked without a node."""
-        arguments = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        self.listing = Listing(map(os.fsdecode, arguments), own_files)
+        self.listing = Listing(as_arguments(inputs), own_files)
         if not self.listing.arguments:
             raise UsageError("name at least one input")
-        self._name = os.fspath(model)
         self._order = model_order(model, options)
         self._options = options
         self._observer = observer
-        self._max_pixels = round(options.max_megapixels * 1e6)
-        self._own_labels = read_labels(as_path(options.labels)) if options.labels else []
+        self._preparation = Preparation(os.fspath(model), options, observer)
 
     def list_inputs(self, node: EmbeddedNode, max_rows: int | None = None) -> None:
         def on_count(total: int) -> None:
@@ -94,35 +67,25 @@ class LocalJob:
         self.pages = store_pages(node, islice(self.listing, self._options.limit), on_count)
         self.total = sum(page.count for page in self.pages)
         if not self.total:
-            skipped = ", ".join(f"{n:,} {reason}" for reason, n in self.listing.skipped.items())
-            where = ", ".join(self.listing.arguments[:3])
-            raise ShoalError(
-                f"there are no images in {where}" + (skipped and f" (skipped: {skipped})")
-            )
+            raise self.listing.emptiness()
 
     def prepare_model(self) -> None:
-        ready = self._ready_model()
-        model, options = ready.model, self._options
-        self.settings = Classification(
-            model=model,
-            top_k=min(options.top_k, model.classes),
-            exact=options.precision == "fp32",
-            max_pixels=self._max_pixels,
-            image_timeout_s=options.image_timeout_s,
-            batch_size=options.batch_size,
-        )
+        order = self._order
+        if order.precision == "int8":
+            files = (file for page in read_pages(self._node, self.pages) for file in page.files)
+            order = replace(order, sample=encode_sample(draw_sample(files)))
+        ready = self._preparation.ready(order, self.total, self._node)
+        self.settings = self._preparation.settings(ready.model, waits=False)
         cores, free_bytes = usable_cores(), free_memory_bytes()
-        self.plan = plan_workers(model, ready.gpus, options.workers, cores, free_bytes)
-        for note in _notes(model):
-            self._observer.note(note)
-        self.labels = self._labels(ready)
+        self.plan = plan_workers(ready.model, ready.gpus, self._options.workers, cores, free_bytes)
+        self.labels = self._preparation.labels(ready)
 
     def submit(self, scratch: Path) -> int:
         """Returns how many rows an earlier run has left for it."""
         id = job_id(self.settings, self.labels, self.pages)
         on_gpu = self.settings.model.device == "cuda"
         batch_size = self._options.batch_size or (GPU_INPUTS_PER_BATCH if on_gpu else None)
-        self._spec = JobSpec(id, JOB_KIND, pack(self.settings), self.pages, batch_size)
+        self._spec = JobSpec(id, JOB_KIND, pack(self.settings), self.pages, batch_size, model="run")
         if (job := self._node.ask(COORDINATOR, SubmitJob(self._spec))).failed:
             # The cause may have passed, as when a drive is mounted again.
             self._node.ask(COORDINATOR, RetryJob(id, job.attempt + 1))
@@ -145,54 +108,8 @@ class LocalJob:
             self._observer.progress(progress)
             if job.state == "done":
                 return job
-            if job.state != "running":
+            if job.state in ENDED:
                 raise ShoalError(job.error or "the job was cancelled")
 
     def rows(self) -> Iterator[Row]:
         return read_rows(self._node, self._spec, self.labels)
-
-    def _ready_model(self) -> ModelReady:
-        order = self._order
-        if order.precision == "int8":
-            order = replace(order, sample=draw_sample(self._node, self.pages))
-        if found := self._node.ask(LIBRARY, FindModel(order)).found:
-            return found
-        self._observer.note(f"Preparing {self._name}. The first time, this can take a minute.")
-        self._observer.progress(Progress("preparing", self.total))
-        request = PrepareModel(
-            order, image_timeout_s=self._options.image_timeout_s, max_pixels=self._max_pixels
-        )
-        return self._node.ask(LIBRARY, request)
-
-    def _labels(self, ready: ModelReady) -> list[str]:
-        classes = ready.model.classes
-        if self._own_labels:
-            if len(self._own_labels) != classes:
-                raise ShoalError(
-                    f"the label file {self._options.labels} has {len(self._own_labels):,} names, "
-                    f"but {self._name} has {classes:,} classes"
-                )
-            return self._own_labels
-        published = msgspec.json.decode(ready.labels.data, type=list[str])
-        if len(published) != classes:
-            self._observer.note("The model's classes have no names; --labels FILE gives them some.")
-            return [f"class_{index}" for index in range(classes)]
-        if published and self._options.weights:
-            self._observer.note(
-                f"The weights have the published {classes:,} classes, so they get the published "
-                "names; if the classes are your own, pass --labels."
-            )
-        return published
-
-
-def _notes(model: PreparedModel) -> Iterator[str]:
-    engine = {"openvino": "OpenVINO", "torch": "PyTorch"}[model.engine]
-    yield f"Engine: {engine} in {model.precision} on {model.device.upper()} ({model.reason})."
-    yield from model.notes
-    if (trial := model.calibration) and trial.tested:
-        yield (
-            f"int8 was calibrated on {trial.images} of the images. Top-1 agreement with plain "
-            f"PyTorch on {trial.tested} more: {trial.agreed / trial.tested:.1%}."
-        )
-    elif trial:
-        yield f"int8 was calibrated on {trial.images} of the images; no agreement was measured."

@@ -6,15 +6,15 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
-from ..actors.coordinator.messages import Page
+from msgspec.structs import replace
+
+from ..actors.coordinator.messages import MAX_INPUTS, Page
 from ..actors.inference.blobs import InputFile, InputPage, decode_page, encode_page
 from ..actors.inference.sources import is_url
 from .embedded import EmbeddedNode
 from .errors import ShoalError
 
 PAGE_SIZE = 1000
-# The list of pages must fit one log entry.
-MAX_INPUTS = 20_000_000
 SAMPLE_SIZE = 228
 # The sample travels inside a message.
 MAX_SAMPLE_BYTES = 512 << 10
@@ -37,15 +37,19 @@ def read_pages(node: EmbeddedNode, pages: Iterable[Page]) -> Iterator[InputPage]
     return (decode_page(node.get(page.digest)) for page in pages)
 
 
-def draw_sample(node: EmbeddedNode, pages: Iterable[Page]) -> bytes:
+def draw_sample(files: Iterable[InputFile]) -> list[InputFile]:
     """Distinct inputs from all over the job. Adding a few files seldom changes the draw."""
     sample: list[InputFile] = []
-    for page in read_pages(node, pages):
-        # A URL's stamp may be new every time, and with it so would the calibration.
-        files = (InputFile(file.path, b"") if is_url(file.path) else file for file in page.files)
-        sample = heapq.nsmallest(SAMPLE_SIZE, {*sample, *files}, key=_lot)
+    # A URL's stamp may be new every time, and with it so would the calibration.
+    steady = (replace(file, stamp=b"") if is_url(file.path) else file for file in files)
+    while some := set(islice(steady, PAGE_SIZE)):
+        sample = heapq.nsmallest(SAMPLE_SIZE, {*sample, *some}, key=_lot)
+    return sample
+
+
+def encode_sample(sample: list[InputFile]) -> bytes:
     while len(encoded := encode_page(InputPage(os.getcwdb(), tuple(sample)))) > MAX_SAMPLE_BYTES:
-        sample.pop()
+        sample = sample[:-1]
     return encoded
 
 

@@ -19,11 +19,12 @@ from .folders import as_path
 
 PathLike = str | os.PathLike[str]
 
+MAX_BATCH_SIZE = 1000
 _RANGES = {
     "top_k": (1, 100_000),
     "limit": (1, 10**12),
     "workers": (1, 1024),
-    "batch_size": (1, 1000),
+    "batch_size": (1, MAX_BATCH_SIZE),
 }
 _CHOICES = {
     "precision": ("auto", "fp32", "bf16", "int8"),
@@ -35,7 +36,7 @@ MAX_INPUT_SIDE = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keyword arguments of `run` and `check_model`, named after the commands' options."""
+    """The keyword arguments of `run`, `check_model` and `submit`, named after their options."""
 
     top_k: int = 5
     precision: Literal["auto", "fp32", "bf16", "int8"] = "auto"
@@ -79,11 +80,14 @@ class Options:
         return (size, size) if isinstance(size, int) else size
 
 
-def model_order(model: PathLike, options: Options) -> ModelOrder:
+def overrides_of(options: Options) -> Overrides:
     mean, std = _floats(options.mean), _floats(options.std)
-    overrides = Overrides(options._size(), options.crop, options.interpolation, mean, std)
+    return Overrides(options._size(), options.crop, options.interpolation, mean, std)
+
+
+def model_order(model: PathLike, options: Options) -> ModelOrder:
     weights = as_path(options.weights) if options.weights else None
-    source = parse_model(os.fspath(model), weights, overrides, bool(options.embeddings))
+    source = parse_model(os.fspath(model), weights, overrides_of(options), bool(options.embeddings))
     return ModelOrder(source, options.precision, options.device)
 
 

@@ -26,12 +26,9 @@ class Columns:
     embeddings: bool
 
 
-class Output:
+class WholeFile:
     def __init__(self, path: Path) -> None:
         """Refuses now what could not be written later."""
-        if path.suffix.lower() not in _WRITERS:
-            raise UsageError(f"the output {path} must end in {', '.join(_WRITERS)}")
-        self._write = _WRITERS[path.suffix.lower()]
         # Through a link, and not over it.
         self.path = Path(os.path.realpath(path)) if os.path.islink(path) else path
         if not os.path.isdir(self.path.parent):
@@ -41,10 +38,10 @@ class Output:
         if os.path.exists(path) and not os.access(path, os.W_OK):
             raise ShoalError(f"cannot write {path}: it is read-only")
 
-    def write(self, rows: Iterator[Row], columns: Columns, draft: Path) -> None:
+    def make(self, write: Callable[[Path], object], draft: Path) -> None:
         """The file appears whole or not at all."""
         try:
-            self._write(draft, rows, columns)
+            write(draft)
             if self.path.exists():
                 shutil.copymode(self.path, draft)
             publish(draft, self.path)
@@ -52,6 +49,17 @@ class Output:
             raise ShoalError(f"cannot write {self.path}: {error.strerror or error}") from error
         finally:
             draft.unlink(missing_ok=True)
+
+
+class Output(WholeFile):
+    def __init__(self, path: Path) -> None:
+        if path.suffix.lower() not in _WRITERS:
+            raise UsageError(f"the output {path} must end in {', '.join(_WRITERS)}")
+        super().__init__(path)
+        self._write = _WRITERS[path.suffix.lower()]
+
+    def write(self, rows: Iterator[Row], columns: Columns, draft: Path) -> None:
+        self.make(lambda path: self._write(path, rows, columns), draft)
 
 
 def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:
@@ -86,7 +94,7 @@ def _write_jsonl(path: Path, rows: Iterator[Row], columns: Columns) -> None:
 def _write_json(path: Path, rows: Iterator[Row], columns: Columns) -> None:
     with _open_json(path) as file:
         file.write("[")
-        file.writelines(f"{',' * bool(row.index)}\n{_as_json(row, columns)}" for row in rows)
+        file.writelines(f"{',' * bool(at)}\n{_as_json(r, columns)}" for at, r in enumerate(rows))
         file.write("\n]\n")
 
 

@@ -37,7 +37,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Progress:
-    stage: Literal["listing", "preparing", "running", "writing", "comparing"]
+    stage: Literal["listing", "uploading", "preparing", "running", "writing", "comparing"]
     total: int
     done: int = 0
     failed: int = 0

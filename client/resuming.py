@@ -17,11 +17,16 @@ import msgspec
 
 from ..actors.coordinator.messages import (
     COORDINATOR,
+    AwaitJob,
+    BlockCommitted,
     CommitRows,
     DescribeJob,
+    JobRows,
     JobSpec,
+    JobStatus,
     ListJobs,
     Page,
+    Run,
     StopJob,
 )
 from ..actors.inference.blobs import ANSWER_BYTES, Answer, encode_answers
@@ -40,7 +45,9 @@ def job_id(settings: Classification, labels: Sequence[str], pages: Sequence[Page
 
 def inherit_rows(node: EmbeddedNode, spec: JobSpec, scratch: Path) -> int:
     """Leave `spec` as the only running job. Returns how many rows the others had."""
-    jobs = node.ask(COORDINATOR, ListJobs()).jobs
+    jobs: list[JobStatus] = []
+    while some := node.ask(COORDINATOR, ListJobs(len(jobs))).jobs:
+        jobs += some
     others = [job for job in jobs if job.id != spec.id and job.state != "cancelled"]
     for job in others:
         if job.done and job.id.partition("-")[0] == spec.id.partition("-")[0]:
@@ -83,6 +90,7 @@ def _files(node: EmbeddedNode, job: JobSpec) -> Iterator[bytes]:
 
 def _commit_run(node: EmbeddedNode, job: str, answers: Iterator[tuple[int, Answer]]) -> None:
     """Commit answers whose indexes are consecutive, in blocks that fit a message."""
+    attempt = node.ask(COORDINATOR, AwaitJob(job, 0)).attempt
     for first, answer in answers:
         block, size_bytes = [answer], answer.size_bytes
         for _, answer in answers:
@@ -91,7 +99,8 @@ def _commit_run(node: EmbeddedNode, job: str, answers: Iterator[tuple[int, Answe
             if len(block) == PAGE_SIZE or size_bytes >= ANSWER_BYTES:
                 break
         digest = node.put(encode_answers(block))
-        node.ask(COORDINATOR, CommitRows(job, first, len(block), digest))
+        rows = JobRows(job, attempt, (Run(first, len(block)),))
+        node.ask(COORDINATOR, CommitRows(BlockCommitted(digest, (rows,))))
 
 
 def _hash(facts: object) -> str:

@@ -12,9 +12,11 @@ from ..bus import Refused
 from .embedded import UnusableNode, embedded_node
 from .errors import ShoalError, public_errors
 from .folders import as_path
-from .local_job import Inputs, LocalJob, Observer
+from .listing import Inputs
+from .local_job import LocalJob
 from .options import Options, PathLike
 from .outputs import Columns, Output
+from .preparing import Observer
 from .results import Calibration, Progress, Row, RunResult
 from .state import RunFolder, run_folder, state_path
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..actors.inference.blobs import InputFile
 from .errors import ShoalError
-from .walking import HIDDEN, is_wanted
+from .walking import HIDDEN, IMAGE_SUFFIXES, is_wanted
 
 # How the various file systems say which version of a file they hold.
 _VERSION_KEYS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "last_modified")
@@ -19,6 +19,14 @@ _VERSION_KEYS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "last
 def unknown_stamp() -> bytes:
     """Matches no other, so that a row is never reused for a file that may have changed."""
     return os.urandom(16)
+
+
+def url_root(url: str) -> str | None:
+    """The prefix that is searched. None for the web, where nothing is."""
+    if url.lower().startswith("http"):
+        return None
+    root = "/".join(takewhile(lambda part: not glob.has_magic(part), url.rstrip("/").split("/")))
+    return f"{os.path.dirname(root) if root.lower().endswith(IMAGE_SUFFIXES) else root}/"
 
 
 def list_url(url: str, skipped: Counter[str]) -> Iterator[InputFile]:

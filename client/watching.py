@@ -3,13 +3,16 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from ..actors.coordinator.messages import COORDINATOR, ListWorkforce, ReadFigures
 from ..actors.election.messages import Surveyed
 from ..actors.oversight.messages import JOURNAL, ListEvents
 from ..actors.replication.messages import REGISTRAR, DescribeStore
 from ..bus import NoReply, Unavailable
 from .connection import GLANCE_S, Connection
+from .jobs.figures import assignments
+from .jobs.results import BatchAssignment, JobInfo, job_info
 from .nodes import NodeInfo, listing, tolerance
 from .store.health import summary
 from .store.results import StoreSummary
@@ -41,6 +44,11 @@ class Overview:
     problem: str | None = None
     # Only a leader knows.
     store: StoreSummary | None = None
+    # Up to 50 that have not ended.
+    jobs: list[JobInfo] = field(default_factory=list)
+    assignments: list[BatchAssignment] = field(default_factory=list)
+    # The rows that were committed in each of the last 60 seconds, oldest first.
+    rates: list[int] = field(default_factory=list)
 
 
 def best_view(line: Connection) -> tuple[str, Surveyed, str | None]:
@@ -58,10 +66,7 @@ def overview(line: Connection) -> Overview:
     line.reach()
     via, view, problem = best_view(line)
     events = line.ask(via, JOURNAL, ListEvents(), GLANCE_S).events
-    store = None
-    with suppress(Unavailable):
-        store = None if problem else summary(line.ask_leader(REGISTRAR, DescribeStore(), GLANCE_S))
-    return Overview(
+    basics = Overview(
         via=via,
         leader=None if problem else via,
         term=view.leadership.term,
@@ -71,7 +76,22 @@ def overview(line: Connection) -> Overview:
         nodes=listing(line, view),
         events=[Event(time.time() - event.age_s, event.text) for event in events],
         problem=problem,
-        store=store,
+    )
+    with suppress(Unavailable):
+        return basics if problem else _with_the_leaders_facts(line, basics)
+    return basics
+
+
+def _with_the_leaders_facts(line: Connection, basics: Overview) -> Overview:
+    figures = line.ask_leader(COORDINATOR, ReadFigures(), GLANCE_S)
+    jobs = figures.unfinished
+    nodes = line.ask_leader(COORDINATOR, ListWorkforce(), GLANCE_S).nodes if jobs else ()
+    return replace(
+        basics,
+        store=summary(line.ask_leader(REGISTRAR, DescribeStore(), GLANCE_S)),
+        jobs=[job_info(job) for job in jobs],
+        assignments=assignments(nodes, jobs),
+        rates=list(figures.history),
     )
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from shoal import client
+from tests.support import brake as brake_module
 from tests.support import pictures
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -39,3 +41,39 @@ def public_data():
     if not (folder / "formats").is_dir():
         pytest.skip("the public test images are absent; SHOAL_TEST_DATA can name their folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def swatches(tmp_path_factory):
+    return pictures.write_swatches(tmp_path_factory.mktemp("swatches"), 100)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The file of a model that takes a fraction of a millisecond."""
+    from tests.support.models import Small, save_export  # torch, which most tests do without
+
+    return save_export(Small(), tmp_path_factory.mktemp("tiny") / "tiny.pt2", size=(32, 32))
+
+
+@pytest.fixture(scope="session")
+def expected(tiny, swatches):
+    """The swatches' rows, from a run without faults."""
+    return client.run(tiny, swatches).rows
+
+
+@pytest.fixture(scope="module")
+def site_with_brake(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    shutil.copy(brake_module.__file__, folder / "sitecustomize.py")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder))
+        yield folder
+
+
+@pytest.fixture
+def brake(site_with_brake):
+    """Slows the workers of nodes that started after `site_with_brake`, until it is unlinked."""
+    (file := site_with_brake / "brake").touch()
+    yield file
+    file.unlink(missing_ok=True)

@@ -1,167 +1,259 @@
-"""The coordinator: writes jobs and rows to the log, and publishes what each node should do.
+"""The coordinator: writes jobs and rows to the log, and answers for them.
 
-Published messages get lost. So each carries a node's whole assignment, and it is published again
-when the node subscribes, and at intervals until the node has acknowledged it.
-
-Every voter's coordinator keeps the table of jobs. Only the leader's acts on it.
+Every voter's coordinator keeps the table of jobs. Only the leader's acts on it: `foreman.py` deals
+out the batches, and `janitor.py` frees what is no longer needed.
 """
 
 import asyncio
-from collections import defaultdict
+import difflib
+from itertools import islice
 
-from ...bus import Actor, Context, Done, Refused, Subscribed, handles
+from ...bus import Actor, Context, Done, Refused, Subscribed, Unavailable, handles
+from ..oversight.messages import note
 from ..replica import Replica
-from .dispatch import Dispatch
-from .jobs import Job, JobRetried, JobStopped, JobSubmitted, JobTable, RowsCommitted
+from .entries import JobRemoved, JobRetried, JobStopped, JobSubmitted, PagesAdded
+from .foreman import Foreman
+from .janitor import Janitor
+from .jobs import PAGES_PER_ENTRY, Job
 from .messages import (
-    Assignment,
+    MAX_INPUTS,
+    MAX_JOBS,
+    AddPages,
     AwaitJob,
+    ChangeJobs,
     CommitRows,
     DescribeJob,
+    Figures,
+    FollowRows,
     Jobs,
     JobSpec,
     JobStatus,
     ListJobs,
+    ListPages,
     ListRows,
+    ListWorkforce,
     NodeReport,
+    NodeWork,
+    Orders,
+    Pages,
+    ReadFigures,
+    RemoveJob,
     RetryJob,
+    RowsTaken,
     Segments,
-    Stamp,
     StopJob,
     SubmitJob,
-    assignment_topic,
+    Workforce,
 )
-from .pace import Pace
+from .status import Scoreboard
+from .table import JobTable
 
-REPUBLISH_S = 0.5
 SEGMENTS_PER_REPLY = 1000
+JOBS_PER_REPLY = 100
+# Batches and workers.
+WORK_PER_REPLY = 2000
 
 
 class Coordinator(Actor):
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
         self._replica = Replica(ctx, JobTable, self._on_change)
-        self._dispatch = Dispatch(self._replica.state)
-        self._stamp = Stamp()
-        self._unacknowledged: dict[str, None] = {}
-        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._reign = 0
+        self._duties: list[asyncio.Task[None]] = []
+        # For each unfinished job that this leader has seen.
         self._endings: dict[str, asyncio.Event] = {}
-
-    async def start(self) -> None:
-        self.ctx.every(REPUBLISH_S, self._republish)
+        self._begin_reign()
 
     @handles(SubmitJob)
     async def _submit(self, request: SubmitJob) -> JobStatus:
         spec = request.spec
+        if len(self._table.jobs) >= MAX_JOBS and spec.id not in self._table.jobs:
+            await self._replica.confirm()
+            raise Refused(f"the cluster has {MAX_JOBS:,} jobs.\nRemove some with `shoal job rm`.")
         await self._replica.record(JobSubmitted(spec))
-        if self._job(spec.id).spec.pages != spec.pages:
+        if not (job := self._table.jobs.get(spec.id)):
+            raise Refused(
+                f"a job named {spec.name} has not ended.\nChoose another --name, or cancel it."
+            )
+        if (job.spec.pages, job.spec.origin) != (spec.pages, spec.origin):
             raise Refused(f"job {spec.id} exists, with other inputs")
-        return self._status(self._job(spec.id))
+        self._board.fed_at[job.id] = self.ctx.now()
+        return self._status(job)
+
+    @handles(AddPages)
+    async def _add_pages(self, request: AddPages) -> JobStatus:
+        job, after, pages = await self._known_job(request.job), request.after, request.pages
+        self._board.fed_at[job.id] = self.ctx.now()
+        if (pages or request.is_last) and job.state != "cancelled":
+            if (
+                job.page_starts[min(after, len(job.pages))] + sum(p.count for p in pages)
+                > MAX_INPUTS
+            ):
+                raise Refused(f"a job takes at most {MAX_INPUTS:,} inputs; split them into several")
+            await self._replica.record(PagesAdded(job.id, after, pages, request.is_last))
+            if tuple(job.pages[after : after + len(pages)]) != pages:
+                raise Refused(f"another submit has taken over job {job.name}")
+        return self._status(job)
 
     @handles(RetryJob)
     async def _retry(self, request: RetryJob) -> JobStatus:
-        await self._current_job(request.job)
-        await self._replica.record(JobRetried(request.job, request.attempt))
-        return self._status(self._job(request.job))
+        job = await self._current_job(request.job)
+        await self._replica.record(JobRetried(job.id, request.attempt))
+        return self._status(job)
 
     @handles(StopJob)
     async def _stop(self, request: StopJob) -> Done:
-        if (await self._current_job(request.job)).state == "running":
-            await self._replica.record(JobStopped(request.job, request.error))
+        job = await self._current_job(request.job)
+        await self._replica.record(JobStopped(job.id, request.error, job.attempt))
+        return Done()
+
+    @handles(ChangeJobs)
+    async def _change(self, request: ChangeJobs) -> Done:
+        for entry in filter(None, [request.change, request.tuning]):
+            await self._replica.record(entry)
+        return Done()
+
+    @handles(RemoveJob)
+    async def _remove(self, request: RemoveJob) -> Done:
+        await self._replica.record(JobRemoved(request.job))
+        self._board.forget(request.job)
         return Done()
 
     @handles(CommitRows)
-    async def _commit(self, rows: CommitRows) -> Done:
-        if not self._replica.reign:
+    async def _commit(self, request: CommitRows) -> RowsTaken:
+        block, jobs = request.block, self._table.jobs
+        if not self._replica.reign or any(rows.job not in jobs for rows in block.rows):
             await self._replica.confirm()
-        job, span = self._job(rows.job), range(rows.first, rows.first + rows.count)
-        if span.stop > job.total:
-            raise Refused(f"job {rows.job} has no input {span.stop - 1}")
-        if not job.missing.within(span):
-            return Done()
-        if rows.seconds is not None:
-            self._dispatch.measure(rows.job, rows.count, rows.seconds)
-            self._paces[rows.job].add(rows.count, rows.seconds, self.ctx.now())
-        entry = RowsCommitted(rows.job, rows.first, rows.count, rows.digest, rows.failed)
-        await self._replica.record(entry)
-        return Done()
+            jobs = self._table.jobs
+        news = [
+            (job, rows, sum(len(p) for r in rows.runs for p in job.missing.within(r.span)))
+            for rows in block.rows
+            if (job := jobs.get(rows.job)) and job.attempt == rows.attempt
+        ]
+        if any(new for *_, new in news):
+            await self._replica.record(block)
+        for job, rows, new in news:
+            self._board.measure(block.node, job, rows, new, self.ctx.now())
+        return RowsTaken(tuple(rows.job for rows in block.rows if rows.job not in jobs))
 
     @handles(AwaitJob)
     async def _await(self, request: AwaitJob) -> JobStatus:
-        if (await self._current_job(request.job)).state == "running":
-            ending = self._endings.setdefault(request.job, asyncio.Event())
+        job = await self._current_job(request.job)
+        if request.wait_s and (ending := self._endings.get(job.id)):
             await self.ctx.wait(ending, request.wait_s)
-        return self._status(self._job(request.job))
+            job = await self._known_job(job.id)
+        return self._status(job)
 
     @handles(DescribeJob)
     async def _describe(self, request: DescribeJob) -> JobSpec:
-        return (await self._current_job(request.job)).spec
+        return (await self._known_job(request.job)).spec
 
     @handles(ListJobs)
-    async def _list_jobs(self, _: ListJobs) -> Jobs:
+    async def _list_jobs(self, request: ListJobs) -> Jobs:
         await self._replica.confirm()
-        return Jobs(tuple(map(self._status, self._replica.state.jobs.values())))
+        jobs = (
+            j
+            for j in self._table.jobs.values()
+            if not request.only_open or (j.is_open and not j.has_ended)
+        )
+        some = islice(jobs, request.start, request.start + JOBS_PER_REPLY)
+        return Jobs(tuple(map(self._status, some)))
+
+    @handles(ListPages)
+    async def _list_pages(self, request: ListPages) -> Pages:
+        job = await self._current_job(request.job)
+        return Pages(tuple(job.pages[request.start : request.start + PAGES_PER_ENTRY]))
 
     @handles(ListRows)
     async def _list_rows(self, request: ListRows) -> Segments:
-        job = await self._current_job(request.job)
-        return Segments(tuple(job.segments(request.start, SEGMENTS_PER_REPLY)))
+        job, span = await self._current_job(request.job), range(request.start, request.stop)
+        return Segments(tuple(job.segments(span, SEGMENTS_PER_REPLY)), job.attempt)
+
+    @handles(FollowRows)
+    async def _follow_rows(self, request: FollowRows) -> Segments:
+        job, start = await self._current_job(request.job), request.start
+        return Segments(tuple(job.history[start : start + SEGMENTS_PER_REPLY]), job.attempt)
+
+    @handles(ReadFigures)
+    async def _read_figures(self, _: ReadFigures) -> Figures:
+        await self._replica.confirm()
+        return self._board.figures(self.ctx.now())
+
+    @handles(ListWorkforce)
+    async def _list_workforce(self, request: ListWorkforce) -> Workforce:
+        await self._replica.confirm()
+        await (foreman := self._foreman).muster()
+        nodes, room = [], WORK_PER_REPLY
+        for name, station in sorted(foreman.dispatch.stations.items()):
+            if name > request.after and room > 0:
+                report = station.report
+                held = tuple(it for it in report.held if it.computed < it.batch.count)
+                nodes.append(NodeWork(name, station.slots, report.traits, report.workers, held))
+                room -= 1 + len(held) + len(report.workers)
+        return Workforce(tuple(nodes))
 
     @handles(NodeReport)
-    def _on_report(self, report: NodeReport) -> None:
-        if not self._replica.reign:
-            return
-        name, held = report.node, report.assignment
-        if held.stamp.term == self._stamp.term:
-            # After a restart within a term, our stamps must pass those of our earlier life.
-            self._stamp = max(self._stamp, held.stamp)
-        self._dispatch.offer(name, report.slots, held.batches)
-        self._plan()
-        if list(held.batches) == self._dispatch.nodes[name].batches:
-            self._unacknowledged.pop(name, None)
-        elif name not in self._unacknowledged:
-            self._publish(name)
+    def _on_report(self, report: NodeReport) -> Orders:
+        if not self._reign or self._reign != self._replica.reign:
+            raise Unavailable("this node does not lead")
+        return self._foreman.hear(report)
 
     @handles(Subscribed)
     def _on_subscribed(self, subscribed: Subscribed) -> None:
-        for name in self._dispatch.nodes:
-            if subscribed.topic == assignment_topic(name):
-                self._publish(name)
+        self._foreman.on_subscription(subscribed.topic)
+
+    @property
+    def _table(self) -> JobTable:
+        return self._replica.state
 
     def _on_change(self) -> None:
-        reign, jobs = self._replica.reign, self._replica.state.jobs
-        if reign != self._stamp.term:
-            self._stamp, self._dispatch = Stamp(reign), Dispatch(self._replica.state)
-            self._unacknowledged.clear()
-        if reign:
-            self._plan()
-        for id in [id for id in self._endings if not reign or jobs[id].state != "running"]:
+        if self._reign != self._replica.reign:
+            self._reign = self._replica.reign
+            self._begin_reign()
+        if self._reign:
+            self._foreman.follow_jobs()
+            self._janitor.woken.set()
+            self._follow_endings()
+
+    def _begin_reign(self) -> None:
+        """Or its end."""
+        while self._duties:
+            self._duties.pop().cancel()
+        while self._endings:
+            self._endings.popitem()[1].set()
+        self._revision = -1
+        self._foreman = foreman = Foreman(self.ctx, self._replica)
+        self._janitor = Janitor(self.ctx, self._replica)
+        self._board = Scoreboard(self._table, foreman, self.ctx.now())
+        if self._reign:
+            duties = foreman.keep_dealing(), foreman.keep_to_settings(), self._janitor.run()
+            self._duties += map(self.ctx.start_task, duties)
+
+    def _follow_endings(self) -> None:
+        if self._revision == self._table.revision:
+            return
+        self._revision, jobs = self._table.revision, self._table.jobs
+        for id in [id for id in self._endings if id not in jobs or jobs[id].has_ended]:
             self._endings.pop(id).set()
+            if job := jobs.get(id):
+                note(self.ctx, f"job {job.name}: {job.state}", is_warning=job.state == "failed")
+        for id, job in jobs.items():
+            if not job.has_ended and id not in self._endings:
+                self._endings[id] = asyncio.Event()
 
-    def _plan(self) -> None:
-        for name in self._dispatch.plan():
-            self._publish(name)
+    async def _known_job(self, id: str) -> Job:
+        """As this leader has it, which may be a moment behind."""
+        job = self._table.jobs.get(id)
+        return job if job and self._replica.reign else await self._current_job(id)
 
-    def _republish(self) -> None:
-        for name in list(self._unacknowledged):
-            self._publish(name)
-
-    def _publish(self, name: str) -> None:
-        self._stamp = Stamp(self._stamp.term, self._stamp.sequence + 1)
-        self._unacknowledged[name] = None
-        batches = tuple(self._dispatch.nodes[name].batches)
-        self.ctx.publish(assignment_topic(name), Assignment(self._stamp, batches))
-
-    async def _current_job(self, id: str) -> Job:
+    async def _current_job(self, text: str) -> Job:
         await self._replica.confirm()
-        return self._job(id)
-
-    def _job(self, id: str) -> Job:
-        if id not in self._replica.state.jobs:
-            raise Refused(f"there is no job {id}")
-        return self._replica.state.jobs[id]
+        if job := self._table.find(text):
+            return job
+        names = [job.name for job in self._table.jobs.values()][-1000:]
+        near = difflib.get_close_matches(text[:100], names) or names[-3:]
+        there = f"There is {', '.join(dict.fromkeys(near))}; see" if near else "See"
+        raise Refused(f"there is no job {text[:100]}.\n{there} `shoal job ls`.")
 
     def _status(self, job: Job) -> JobStatus:
-        id, error = job.spec.id, job.stopped.error if job.stopped else None
-        rate = self._paces[id].rate
-        return JobStatus(id, job.state, job.total, job.done, job.failed, rate, error, job.attempt)
+        return self._board.status(job, self.ctx.now())

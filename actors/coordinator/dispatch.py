@@ -1,103 +1,254 @@
 """Which node has which batch. Pure, and never logged: a new coordinator learns it from the nodes.
 
-Each index of a running job that has no row yet is either waiting here or in one node's batch. A
-batch leaves its node when all its rows are committed. Jobs are served oldest first.
+Each index of a running job that has no row is either in its backlog or leased to a node. A lease
+ends when the node's report leaves its batch out, or the node falls silent; whatever of it still has
+no row goes back. To preempt is to leave a batch out of the assignment and wait for that report, so
+nothing that the node has finished is computed again.
 """
 
+import heapq
 import math
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from itertools import count
 
-from .jobs import Job, JobTable
-from .messages import Batch
-from .ranges import RangeSet
+from msgspec.structs import replace
 
-# For each slot: one running, one waiting in the worker, and one whose rows are being committed.
-BATCHES_PER_SLOT = 3
+from .backlog import Backlog
+from .messages import Batch, NodeReport, Stamp
+from .share import FairShare
+from .stations import Lease, Station
+from .table import JobTable
+
+# Work that each slot has in hand: enough to last through an election.
+QUEUE_S = 2.0
+LEAST_QUEUED, MOST_QUEUED = 2, 24
+# With those whose rows are being committed.
+MOST_HELD = 64
 # Long enough to hide the cost of a commit; short enough that an interruption loses little.
-BATCH_SECONDS = 1.0
-LAST_BATCH_SECONDS = 0.1
+BATCH_S = 1.0
+# Among other jobs', where the size of the lumps shows in the rates.
+SHARED_BATCH_S = 0.4
+LAST_BATCH_S = 0.1
 FIRST_BATCH_SIZE = 4
-COST_SMOOTHING = 0.2
-
-
-@dataclass
-class _Node:
-    slots: int
-    batches: list[Batch] = field(default_factory=list)
+SILENCE_S = 3.0
+IDLE_SILENCE_S = 30.0
+# For a worker to stop, and its rows to be committed.
+RECALL_S = 3.0
+# A batch is late once it has taken this long beyond twice what it would on an idle node.
+LATE_S = 1.5
 
 
 class Dispatch:
-    def __init__(self, table: JobTable) -> None:
-        self._jobs = table.jobs
-        self.nodes: dict[str, _Node] = {}
-        self._waiting: dict[tuple[str, int], RangeSet] = {}  # by job and attempt
-        self._seconds_per_input: dict[str, float] = {}
+    def __init__(self, table: JobTable, stamp: Stamp, first_number: int) -> None:
+        self.stations: dict[str, Station] = {}
+        # Of the running jobs.
+        self.backlogs: dict[str, Backlog] = {}
+        self.share = FairShare()
+        # Until the nodes have said what they hold, nothing is dealt.
+        self.is_dealing = False
+        # The latest size for each model, short of a job's end.
+        self.batch_sizes: dict[str, int] = {}
+        self._table, self._stamp, self._numbers = table, stamp, count(first_number)
+        self._changed: dict[str, None] = {}
+        self._revision = -1
+        # The revision of each job for which room has been made.
+        self._admitted = {id: (job.attempt, job.revision) for id, job in table.jobs.items()}
 
-    def offer(self, name: str, slots: int, held: tuple[Batch, ...]) -> None:
-        if name in self.nodes:
-            self.nodes[name].slots = slots
-            return
-        self._follow_jobs()
-        # What an earlier coordinator assigned stays put, so that it is not computed twice.
-        kept = [
-            batch
-            for batch in filter(self._is_wanted, held)
-            if self._waiting[batch.job, batch.attempt].remove(_span(batch))
-        ]
-        self.nodes[name] = _Node(slots, kept)
+    def take_changed(self) -> list[Station]:
+        """Those whose assignments should be published."""
+        changed, self._changed = self._changed, {}
+        return [self.stations[name] for name in changed if name in self.stations]
 
-    def measure(self, job: str, count: int, seconds: float) -> None:
-        cost = self._seconds_per_input.get(job, seconds / count)
-        self._seconds_per_input[job] = cost + COST_SMOOTHING * (seconds / count - cost)
-
-    def plan(self) -> list[str]:
-        """Retire finished batches and hand out new ones. Returns the nodes that are affected."""
-        self._follow_jobs()
-        before = {name: node.batches for name, node in self.nodes.items()}
-        for node in self.nodes.values():
-            node.batches = [batch for batch in node.batches if self._is_wanted(batch)]
-        # Level by level, so that a small job spreads over the nodes.
-        for level in range(1, BATCHES_PER_SLOT + 1):
-            for node in self.nodes.values():
-                while len(node.batches) < level * node.slots and (batch := self._next_batch()):
-                    node.batches.append(batch)
-        return [name for name, node in self.nodes.items() if node.batches != before[name]]
-
-    def _follow_jobs(self) -> None:
-        running = (
-            ((id, job.attempt), job) for id, job in self._jobs.items() if job.state == "running"
-        )
-        self._waiting = {
-            key: self._waiting[key] if key in self._waiting else job.missing.copy()
-            for key, job in running
+    def follow_jobs(self, now: float) -> list[tuple[Backlog, int]]:
+        """Returns the jobs for which batches were preempted, with the count."""
+        if self._revision == self._table.revision:
+            return []
+        self._revision, old = self._table.revision, self.backlogs
+        self.backlogs = {
+            id: old[id] if id in old and old[id].attempt == job.attempt else Backlog(job)
+            for id, job in self._table.jobs.items()
+            if job.state == "running"
         }
+        for id in old.keys() - self.backlogs.keys():
+            self.share.forget(id)
+            self._admitted.pop(id, None)
+        for station in self.stations.values():
+            self._recall_unwanted(station, now)
+        for backlog in self.backlogs.values():
+            backlog.follow()
+        preempted = [(backlog, self._admit(backlog, now)) for backlog in self.backlogs.values()]
+        self._deal(self.stations.values(), now)
+        return [(backlog, batches) for backlog, batches in preempted if batches]
 
-    def _is_wanted(self, batch: Batch) -> bool:
-        is_current = (batch.job, batch.attempt) in self._waiting
-        return is_current and bool(self._jobs[batch.job].missing.within(_span(batch)))
+    def hear(self, report: NodeReport, now: float) -> Station:
+        if report.stamp > self._stamp and report.stamp.term == self._stamp.term:
+            # After a restart within a term, our stamps must pass those of our earlier life.
+            self._stamp = report.stamp
+        station = self.stations.get(report.node) or self._adopt(report, now)
+        station.report, station.heard_at = report, now
+        held = {it.batch.number: it.computed for it in report.held}
+        has_given_back = False
+        for number, lease in list(station.leases.items()):
+            if number in held:
+                lease.computed = max(lease.computed, held[number])
+            elif report.stamp >= lease.stamp:
+                has_given_back |= not lease.backlog.size and lease.is_recalled
+                self._settle(station, lease)
+        self._recall_unwanted(station, now)
+        # What was called back for an idle node must not return to this one.
+        self._deal(self.stations.values() if has_given_back else [station], now)
+        return station
 
-    def _next_batch(self) -> Batch | None:
-        for (id, _), waiting in self._waiting.items():
-            job = self._jobs[id]
-            while waiting.size:
-                span = next(iter(waiting))
-                if (first := job.missing.first_from(span.start)) == span.start:
-                    batch = job.batch(
-                        job.missing.within(span[: self._batch_size(job, waiting.size)])[0]
-                    )
-                    waiting.remove(_span(batch))
-                    return batch
-                # Rows have arrived for indexes that this coordinator never assigned.
-                waiting.remove(range(span.start, job.total if first is None else first))
-        return None
+    def tick(self, now: float, draining: Collection[str], absent: Collection[str]) -> list[str]:
+        """Returns the nodes that have fallen silent with work in hand."""
+        lost = []
+        for station in list(self.stations.values()):
+            station.is_draining = station.name in draining
+            patience_s = SILENCE_S if station.leases or station.name in absent else IDLE_SILENCE_S
+            if is_silent := now > station.heard_at + patience_s:
+                lost += [station.name] * bool(station.leases)
+                del self.stations[station.name]
+            for lease in list(station.leases.values()):
+                if is_silent or now > lease.recalled_at + RECALL_S:
+                    self._settle(station, lease)
+                elif station.is_draining:
+                    self._recall(station, lease, now)
+        self._deal(self.stations.values(), now)
+        self._relieve(now)
+        return lost
 
-    def _batch_size(self, job: Job, waiting: int) -> int:
-        cost = self._seconds_per_input.get(job.spec.id)
-        size = job.spec.batch_size or (BATCH_SECONDS / cost if cost else FIRST_BATCH_SIZE)
+    def _adopt(self, report: NodeReport, now: float) -> Station:
+        """What an earlier coordinator assigned stays put, so that it is not computed twice."""
+        station = self.stations[report.node] = Station(report, now)
+        self._touch(station)
+        for batch in (held.batch for held in report.held):
+            backlog = self.backlogs.get(batch.job)
+            if backlog and backlog.attempt == batch.attempt and backlog.remove(batch.span):
+                station.add(Lease(batch, backlog, report.stamp))
+        return station
+
+    def _admit(self, backlog: Backlog, now: float) -> int:
+        """Makes room for a job that is new, or has new terms, on as many nodes as it can fill."""
+        job, recalled = backlog.job, 0
+        terms = job.attempt, job.revision
+        if self._admitted.get(job.id) == terms or not job.missing.size:
+            return 0
+        self._admitted[job.id] = terms
+        wanted = math.inf if job.is_open else job.missing.size / FIRST_BATCH_SIZE
+        wanted -= sum(max(0, it.slots - len(it.due)) for it in self.stations.values())
+        for station in self.stations.values():
+            due = station.due
+            if wanted > 0 and len(due) >= station.slots and not station.obstacle(backlog):
+                wanted -= station.slots
+                for lease in (it for it in due if it.backlog.job.priority <= job.priority):
+                    self._recall(station, lease, now)
+                    recalled += lease.backlog is not backlog
+        self.share.forget(job.id)
+        return recalled
+
+    def _deal(self, stations: Collection[Station], now: float) -> None:
+        """To the emptiest first, so that a small job spreads over the nodes."""
+        if not self.is_dealing:
+            return
+        slots = sum(station.slots for station in self.stations.values())
+        turns = [
+            (0.0, at, self._fill(it, slots, now)) for at, it in enumerate(stations) if it.slots
+        ]
+        while turns:
+            _, at, filling = heapq.heappop(turns)
+            if (level := next(filling, None)) is not None:
+                heapq.heappush(turns, (level, at, filling))
+
+    def _fill(self, station: Station, all_slots: int, now: float) -> Iterator[float]:
+        """Before each batch, yields how many each of its slots has."""
+        due, slots = station.due, station.slots
+        queued, queued_s = len(due), sum(_seconds(lease, station) for lease in due)
+        while len(station.leases) < MOST_HELD * slots and (
+            queued < LEAST_QUEUED * slots
+            or (queued < MOST_QUEUED * slots and queued_s < QUEUE_S * slots)
+        ):
+            yield queued / slots
+            if not (ready := [b for b in self.backlogs.values() if b.size and station.may_take(b)]):
+                break
+            backlog, turn = self.share.choose(ready, all_slots, station.warm)
+            size = self._batch_size(backlog, station, turn, all_slots)
+            if batch := backlog.take(station.name, size, next(self._numbers)):
+                lease = self._lease(station, backlog, batch, now)
+                lease.price = self.share.price(backlog, station.name)
+                self.share.charge(backlog, lease.price * batch.count)
+                queued, queued_s = queued + 1, queued_s + _seconds(lease, station)
+        for lease in station.due[:slots]:
+            lease.started_at = min(lease.started_at, now)
+
+    def _batch_size(self, backlog: Backlog, to: Station, turn: float | None, slots: int) -> int:
+        job, cost = backlog.job, backlog.cost
+        seconds = SHARED_BATCH_S if turn else BATCH_S
+        natural = seconds / cost.on(to.name) if cost.is_known else FIRST_BATCH_SIZE
+        size = self._table.batch_size(job) or max(1, round(min(natural, turn or natural)))
+        self.batch_sizes[job.spec.model] = min(size, job.pages[0].count)
         # Batches shrink towards the end, so that the workers finish together.
-        share = waiting / (BATCHES_PER_SLOT * sum(node.slots for node in self.nodes.values()))
-        return math.ceil(min(size, max(share, LAST_BATCH_SECONDS / cost if cost else 1)))
+        least = LAST_BATCH_S / cost.on(to.name) if cost.is_known else 1
+        return size if job.is_open else min(size, math.ceil(max(backlog.size / 3 / slots, least)))
+
+    def _relieve(self, now: float) -> None:
+        """With nothing left to deal, an idle slot gets a queued batch, or doubles a late one."""
+        idle = [s for s in self.stations.values() for _ in range(s.slots - len(s.due))]
+        for station in self.stations.values() if idle and self.is_dealing else ():
+            late = (it for it in station.leases.values() if now > it.started_at + LATE_S)
+            queued = station.due[station.slots :][::-1]
+            for lease in [*(it for it in late if not (it.twin or it.is_recalled)), *queued]:
+                helpers = (
+                    it for it in idle if it is not station and not it.obstacle(lease.backlog)
+                )
+                if not (helper := next(helpers, None)):
+                    continue
+                usual_s = lease.batch.count * lease.backlog.cost.on(helper.name)
+                if lease.started_at == math.inf:
+                    self._recall(station, lease, now)
+                elif not lease.twin and now > lease.started_at + LATE_S + 2 * usual_s:
+                    batch = replace(lease.batch, number=next(self._numbers))
+                    lease.twin = self._lease(helper, lease.backlog, batch, now)
+                    lease.twin.twin = lease
+                else:
+                    continue
+                idle.remove(helper)
+
+    def _lease(self, station: Station, backlog: Backlog, batch: Batch, now: float) -> Lease:
+        if not station.leases:
+            station.heard_at = now  # an idle node reports seldom
+        self._touch(station)
+        station.add(lease := Lease(batch, backlog, station.stamp))
+        return lease
+
+    def _recall_unwanted(self, station: Station, now: float) -> None:
+        for lease in station.due:
+            is_running = self.backlogs.get(lease.batch.job) is lease.backlog
+            if not (is_running and lease.backlog.job.missing.within(lease.batch.span)):
+                self._recall(station, lease, now)
+
+    def _recall(self, station: Station, lease: Lease, now: float) -> None:
+        if lease.left:
+            self._refund(lease, lease.left)
+            lease.recalled_at = now
+            self._touch(station)
+
+    def _settle(self, station: Station, lease: Lease) -> None:
+        del station.leases[lease.batch.number]
+        if lease.twin:
+            lease.twin.twin = None
+        else:
+            self._refund(lease, lease.backlog.give_back(lease.batch.span))
+
+    def _refund(self, lease: Lease, inputs: int) -> None:
+        if inputs and lease.price and self.backlogs.get(lease.batch.job) is lease.backlog:
+            self.share.charge(lease.backlog, -inputs * lease.price)
+        lease.price = 0
+
+    def _touch(self, station: Station) -> None:
+        station.stamp = self._stamp = replace(self._stamp, sequence=self._stamp.sequence + 1)
+        self._changed[station.name] = None
 
 
-def _span(batch: Batch) -> range:
-    return range(batch.first, batch.first + batch.count)
+def _seconds(lease: Lease, station: Station) -> float:
+    cost = lease.backlog.cost
+    return lease.left * cost.on(station.name) if cost.is_known else QUEUE_S / 4

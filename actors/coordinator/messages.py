@@ -4,7 +4,10 @@ To the coordinator a job is a count of inputs, listed in pages in the store, eac
 one row. What an input or a row is, and what `settings` mean, is up to the nodes that do its kind.
 """
 
-from typing import Annotated, Literal
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self
 
 import msgspec
 
@@ -12,19 +15,38 @@ from ...bus import Done, Message, Record, Request
 from ..replication.messages import Digest
 
 COORDINATOR = "coordinator"
+# On every node that computes.
+MANAGER = "manager"
+
+MAX_INPUTS = 20_000_000
+MAX_JOBS = 10_000
+# How many models a worker keeps loaded.
+WARM_MODELS = 4
+# Times are counted in buckets that are 2% wide.
+BUCKETS_PER_E = 50
+SHORTEST_S = 1e-7
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
-JobState = Literal["running", "done", "failed", "cancelled"]
+Weight = Annotated[float, msgspec.Meta(ge=0.001, le=1000)]
+JobState = Literal["queued", "running", "paused", "done", "failed", "cancelled"]
+ENDED = "done", "failed", "cancelled"
 
 
 def assignment_topic(node: str) -> str:
     return f"assignment/{node}"
 
 
-class Page(Record, frozen=True, array_like=True):
+def input_owner(job: str, index: int) -> str:
+    """What claims one input's blob in the store. The job's other blobs are claimed by its id."""
+    return f"{job}/{index:07x}"
+
+
+class Page(Record, frozen=True, array_like=True, omit_defaults=True):
     digest: Digest
     count: Count
+    # From the page's start: runs of inputs that are on one node's disk.
+    homes: tuple[tuple[str, Count], ...] = ()
 
 
 class JobSpec(Message, frozen=True):
@@ -34,28 +56,66 @@ class JobSpec(Message, frozen=True):
     pages: tuple[Page, ...]
     # The most inputs in a batch; otherwise it follows their measured cost.
     batch_size: Count | None = None
+    name: str = ""
+    # Jobs of one model share their statistics, and what a worker has loaded.
+    model: str = ""
+    weight: Weight = 1.0
+    priority: int = 0
+    # More pages will be added. `origin` lets the same command find the job and add the rest.
+    is_open: bool = False
+    origin: str = ""
+    # Some inputs are claimed under `input_owner`, until their rows have succeeded.
+    claims_inputs: bool = False
+    submitted_at: float = 0.0
 
 
 class JobStatus(Message, frozen=True):
     id: str
+    name: str
+    kind: str
+    model: str
     state: JobState
     total: int
     done: int
     failed: int
-    # Inputs a second, from the start of the first batch that this coordinator saw.
+    # Inputs a second: since the first batch that this coordinator saw, and lately.
     rate: float
+    recent_rate: float
+    # Of the workers' time, lately.
+    share: float
     error: str | None
     attempt: int
+    weight: float
+    priority: int
+    batch_size: int | None
+    submitted_at: float
+    waiting_on: str | None
+    # By node: why it takes none of the job; and how it has departed from the job's settings.
+    obstacles: dict[str, str]
+    remarks: dict[str, str]
+    origin: str
+    # How long an open job's client has been silent. None once all its inputs are in.
+    unfed_s: float | None
 
 
 class SubmitJob(Request[JobStatus], frozen=True):
-    """Under a known id, this keeps the job's rows and sets it running again."""
+    """Under a known id, a job that is not open keeps its rows and is set running again."""
 
     spec: JobSpec
 
 
+class AddPages(Request[JobStatus], frozen=True):
+    """Without pages, it only shows that the client is still at work."""
+
+    job: str
+    # The number of pages before these.
+    after: Index = 0
+    pages: tuple[Page, ...] = ()
+    is_last: bool = False
+
+
 class RetryJob(Request[JobStatus], frozen=True):
-    """Drop the error rows, so that their inputs are done again."""
+    """Drop the error rows, so that their inputs are done again. A failed job carries on."""
 
     job: str
     # One more than the job's, which makes a repeat of this request harmless.
@@ -69,12 +129,41 @@ class StopJob(Request[Done], frozen=True):
     error: str | None = None
 
 
+class JobChanged(Message, frozen=True):
+    """A log entry, as is `ModelTuned`. What is None stays as it is."""
+
+    job: str
+    # Random, so that a repeat that arrives after a later change does not undo that.
+    token: int
+    is_paused: bool | None = None
+    weight: Weight | None = None
+    priority: int | None = None
+    # 0 goes back to the model's.
+    batch_size: Index | None = None
+
+
+class ModelTuned(Message, frozen=True):
+    model: str
+    token: int
+    # For its unfinished jobs and its future ones. 0 follows the measured cost.
+    batch_size: Index
+
+
+class ChangeJobs(Request[Done], frozen=True):
+    change: JobChanged | None = None
+    tuning: ModelTuned | None = None
+
+
+class RemoveJob(Request[Done], frozen=True):
+    job: str
+
+
 class DescribeJob(Request[JobSpec], frozen=True):
     job: str
 
 
 class AwaitJob(Request[JobStatus], frozen=True):
-    """Answered when the job ends or the time is up."""
+    """Answered when the job ends or the time is up. It may be named by its name."""
 
     job: str
     wait_s: float
@@ -85,22 +174,105 @@ class Jobs(Message, frozen=True):
 
 
 class ListJobs(Request[Jobs], frozen=True):
-    pass
+    """Some of them, oldest first; none at the end."""
+
+    start: Index = 0
+    only_open: bool = False
 
 
-class CommitRows(Request[Done], frozen=True):
-    """The blob holds a row for each of `count` inputs from `first`. The first commit wins."""
+class Pages(Message, frozen=True):
+    pages: tuple[Page, ...]
+
+
+class ListPages(Request[Pages], frozen=True):
+    """Some of them; none at the end."""
 
     job: str
+    start: Index
+
+
+class Timing(Record, frozen=True, array_like=True):
+    """What inputs took, each."""
+
+    count: int = 0
+    sum_s: float = 0.0
+    sum_of_squares: float = 0.0
+    buckets: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def of(cls, samples_s: Iterable[float]) -> Self:
+        samples = Counter(samples_s).items()
+        buckets = ((round(math.log(max(s, SHORTEST_S)) * BUCKETS_PER_E), n) for s, n in samples)
+        return cls(
+            sum(n for _, n in samples),
+            sum(s * n for s, n in samples),
+            sum(s * s * n for s, n in samples),
+            _merged(buckets),
+        )
+
+    def __add__(self, other: "Timing") -> "Timing":
+        return Timing(
+            self.count + other.count,
+            self.sum_s + other.sum_s,
+            self.sum_of_squares + other.sum_of_squares,
+            _merged(self.buckets + other.buckets),
+        )
+
+    def percentile_s(self, percent: float) -> float:
+        left = percent / 100 * self.count
+        for bucket, count in self.buckets:
+            if (left := left - count) <= 0:
+                return math.exp(bucket / BUCKETS_PER_E)
+        return 0.0
+
+
+def _merged(buckets: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    counts: Counter[int] = Counter()
+    for bucket, count in buckets:
+        counts[bucket] += count
+    return tuple(sorted(counts.items()))
+
+
+class Run(Record, frozen=True, array_like=True):
+    """The rows of `count` inputs from `first` are those from `offset` in a block."""
+
     first: Index
     count: Count
-    digest: Digest
+    offset: Index = 0
     failed: tuple[Index, ...] = ()
-    # What computing them took, if they were computed just now.
-    seconds: float | None = None
+
+    @property
+    def span(self) -> range:
+        return range(self.first, self.first + self.count)
 
 
-class Segment(Record, frozen=True, array_like=True):
+class JobRows(Record, frozen=True):
+    job: str
+    attempt: int
+    runs: tuple[Run, ...]
+    # If they were computed just now.
+    timing: Timing = Timing()
+    remark: str | None = None
+
+
+class BlockCommitted(Message, frozen=True):
+    """A log entry: one blob of rows, of any jobs. The first commit for an index wins."""
+
+    digest: Digest
+    rows: tuple[JobRows, ...]
+    node: str = ""
+
+
+class RowsTaken(Message, frozen=True):
+    # Jobs that have been removed, whose claims on the blob should end.
+    unknown: tuple[str, ...]
+
+
+class CommitRows(Request[RowsTaken], frozen=True):
+    block: BlockCommitted
+
+
+class Segment(Record, frozen=True, array_like=True, gc=False):
     """The rows of `count` inputs from `first` are those from `offset` in a blob."""
 
     first: int
@@ -111,16 +283,25 @@ class Segment(Record, frozen=True, array_like=True):
 
 class Segments(Message, frozen=True):
     segments: tuple[Segment, ...]
+    attempt: int
 
 
 class ListRows(Request[Segments], frozen=True):
-    """Some of the segments that begin at `start` or later, in order; none at the end."""
+    """Some of the segments that end after `start` and begin before `stop`; none at the end."""
+
+    job: str
+    start: Index
+    stop: Index = MAX_INPUTS
+
+
+class FollowRows(Request[Segments], frozen=True):
+    """Some of the segments, in the order of their commits. A retry begins the count again."""
 
     job: str
     start: Index
 
 
-class Batch(Record, frozen=True):
+class Batch(Record, frozen=True, array_like=True):
     """`count` inputs from `first`, which are those from `offset` in a page."""
 
     job: str
@@ -129,23 +310,114 @@ class Batch(Record, frozen=True):
     page: Digest
     offset: Index
     attempt: int = 0
+    # Tells it from any other dealing of the same inputs.
+    number: int = 0
+
+    @property
+    def span(self) -> range:
+        return range(self.first, self.first + self.count)
 
 
 class Stamp(Record, frozen=True, order=True, array_like=True):
+    epoch: int = 0
     term: int = 0
     sequence: int = 0
 
 
 class Assignment(Message, frozen=True):
-    """All that a node should be working on, so that one that is lost does not matter."""
+    """All that a node should be working on, so that one that is lost does not matter.
+
+    It is also the signal to preempt: a batch that it leaves out is stopped.
+    """
 
     stamp: Stamp
     batches: tuple[Batch, ...]
 
 
-class NodeReport(Message, frozen=True):
-    """Offers a node's slots, and acknowledges its latest assignment by repeating it."""
+class Held(Record, frozen=True, array_like=True):
+    """A batch that a node is not done with: some of it is still to be computed or committed."""
+
+    batch: Batch
+    computed: Index = 0
+    # The process that is computing it now.
+    pid: int | None = None
+
+
+class Obstacle(Record, frozen=True):
+    job: str
+    attempt: int
+    reason: str
+    # Waiting will not help. Once that holds on every node, the job fails.
+    is_final: bool = False
+    # The node would like one batch, to see whether it has passed.
+    wants_trial: bool = False
+
+
+class WorkerState(Record, frozen=True, array_like=True):
+    pid: int
+    state: Literal["starting", "idle", "working"]
+    model: str | None
+    served: int
+
+
+class Orders(Message, frozen=True):
+    # If the node has missed it.
+    assignment: Assignment | None
+    # The jobs and attempts whose obstacles no longer matter.
+    over: tuple[tuple[str, int], ...] = ()
+
+
+class NodeReport(Request[Orders], frozen=True):
+    """Offers a node's slots, acknowledges its assignment, and gives back what it leaves out."""
 
     node: str
     slots: Index
-    assignment: Assignment
+    stamp: Stamp
+    held: tuple[Held, ...] = ()
+    obstacles: tuple[Obstacle, ...] = ()
+    workers: tuple[WorkerState, ...] = ()
+    # What its hardware can do, such as "bf16".
+    traits: tuple[str, ...] = ()
+
+
+class Summon(Message, frozen=True):
+    """From a leader that has work, to a manager that it has not heard from."""
+
+
+class NodeWork(Record, frozen=True):
+    node: str
+    slots: int
+    traits: tuple[str, ...]
+    workers: tuple[WorkerState, ...]
+    held: tuple[Held, ...]
+
+
+class Workforce(Message, frozen=True):
+    nodes: tuple[NodeWork, ...]
+
+
+class ListWorkforce(Request[Workforce], frozen=True):
+    """Some of the nodes that take work, in the order of their names; none at the end."""
+
+    after: str = ""
+
+
+class ModelFigures(Record, frozen=True):
+    model: str
+    count: int
+    recent_rate: float
+    # What was set; or else that of its latest batch.
+    batch_size: int | None
+    is_tuned: bool
+    timing: Timing
+
+
+class Figures(Message, frozen=True):
+    models: tuple[ModelFigures, ...]
+    # Rows committed in each of the last seconds, oldest first.
+    history: tuple[int, ...]
+    unfinished: tuple[JobStatus, ...]
+
+
+class ReadFigures(Request[Figures], frozen=True):
+    pass

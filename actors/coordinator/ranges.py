@@ -25,6 +25,12 @@ class RangeSet:
         edges = [span.start] * (low % 2) + self._edges[low:high] + [span.stop] * (high % 2)
         return [range(*edges[at : at + 2]) for at in range(0, len(edges), 2)]
 
+    def add(self, span: range) -> None:
+        if span:
+            self.size += len(span) - sum(map(len, self.within(span)))
+            low, high = bisect_left(self._edges, span.start), bisect_right(self._edges, span.stop)
+            self._edges[low:high] = [span.start] * (1 - low % 2) + [span.stop] * (1 - high % 2)
+
     def remove(self, span: range) -> list[range]:
         """Returns the parts of `span` that were in the set."""
         removed = self.within(span)

@@ -1,32 +1,46 @@
-"""The two kinds of blob that a classification job stores: pages of inputs, and their answers."""
+"""The blobs that a classification job stores: pages of inputs, their answers, and its labels."""
 
 from collections.abc import Iterable
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from ...bus import Record
 from ..durable import require_format
+from ..replication.messages import BlobRef
 
 FORMAT = 1
 # A blob travels as one message, so answers are cut off once they fill this much.
 ANSWER_BYTES = 4 << 20
 
+# The stamp of a file that was not there when it was listed.
+MISSING = b"missing"
+
 T = TypeVar("T")
 
 
-class InputFile(Record, frozen=True, array_like=True):
+class InputFile(Record, frozen=True, array_like=True, omit_defaults=True, gc=False):
     path: bytes  # as the user gave it, or a URL
     # Changes when the content may have.
     stamp: bytes
+    # Its content, if that is in the store; or why it has none.
+    blob: BlobRef | None = None
+    error: str | None = None
+    # Where in the page the user's order has it, if the page is sorted by where its blobs are.
+    place: int | None = None
 
 
-class InputPage(Record, frozen=True):
+class InputPage(Record, frozen=True, omit_defaults=True):
     base: bytes  # the folder that relative paths start from
     files: tuple[InputFile, ...]
+    # The folders and prefixes that the files came from. While one is gone, its files wait.
+    roots: tuple[bytes, ...] = ()
+    # Never stored. A node that sees none of these files does not have the job's folder.
+    witnesses: tuple[bytes, ...] = ()
 
     def part(self, offset: int, count: int) -> "InputPage":
-        return InputPage(self.base, self.files[offset : offset + count])
+        return replace(self, files=self.files[offset : offset + count])
 
 
 class Answer(Record, frozen=True, array_like=True):
@@ -57,6 +71,19 @@ def encode_answers(answers: Iterable[Answer]) -> bytes:
 
 def decode_answers(blob: bytes) -> list[Answer]:
     return _decode(blob, list[Answer], "a block of rows")
+
+
+def encode_labels(labels: list[str]) -> bytes:
+    return msgspec.msgpack.encode([FORMAT, labels])
+
+
+def decode_labels(blob: bytes) -> list[str]:
+    return _decode(blob, list[str], "a list of labels")
+
+
+def join_answers(blobs: Iterable[bytes]) -> bytes:
+    parts = (_decode(blob, list[msgspec.Raw], "a block of rows") for blob in blobs)
+    return msgspec.msgpack.encode([FORMAT, [answer for part in parts for answer in part]])
 
 
 def failures(answers: Iterable[Answer]) -> tuple[int, ...]:

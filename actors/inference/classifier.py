@@ -2,21 +2,24 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import islice
 
 import numpy as np
 
-from .blobs import Answer, InputPage
+from .blobs import MISSING, Answer, InputFile, InputPage
 from .engines import Engine, Outputs, Pending
 from .messages import Classification, PreparedModel
 from .preprocess import load_pixels
-from .sources import BadImage, locate
+from .presence import Presence
+from .sources import BadImage, Unreadable, is_url, locate
 
 MAX_REASON_CHARS = 300
 PATIENCE_STEPS = 10
 SLOW_DECODE_S = 1.0
+# Downloads that are under way at once, so that the engine does not wait for a server.
+URL_THREADS = 8
 
 
 class Classifier:
@@ -24,7 +27,9 @@ class Classifier:
         self._settings = settings
         self._engine = engine
         self._threads = threads
-        self._decoders = ThreadPoolExecutor(threads, "decode") if threads > 1 else None
+        # Threads start only when they are needed.
+        self._decoders = ThreadPoolExecutor(threads, "decode")
+        self._downloaders = ThreadPoolExecutor(max(threads, URL_THREADS), "download")
 
     def warm_up(self) -> float:
         """Prove that the model runs before any image can be blamed.
@@ -42,8 +47,9 @@ class Classifier:
         """The answers in order, one step of the engine at a time.
 
         The next step is started before the last is collected, which keeps a GPU busy.
+        Raises `SourceGone`.
         """
-        decoded = self._decode_ahead([locate(page.base, file.path) for file in page.files])
+        decoded = self._decode_ahead(page)
         steps: deque[tuple[list[np.ndarray | Answer], Pending | None]] = deque()
         while items := list(islice(decoded, self._engine.batch_size)):
             pixels = [item for item in items if not isinstance(item, Answer)]
@@ -53,19 +59,38 @@ class Classifier:
         while steps:
             yield self._collect(*steps.popleft())
 
-    def _decode_ahead(self, locations: Sequence[bytes]) -> Iterator[np.ndarray | Answer]:
-        if self._decoders is None:
-            yield from map(self._decode, locations)
+    def _decode_ahead(self, page: InputPage) -> Iterator[np.ndarray | Answer]:
+        presence, has_urls = Presence(page), any(is_url(file.path) for file in page.files)
+        if self._threads == 1 and not has_urls:
+            yield from (self._decode(page, file, presence) for file in page.files)
             return
-        futures = (self._decoders.submit(self._decode, location) for location in locations)
-        ahead = deque(islice(futures, 2 * max(self._engine.batch_size, self._threads)))
-        while ahead:
-            yield ahead.popleft().result()
-            ahead.extend(islice(futures, 1))
-
-    def _decode(self, location: bytes) -> np.ndarray | Answer:
-        job = self._settings
+        pool = self._downloaders if has_urls else self._decoders
+        futures = ((f, pool.submit(self._decode, page, f, presence)) for f in page.files)
+        depth = 2 * max(self._engine.batch_size, self._threads, URL_THREADS * has_urls)
+        ahead: deque[tuple[InputFile, Future[np.ndarray | Answer]]] = deque(islice(futures, depth))
         try:
+            while ahead:
+                file, future = ahead.popleft()
+                while not wait([future], SLOW_DECODE_S).done:
+                    presence.require_unless(file, future.done)
+                yield future.result()
+                ahead.extend(islice(futures, 1))
+        finally:
+            for _, future in ahead:
+                future.cancel()
+
+    def _decode(self, page: InputPage, file: InputFile, presence: Presence) -> np.ndarray | Answer:
+        if file.error:
+            return Answer(file.error)
+        job, location = self._settings, locate(page.base, file.path)
+        try:
+            try:
+                return load_pixels(location, job.model.recipe, job.max_pixels, job.exact)
+            except Unreadable:
+                if not job.waits or file.stamp == MISSING:
+                    raise
+            presence.require(file)
+            # Its source may have come back just now.
             return load_pixels(location, job.model.recipe, job.max_pixels, job.exact)
         except BadImage as error:
             return failure(error)

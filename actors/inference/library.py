@@ -29,8 +29,6 @@ from ...bus.message import ReplyT, Request
 from .blobs import InputPage, decode_page
 from .messages import (
     ConverterSettings,
-    FindModel,
-    Lookup,
     ModelOrder,
     ModelReady,
     PrepareModel,
@@ -53,10 +51,6 @@ class Library(Actor):
         self._cache = cache
         self._one_child = asyncio.Lock()
 
-    @handles(FindModel)
-    async def _find(self, request: FindModel) -> Lookup:
-        return Lookup(await self.ctx.offload(self._look_up, request.order))
-
     @handles(PrepareModel)
     async def _prepare(self, request: PrepareModel) -> ModelReady:
         try:
@@ -78,13 +72,6 @@ class Library(Actor):
             return await self._ask_converter(request)
         except ChildDied as death:
             raise Refused(f"the process that runs plain PyTorch ended: {death}") from death
-
-    def _look_up(self, order: ModelOrder) -> ModelReady | None:
-        if order.device != "cpu" and order.precision != "int8" and may_have_gpu():
-            return None
-        target = choose_target(order, gpus=0, gpu_has_bf16=False)
-        digest = source_digest(order.source)
-        return ModelCache(self._cache).entry(order, target, digest).read() if digest else None
 
     async def _screen(self, sample: InputPage, limits: PrepareModel) -> tuple[int, ...]:
         unsafe, remaining = [], deque(enumerate(sample.files))
@@ -116,3 +103,11 @@ class Library(Actor):
                 # Its memory should be free before the workers are counted.
                 child.kill()
                 await asyncio.shield(child.exited)
+
+
+def look_up(order: ModelOrder, cache: Path) -> ModelReady | None:
+    if order.device != "cpu" and order.precision != "int8" and may_have_gpu():
+        return None
+    target = choose_target(order, gpus=0, gpu_has_bf16=False)
+    digest = source_digest(order.source)
+    return ModelCache(cache).entry(order, target, digest).read() if digest else None

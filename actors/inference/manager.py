@@ -1,214 +1,243 @@
 """The worker manager: turns a node's assignment into committed rows.
 
-It starts a worker when work is waiting and a slot is free, feeds the workers, stores what they
-deliver and commits it, and replaces one that dies or falls silent. `roster.py` keeps the books.
+`supplies.py` fetches what a batch needs, `crew.py` keeps the workers, `roster.py` says which of
+them has what, and `committer.py` commits what they deliver. What stands in a job's way on this node
+is reported, and its batches go back; the other jobs carry on.
 """
 
 import asyncio
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-from ...bus import Actor, Address, Bulk, Child, Context, Done, Launch, Refused, handles, unpack
+from ...bus import Actor, Bulk, Context, Done, Endpoints, Refused, handles
 from ..coordinator.messages import (
     Assignment,
     Batch,
-    CommitRows,
-    DescribeJob,
+    Held,
     NodeReport,
+    Orders,
     Stamp,
-    StopJob,
-    assignment_topic,
+    Summon,
+    Timing,
 )
-from ..replication.messages import STORE, GetBlob, PutBlob
-from .blobs import Answer, InputPage, decode_page, encode_answers, encode_page
-from .messages import (
-    DELIVER_EVERY_S,
-    CannotLoad,
-    Classification,
-    Deliver,
-    Loaded,
-    Pull,
-    Work,
-    WorkerSettings,
-)
-from .resources import WorkerPlan, child_environment
+from ..oversight.messages import note
+from .blobs import Answer, encode_answers, encode_page
+from .committer import Committer, Part
+from .crew import Crew
+from .kits import Kit
+from .liaison import Liaison
+from .messages import Deliver, GiveBack, Loaded, Pull, Work
+from .resources import WorkerPlan
 from .roster import Hand, Piece, Roster
+from .supplies import Supplies
 
-TICK_S = 0.5
-LOAD_TIMEOUT_S = 300.0
 MAX_FAILED_LOADS = 5
 FIRST_BACKOFF_S = 0.1
-
-
-@dataclass
-class _Process:
-    child: Child
-    slot: int
-    image_limit_s: float = 0.0
-    silent_s: float = 0.0
-    verdict: str | None = None  # why the manager killed it
+# For which a job is remembered after its last batch here.
+MEMORY_S = 60.0
+# So that a report fits a message.
+MAX_OBSTACLES = 1000
 
 
 class Manager(Actor):
-    def __init__(self, ctx: Context, coordinator: Address, plan: WorkerPlan) -> None:
+    def __init__(self, ctx: Context, seeds: Mapping[str, Endpoints], plan: WorkerPlan) -> None:
         super().__init__(ctx)
-        self._coordinator = coordinator
-        self._plan = plan
-        self._assignment = Assignment(Stamp(), ())
+        self._plan, self._stamp = plan, Stamp()
         self._roster = Roster()
-        self._processes: dict[str, _Process] = {}
-        self._free_slots = list(range(plan.workers))
-        self._settings: dict[str, bytes] = {}
-        self._failed_loads: Counter[str] = Counter()
-        self._last_page: tuple[bytes, InputPage] | None = None
-        self._fetching = asyncio.Lock()
+        self._liaison = Liaison(ctx, seeds)
+        self._supplies = Supplies(ctx, self._liaison, plan.traits)
+        self._committer = Committer(ctx, self._liaison, self._on_committed)
+        self._crew = Crew(ctx, plan, self._roster, self._on_death, self._react)
+        self._kits: dict[tuple[str, int], Kit] = {}
         self._changed = asyncio.Event()
 
     async def start(self) -> None:
-        self.ctx.subscribe(self._coordinator, assignment_topic(self.ctx.address.peer))
-        self._report()
-        self.ctx.every(TICK_S, self._report)
-        self.ctx.every(TICK_S, self._end_the_stuck)
+        await self._supplies.clear()
+        self.ctx.start_task(self._liaison.keep_reporting(self._report, self._on_reply))
+        self.ctx.start_task(self._committer.run())
+
+    @handles(Summon)
+    def _on_summons(self, _: Summon) -> None:
+        self._liaison.report_soon()
 
     @handles(Assignment)
     def _on_assignment(self, assignment: Assignment) -> None:
-        if assignment.stamp > self._assignment.stamp:
-            self._assignment = assignment
-            self._report()
-            if new := self._roster.assign(assignment.batches):
-                self.ctx.start_task(self._fetch(new))
+        if assignment.stamp <= self._stamp:
+            return
+        self._stamp, before = assignment.stamp, self._roster.held()
+        for batch in self._roster.assign(assignment.batches):
+            self.ctx.start_task(self._fetch(batch))
+        if not before or not all(map(self._roster.wants, before)):
+            self._wind_down()
 
     @handles(Pull)
     async def _on_pull(self, pull: Pull) -> Work:
         while (piece := self._take(pull)) is None:
             await self._changed.wait()
         self._react()
-        job = piece.batch.job
-        return Work(job, self._settings[job], Bulk(encode_page(piece.page)))
+        if self._roster.queued < self._plan.workers:
+            self._liaison.report_soon()
+        # Without settings, the piece has been given up, and is about to be halted.
+        settings = self._kit(piece.batch).packed or b""
+        return Work(piece.batch.job, settings, Bulk(encode_page(piece.page)))
 
     @handles(Loaded)
     def _on_loaded(self, loaded: Loaded) -> Done:
         hand = self._hand(loaded.worker)
         if piece := hand.pieces.get(loaded.ticket):
-            hand.loaded_job = piece.batch.job
-            del self._failed_loads[piece.batch.job]
-            process = self._processes[loaded.worker]
-            job = unpack(self._settings[piece.batch.job])
-            assert isinstance(job, Classification)
-            process.image_limit_s, process.silent_s = job.image_timeout_s + loaded.allowance_s, 0
-        return Done()
-
-    @handles(CannotLoad)
-    async def _on_cannot_load(self, report: CannotLoad) -> Done:
-        if piece := self._hand(report.worker).current:
-            await self._fail(piece.batch.job, f"the model cannot be loaded: {report.reason}")
+            kit, process = self._kit(piece.batch), self._crew.processes[loaded.worker]
+            assert kit.settings
+            hand.loaded_job, kit.failed_loads, process.model = kit.job, 0, kit.model
+            process.image_limit_s = kit.settings.image_timeout_s + loaded.allowance_s
+            process.silent_s = 0
         return Done()
 
     @handles(Deliver)
     def _on_deliver(self, part: Deliver) -> Done:
         self._hand(part.worker)
         if piece := self._roster.deliver(part.worker, part.ticket, part.offset, part.count):
-            self._processes[part.worker].silent_s = 0
-            self.ctx.start_task(self._commit(piece, part.answers, part.failed, part.seconds))
+            kit, process = self._kit(piece.batch), self._crew.processes[part.worker]
+            process.silent_s, process.served = 0, process.served + part.count
+            kit.has_seen_files |= bool(piece.page.witnesses)
+            self._committer.add(Part(kit, piece, part.answers.data, part.failed, part.timing))
+            if not (kit.has_rows and self._roster.wants(piece.batch)) or not self._roster.queued:
+                self._committer.hurry()
             self._react()
+        return Done()
+
+    @handles(GiveBack)
+    def _on_give_back(self, rest: GiveBack) -> Done:
+        self._hand(rest.worker)
+        if piece := self._roster.end(rest.worker, rest.ticket):
+            self._crew.processes[rest.worker].silent_s = 0
+            if rest.unreadable and self._roster.wants(piece.batch):
+                self._obstruct(self._kit(piece.batch), rest.unreadable)
+            elif rest.unloadable and self._roster.wants(piece.batch):
+                reason = f"the model cannot be loaded: {rest.unloadable}"
+                self._drop_variant(self._kit(piece.batch), reason)
+            self._wind_down()
         return Done()
 
     def _take(self, pull: Pull) -> Piece | None:
         hand = self._hand(pull.worker)
         if pull.ticket <= hand.last_ticket and pull.ticket not in hand.pieces:
             raise Refused(f"pull {pull.ticket} of {pull.worker} is over")
-        if not hand.pieces:
-            self._processes[pull.worker].silent_s = 0
-        return self._roster.take(pull.worker, pull.ticket)
+        process, was_idle = self._crew.processes[pull.worker], not hand.pieces
+        piece = None if process.verdict else self._roster.take(pull.worker, pull.ticket)
+        if piece and was_idle:
+            process.silent_s = 0
+        return piece
 
     def _hand(self, worker: str) -> Hand:
         if worker not in self._roster.hands:
             raise Refused(f"{worker} is not a living worker")
         return self._roster.hands[worker]
 
-    async def _fetch(self, batches: list[Batch]) -> None:
-        async with self._fetching:
-            for batch in batches:
-                try:
-                    await self._learn_settings(batch.job)
-                    self._roster.add(batch, await self._page(batch.page))
-                except Refused as error:
-                    await self._fail(batch.job, str(error))
-            self._react()
+    def _kit(self, batch: Batch) -> Kit:
+        key = batch.job, batch.attempt
+        kit = self._kits[key] = self._kits.get(key) or Kit(*key)
+        kit.used_at = self.ctx.now()
+        return kit
 
-    async def _learn_settings(self, job: str) -> None:
-        if job not in self._settings:
-            spec = await self.ctx.ask(self._coordinator, DescribeJob(job))
-            self._settings[job] = spec.settings
-
-    async def _page(self, digest: bytes) -> InputPage:
-        if self._last_page is None or self._last_page[0] != digest:
-            blob = await self.ctx.ask(self.ctx.local(STORE), GetBlob(digest))
-            self._last_page = digest, decode_page(blob.content.data)
-        return self._last_page[1]
-
-    async def _commit(
-        self, piece: Piece, answers: Bulk, failed: tuple[int, ...], seconds: float | None
-    ) -> None:
-        job, failed = piece.batch.job, tuple(piece.first + offset for offset in failed)
+    async def _fetch(self, batch: Batch) -> None:
+        kit = self._kit(batch)
+        if kit.is_barred(self.ctx.now()):
+            self._give_up(kit)
+            return
         try:
-            stored = await self.ctx.ask(self.ctx.local(STORE), PutBlob(answers, job))
+            await self._supplies.equip(kit)
+            if self._roster.wants(batch):
+                self._roster.add(batch, await self._supplies.inputs(kit, batch))
         except Refused as error:
-            await self._fail(job, str(error))
-        else:
-            rows = CommitRows(job, piece.first, piece.count, stored.digest, failed, seconds)
-            await self.ctx.ask(self._coordinator, rows)
+            if self._roster.wants(batch):
+                self._obstruct(kit, str(error))
+        self._react()
 
-    async def _fail(self, job: str, reason: str) -> None:
-        await self.ctx.ask(self._coordinator, StopJob(job, reason))
+    def _on_committed(self, parts: list[Part], problem: str | None) -> None:
+        for part in parts:
+            self._roster.settle(part.piece)
+            if problem:
+                self._obstruct(part.kit, f"its rows cannot be stored: {problem}")
+                continue
+            # The coordinator deals more once it knows the cost, or that the way is clear.
+            if not part.kit.has_rows or part.kit.obstacle(self.ctx.now()):
+                self._liaison.report_soon()
+            part.kit.has_rows = True
+            part.kit.clear(self.ctx.now())
+        if not self._roster.queued or not all(self._roster.wants(p.piece.batch) for p in parts):
+            self._liaison.report_soon()
+
+    async def _on_death(self, worker: str, cause: str) -> None:
+        hand = self._roster.hands[worker]
+        unloaded = (hand.current or self._roster.next_piece()) if hand.is_loading else None
+        if hand.pieces or unloaded:
+            note(self.ctx, f"a worker {cause}", is_warning=True)
+        if hopeless := self._roster.bury(worker):
+            answer = Answer(f"two fresh workers failed on this image alone; the last {cause}")
+            kit = self._kit(hopeless.batch)
+            self._committer.add(Part(kit, hopeless, encode_answers([answer]), (0,), Timing()))
+        self._liaison.report_soon()
+        if unloaded and self._roster.wants(unloaded.batch):
+            kit = self._kit(unloaded.batch)
+            failures = kit.failed_loads = kit.failed_loads + 1
+            if failures >= MAX_FAILED_LOADS:
+                reason = f"{failures} workers in a row failed to start; the last {cause}"
+                self._drop_variant(kit, reason)
+            await self.ctx.sleep(FIRST_BACKOFF_S * 2**kit.failed_loads)
+
+    def _drop_variant(self, kit: Kit, reason: str) -> None:
+        kit.variants, kit.packed, kit.failed_loads = kit.variants[1:], None, 0
+        self._obstruct(kit, reason, is_final=not kit.variants)
+
+    def _obstruct(self, kit: Kit, reason: str, is_final: bool = False) -> None:
+        if kit.obstruct(reason, self.ctx.now(), is_final or not kit.waits):
+            note(self.ctx, f"cannot run job {kit.job}: {reason}", is_warning=True)
+        self._give_up(kit)
+
+    def _give_up(self, kit: Kit) -> None:
+        self._roster.give_up(kit.job, kit.attempt)
+        self._wind_down()
+
+    def _wind_down(self) -> None:
+        """Stops what is no longer wanted, and lets the coordinator have the rest of it."""
+        self._crew.halt_the_unwanted()
+        self._committer.hurry()
+        self._liaison.report_soon()
+        self._react()
 
     def _react(self) -> None:
         """Start the workers that are needed, and wake the pulls that wait."""
-        while self._free_slots and self._roster.needs_worker():
-            slot = self._free_slots.pop(0)
-            settings = WorkerSettings(self.ctx.address, self._plan.threads, self._plan.gpu(slot))
-            entry, environment = f"{__package__}.worker:Worker", child_environment(settings.threads)
-            child = self.ctx.spawn(Launch("worker", entry, settings, environment))
-            self._processes[child.address.peer] = _Process(child, slot)
-            self._roster.hands[child.address.peer] = Hand()
-            self.ctx.start_task(self._attend(child.address.peer))
+        self._crew.hire()
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def _attend(self, worker: str) -> None:
-        ending = await asyncio.shield(self._processes[worker].child.exited)
-        process, hand = self._processes.pop(worker), self._roster.hands[worker]
-        cause = process.verdict or f"crashed: {ending}"
-        unloaded = (hand.current or self._roster.next_piece()) if hand.is_loading else None
-        if hopeless := self._roster.bury(worker):
-            answer = Answer(f"two fresh workers failed on this image alone; the last {cause}")
-            self.ctx.start_task(self._commit(hopeless, Bulk(encode_answers([answer])), (0,), None))
-        if unloaded:
-            await self._back_off(unloaded.batch.job, cause)
-        self._free_slots.append(process.slot)
-        self._react()
+    def _report(self) -> NodeReport:
+        now, held = self.ctx.now(), self._roster.held()
+        in_use = {self._kit(batch) for batch in held}
+        self._kits = {
+            key: kit
+            for key, kit in self._kits.items()
+            if kit in in_use or now < kit.used_at + MEMORY_S or kit.obstacle(now)
+        }
+        self._supplies.keep_only(held, self._kits.values())
+        pids = {
+            hand.current.batch: self._crew.processes[worker].child.pid
+            for worker, hand in self._roster.hands.items()
+            if hand.current
+        }
+        obstacles = filter(None, (kit.obstacle(now) for kit in self._kits.values()))
+        return NodeReport(
+            node=self.ctx.address.peer,
+            slots=self._plan.workers,
+            stamp=self._stamp,
+            held=tuple(Held(batch, computed, pids.get(batch)) for batch, computed in held.items()),
+            obstacles=tuple(obstacles)[:MAX_OBSTACLES],
+            workers=self._crew.states(),
+            traits=self._plan.traits,
+        )
 
-    async def _back_off(self, job: str, cause: str) -> None:
-        self._failed_loads[job] += 1
-        if (failures := self._failed_loads[job]) >= MAX_FAILED_LOADS:
-            await self._fail(job, f"{failures} workers in a row failed to start; the last {cause}")
-        await self.ctx.sleep(FIRST_BACKOFF_S * 2 ** min(failures, MAX_FAILED_LOADS))
-
-    def _end_the_stuck(self) -> None:
-        for worker, process in self._processes.items():
-            hand = self._roster.hands[worker]
-            if hand.is_loading:
-                limit_s = LOAD_TIMEOUT_S
-            elif hand.current:
-                limit_s = process.image_limit_s
-            else:
-                continue
-            # Ticks are counted, not read off the clock: time spent suspended is no worker's fault.
-            process.silent_s += TICK_S
-            if process.silent_s > limit_s + DELIVER_EVERY_S + TICK_S:
-                process.verdict = f"hung for {limit_s:.0f} s"
-                process.child.kill()
-
-    def _report(self) -> None:
-        report = NodeReport(self.ctx.address.peer, self._plan.workers, self._assignment)
-        self.ctx.tell(self._coordinator, report)
+    def _on_reply(self, reply: Orders) -> None:
+        in_use = {(batch.job, batch.attempt) for batch in self._roster.held()}
+        for key in (key for key in reply.over if key not in in_use):
+            self._kits.pop(key, None)
+        if reply.assignment:
+            self._on_assignment(reply.assignment)

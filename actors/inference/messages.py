@@ -3,9 +3,12 @@
 from typing import Literal
 
 from ...bus import Address, Bulk, Done, Message, Record, Request
+from ..coordinator.messages import Timing
+from ..replication.messages import BlobRef
 
 LIBRARY = "library"
-MANAGER = "manager"
+# Only the leader's answers.
+REGISTRY = "registry"
 JOB_KIND = "classify"
 DEFAULT_MAX_PIXELS = 200_000_000
 DEFAULT_IMAGE_TIMEOUT_S = 30.0
@@ -60,6 +63,9 @@ class ModelOrder(Record, frozen=True):
     device: Literal["auto", "cpu", "cuda"]
     # For int8: an encoded page of the job's own images.
     sample: bytes | None = None
+    # For a cluster, whose hardware is not this machine's.
+    has_bf16: bool | None = None
+    for_torch: bool = False
 
 
 class Calibration(Record, frozen=True):
@@ -96,16 +102,6 @@ class ModelReady(Message, frozen=True):
     model: PreparedModel
     labels: Bulk  # the published class names, as a JSON list; empty if there are none
     gpus: int = 0
-
-
-class Lookup(Message, frozen=True):
-    found: ModelReady | None
-
-
-class FindModel(Request[Lookup], frozen=True):
-    """Look in the cache only."""
-
-    order: ModelOrder
 
 
 class PrepareModel(Request[ModelReady], frozen=True):
@@ -154,6 +150,75 @@ class Classification(Message, frozen=True):
     max_pixels: int
     image_timeout_s: float
     batch_size: int | None
+    # For a source of inputs that has gone, or a store that is full. Otherwise those are errors.
+    waits: bool = False
+
+
+class Variant(Record, frozen=True):
+    """One way to run a job's model."""
+
+    model: PreparedModel
+    files: tuple[tuple[str, BlobRef], ...]
+    # Traits that a node must have.
+    needs: tuple[str, ...] = ()
+
+
+class Shipment(Message, frozen=True):
+    """The settings of a job on a cluster. It is stored data, and its blobs are in the store."""
+
+    settings: Classification
+    # A node takes the first that it can run.
+    variants: tuple[Variant, ...]
+    labels: BlobRef | None
+    # That of a model from `model add`.
+    version: int | None = None
+    # Whether local files are read where they are, or were uploaded.
+    in_place: bool = True
+
+
+class Registered(Record, frozen=True):
+    """A version of a model from `model add`. It is stored data."""
+
+    name: str
+    # Random, so that a repeat adds no second version.
+    token: int
+    # As the user named it.
+    given_as: str
+    source: ModelSource
+    weights: BlobRef | None
+    labels: BlobRef | None
+    classes: int
+    recipe: Recipe
+    added_at: float
+    kind: str = "classify"
+    version: int = 0
+
+
+class Versions(Message, frozen=True):
+    models: tuple[Registered, ...]
+
+
+class AddModel(Request[Versions], frozen=True):
+    """Answered with the new version."""
+
+    model: Registered
+
+
+class ListModels(Request[Versions], frozen=True):
+    """The newest version of each; or the versions of one, oldest first."""
+
+    name: str | None = None
+
+
+class RemoveModel(Request[Done], frozen=True):
+    name: str
+    # That of its newest version, so that a repeat spares a later model of this name.
+    token: int
+
+
+def model_owner(name: str) -> str:
+    """What claims a model's blobs in the store."""
+    return f"model/{name.lower()}/"
 
 
 class WorkerSettings(Message, frozen=True):
@@ -184,9 +249,20 @@ class Loaded(Request[Done], frozen=True):
     allowance_s: float
 
 
-class CannotLoad(Request[Done], frozen=True):
+class Halt(Request[Done], frozen=True):
+    """Stop this work at the next step of the engine."""
+
+    ticket: int
+
+
+class GiveBack(Request[Done], frozen=True):
+    """The rest of this work will not be done: it was halted, unless there is a reason."""
+
     worker: str
-    reason: str
+    ticket: int
+    # Why the inputs cannot be read; why the model cannot be loaded.
+    unreadable: str | None = None
+    unloadable: str | None = None
 
 
 class Deliver(Request[Done], frozen=True):
@@ -198,4 +274,4 @@ class Deliver(Request[Done], frozen=True):
     count: int
     failed: tuple[int, ...]
     answers: Bulk
-    seconds: float
+    timing: Timing

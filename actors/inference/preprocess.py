@@ -10,7 +10,7 @@ from PIL import Image
 
 from .images import decode
 from .messages import Recipe
-from .sources import BadImage, open_input
+from .sources import Unreadable, open_input
 
 # The cheap reductions stop this many times above the final size, and leave the rest to the filter.
 JPEG_MARGIN = 2
@@ -20,13 +20,11 @@ MAX_SCALED_PIXELS = 16_000_000
 
 
 def load_picture(location: bytes, max_pixels: int, enough_px: int | None = None) -> Image.Image:
-    try:
-        with open_input(location) as file:
+    with open_input(location) as file:
+        try:
             return decode(file, max_pixels, enough_px)
-    except BadImage:
-        raise
-    except Exception as error:  # each kind of URL has errors of its own
-        raise BadImage(f"cannot read the file: {error or type(error).__name__}") from None
+        except OSError as error:
+            raise Unreadable(f"cannot read the file: {error.strerror or error}") from None
 
 
 def load_pixels(location: bytes, recipe: Recipe, max_pixels: int, exact: bool) -> np.ndarray:

@@ -24,9 +24,11 @@ class WorkerPlan:
     workers: int
     threads: int  # each
     gpus: int = 0
+    traits: tuple[str, ...] = ()
 
     def gpu(self, slot: int) -> int:
-        return slot % max(1, self.gpus)
+        """Where they have not been counted, the worker goes round them itself."""
+        return slot % self.gpus if self.gpus else slot
 
 
 def plan_workers(
@@ -70,6 +72,9 @@ def cgroup_headroom(membership: str, root: Path) -> Iterator[int]:
 
 @cache
 def cpu_has_bf16() -> bool:
+    # The engine's own switch for staying away from newer instructions.
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ("SSE41", "AVX", "AVX2", "AVX512_CORE"):
+        return False
     return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
 
 
@@ -80,6 +85,10 @@ def may_have_gpu() -> bool:
     except OSError:
         return False
     return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+def traits() -> tuple[str, ...]:
+    return ("bf16",) * cpu_has_bf16() + ("cuda",) * may_have_gpu()
 
 
 def child_environment(threads: int) -> dict[str, str]:

@@ -5,9 +5,11 @@ are tried again one by one. An image is given up only after it has killed two wo
 done nothing else, since a worker with a past may die of its past.
 """
 
-from collections import deque
-from collections.abc import Iterable
+from bisect import insort
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain, count
 
 from ..coordinator.messages import Batch
 from .blobs import InputPage
@@ -41,6 +43,8 @@ class Hand:
     last_ticket: int = 0
     delivered: int = 0  # of the first piece
     loaded_job: str | None = None
+    # That of the last piece that it took.
+    latest_job: str | None = None
 
     @property
     def current(self) -> Piece | None:
@@ -57,22 +61,61 @@ class Hand:
 class Roster:
     def __init__(self) -> None:
         self.hands: dict[str, Hand] = {}
+        # The whole assignment, so that what has been done or given up is not begun again.
         self._assigned: set[Batch] = set()
-        self._queue: deque[Piece] = deque()
+        # Each with its place in the order of work.
+        self._wanted: dict[Batch, int] = {}
+        self._places = count()
+        self._awaited: set[Batch] = set()
+        self._queue: list[Piece] = []
         self._for_fresh: deque[Piece] = deque()
+        self._times_passed = 0
+        self._computed: Counter[Batch] = Counter()
+        self._unsaved: Counter[Batch] = Counter()
 
     def assign(self, batches: Iterable[Batch]) -> list[Batch]:
         """Take the node's whole assignment. Returns the new batches, whose pages `add` needs."""
         batches = list(batches)
         new = [batch for batch in batches if batch not in self._assigned]
         self._assigned = set(batches)
-        self._queue = deque(self._still_assigned(self._queue))
-        self._for_fresh = deque(self._still_assigned(self._for_fresh))
+        self._wanted |= zip(new, self._places, strict=False)
+        self._awaited.update(new)
+        self._keep_only(self._assigned)
         return new
 
+    def give_up(self, job: str, attempt: int) -> None:
+        self._keep_only({b for b in self._wanted if (b.job, b.attempt) != (job, attempt)})
+
+    def wants(self, batch: Batch) -> bool:
+        return batch in self._wanted
+
     def add(self, batch: Batch, page: InputPage) -> None:
-        piece = Piece(batch, batch.first, page.part(batch.offset, batch.count))
-        self._queue.extend(self._still_assigned([piece]))
+        """`page` has just the batch's inputs."""
+        self._awaited.discard(batch)
+        self._put_back([Piece(batch, batch.first, page)])
+
+    def held(self) -> dict[Batch, int]:
+        """The batches that the node is not done with, and how much of each it has computed."""
+        in_hand = (
+            piece
+            for hand in self.hands.values()
+            for piece in hand.pieces.values()
+            if piece is hand.current or self.wants(piece.batch)
+        )
+        pieces = chain(in_hand, self._for_fresh, self._queue)
+        batches = chain((piece.batch for piece in pieces), self._awaited, self._unsaved)
+        held = {batch: self._computed[batch] for batch in sorted(batches, key=lambda b: b.number)}
+        self._computed = Counter(held)
+        return held
+
+    def unwanted(self) -> Iterator[tuple[str, int]]:
+        """The workers and tickets of the pieces that should be halted."""
+        for worker, hand in self.hands.items():
+            yield from ((worker, t) for t, it in hand.pieces.items() if not self.wants(it.batch))
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue) + len(self._for_fresh) + len(self._awaited)
 
     def next_piece(self) -> Piece | None:
         return next(iter(self._for_fresh or self._queue), None)
@@ -91,10 +134,10 @@ class Roster:
         if hand.last_ticket == 0 and self._for_fresh:
             hand.pieces[ticket] = self._for_fresh.popleft()
         elif len(self._queue) > (self._idle() if hand.pieces else 0):
-            hand.pieces[ticket] = self._queue.popleft()
+            hand.pieces[ticket] = self._queue.pop(self._best_place(hand))
         else:
             return None
-        hand.last_ticket = ticket
+        hand.last_ticket, hand.latest_job = ticket, hand.pieces[ticket].batch.job
         return hand.pieces[ticket]
 
     def deliver(self, worker: str, ticket: int, offset: int, count: int) -> Piece | None:
@@ -106,9 +149,21 @@ class Roster:
         assert piece is hand.current and offset + count <= piece.count
         hand.delivered += count
         if hand.delivered == piece.count:
-            del hand.pieces[ticket]
+            self.end(worker, ticket)
+        return self._answered(piece.part(offset, count))
+
+    def end(self, worker: str, ticket: int) -> Piece | None:
+        """Returns None for a repeat."""
+        hand = self.hands[worker]
+        if piece := hand.pieces.pop(ticket, None):
             hand.delivered = 0
-        return piece.part(offset, count)
+        return piece
+
+    def settle(self, piece: Piece) -> None:
+        """Its answers have been committed, or never will be."""
+        self._unsaved[piece.batch] -= piece.count
+        if not self._unsaved[piece.batch]:
+            del self._unsaved[piece.batch]
 
     def bury(self, worker: str) -> Piece | None:
         """Take back a dead worker's pieces. Returns the image to give up on, if there is one."""
@@ -123,16 +178,34 @@ class Roster:
                 pieces.insert(0, replace(suspect, needs_fresh_worker=True, strikes=strikes))
             else:
                 self._put_back(pieces)
-                return suspect
+                return self._answered(suspect)
         self._put_back(pieces)
         return None
+
+    def _answered(self, piece: Piece) -> Piece:
+        self._computed[piece.batch] += piece.count
+        self._unsaved[piece.batch] += piece.count
+        return piece
+
+    def _best_place(self, hand: Hand) -> int:
+        """It stays with its job if the other workers will soon take what it passes over."""
+        near = enumerate(self._queue[: max(0, len(self.hands) - self._times_passed)])
+        place = next((at for at, piece in near if piece.batch.job == hand.latest_job), 0)
+        self._times_passed = self._times_passed + 1 if place else 0
+        return place
 
     def _idle(self) -> int:
         return sum(not hand.pieces for hand in self.hands.values())
 
     def _put_back(self, pieces: list[Piece]) -> None:
-        for piece in reversed(self._still_assigned(pieces)):
-            (self._for_fresh if piece.needs_fresh_worker else self._queue).appendleft(piece)
+        for piece in (piece for piece in pieces if self.wants(piece.batch)):
+            if piece.needs_fresh_worker:
+                self._for_fresh.appendleft(piece)
+            else:
+                insort(self._queue, piece, key=lambda it: (self._wanted[it.batch], it.first))
 
-    def _still_assigned(self, pieces: Iterable[Piece]) -> list[Piece]:
-        return [piece for piece in pieces if piece.batch in self._assigned]
+    def _keep_only(self, batches: set[Batch]) -> None:
+        self._wanted = {batch: at for batch, at in self._wanted.items() if batch in batches}
+        self._awaited &= batches
+        self._queue = [piece for piece in self._queue if piece.batch in batches]
+        self._for_fresh = deque(piece for piece in self._for_fresh if piece.batch in batches)

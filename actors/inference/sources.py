@@ -15,6 +15,10 @@ class BadImage(Exception):
     """The input's fault. The text is its row's reason."""
 
 
+class Unreadable(BadImage):
+    """Its bytes could not be had, which may be its source's fault."""
+
+
 def is_url(path: bytes) -> bool:
     return _URL.match(path) is not None
 
@@ -28,9 +32,13 @@ def open_input(location: bytes) -> BinaryIO:
         return _download(os.fsdecode(location)) if is_url(location) else _open_local(location)
     except FileNotFoundError:
         dangling = os.path.islink(location)
-        raise BadImage("the link's target is missing" if dangling else "no such file") from None
+        raise Unreadable("the link's target is missing" if dangling else "no such file") from None
     except OSError as error:
-        raise BadImage(f"cannot read the file: {error.strerror or error}") from None
+        raise Unreadable(f"cannot read the file: {error.strerror or error}") from None
+    except BadImage:
+        raise
+    except Exception as error:  # each kind of URL has errors of its own
+        raise Unreadable(f"cannot read the file: {error or type(error).__name__}") from None
 
 
 def _open_local(path: bytes) -> BinaryIO:

@@ -6,24 +6,69 @@ images it had reached; and if the manager hears nothing, the worker is stuck.
 
 import asyncio
 import itertools
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from ...bus import Actor, Bulk, Context, unpack
-from .blobs import ANSWER_BYTES, Answer, decode_page, encode_answers, failures
+from ...bus import Actor, Bulk, Context, Done, handles, unpack
+from ..coordinator.messages import WARM_MODELS, Timing
+from .blobs import ANSWER_BYTES, Answer, InputPage, decode_page, encode_answers, failures
 from .classifier import Classifier
 from .engines import open_engine
 from .messages import (
     DELIVER_EVERY_S,
-    CannotLoad,
     Classification,
     Deliver,
+    GiveBack,
+    Halt,
     Loaded,
     Pull,
     Work,
     WorkerSettings,
 )
+from .presence import Presence, SourceGone
 
 WORK_HELD = 2
+# Of the models' files. One model is kept whatever its size.
+WARM_BYTES = 1 << 30
+
+
+class Warm(NamedTuple):
+    classifier: Classifier
+    allowance_s: float
+    size_bytes: int
+
+
+class Stint:
+    """One work's way through the engine."""
+
+    def __init__(self, steps: Iterator[list[Answer]], now: Callable[[], float]) -> None:
+        self._steps, self._now = steps, now
+        # Each with the time that it took.
+        self.ready: deque[tuple[Answer, float]] = deque()
+        self.is_over = False
+        self.unreadable: str | None = None
+
+    def advance(self, should_pause: Callable[[], bool]) -> None:
+        """Blocks."""
+        size_bytes = 0
+        while not (self.is_over or size_bytes >= ANSWER_BYTES or should_pause()):
+            began = self._now()
+            try:
+                answers = next(self._steps, [])
+            except SourceGone as error:
+                answers, self.unreadable = [], str(error)
+            each_s, self.is_over = (self._now() - began) / max(1, len(answers)), not answers
+            self.ready += ((answer, each_s) for answer in answers)
+            size_bytes += sum(answer.size_bytes for answer in answers)
+
+    def take(self) -> tuple[list[Answer], Timing]:
+        """As many as fit a message."""
+        taken, size_bytes = [], 0
+        while self.ready and size_bytes < ANSWER_BYTES:
+            taken.append(self.ready.popleft())
+            size_bytes += taken[-1][0].size_bytes
+        return [answer for answer, _ in taken], Timing.of(seconds for _, seconds in taken)
 
 
 class Worker(Actor):
@@ -33,6 +78,10 @@ class Worker(Actor):
         self._settings = settings
         self._room = asyncio.Semaphore(WORK_HELD)
         self._pulled: asyncio.Queue[tuple[int, Work]] = asyncio.Queue(WORK_HELD)
+        self._halted: set[int] = set()
+        # By their settings, the latest last.
+        self._warm: dict[bytes, Warm] = {}
+        self._announced: tuple[str, bytes] | None = None
 
     async def start(self) -> None:
         self.ctx.start_task(self._pull())
@@ -44,6 +93,18 @@ class Worker(Actor):
         classifier = Classifier(job, engine, self._settings.threads)
         return classifier, classifier.warm_up()
 
+    def require_source(self, page: InputPage) -> None:
+        """Blocks."""
+        Presence(page).require_folders()
+
+    async def advance(self, stint: Stint, should_pause: Callable[[], bool]) -> None:
+        await self.ctx.offload(stint.advance, should_pause)
+
+    @handles(Halt)
+    def _halt(self, request: Halt) -> Done:
+        self._halted.add(request.ticket)
+        return Done()
+
     async def _pull(self) -> None:
         for ticket in itertools.count(1):
             await self._room.acquire()
@@ -51,44 +112,62 @@ class Worker(Actor):
             self._pulled.put_nowait((ticket, work))
 
     async def _compute(self) -> None:
-        loaded = None
         while True:
             ticket, work = await self._pulled.get()
-            if work.job != loaded:
-                classifier, loaded = await self._load(ticket, work), work.job
-            page = decode_page(work.page.data)
-            await self._deliver(ticket, classifier.classify(page), len(page.files))
+            if rest := await self._do(ticket, work):
+                await self.ctx.ask(self._settings.manager, rest)
+            self._halted = {later for later in self._halted if later > ticket}
             self._room.release()
 
-    async def _load(self, ticket: int, work: Work) -> Classifier:
-        job = unpack(work.settings)
-        assert isinstance(job, Classification)
+    async def _do(self, ticket: int, work: Work) -> GiveBack | None:
+        page = decode_page(work.page.data)
+        if ticket in self._halted:
+            return GiveBack(self._name, ticket)
         try:
-            classifier, allowance_s = await self.ctx.offload(self.open_classifier, job)
+            # Only a worker's first work can be blamed for a hang.
+            if page.witnesses or (ticket == 1 and page.roots):
+                await self.ctx.offload(self.require_source, page)
+            warm = await self._load(work.settings)
+        except SourceGone as error:
+            return GiveBack(self._name, ticket, unreadable=str(error))
         except Exception as error:
-            await self.ctx.ask(self._settings.manager, CannotLoad(self._name, str(error)))
-            raise
-        await self.ctx.ask(self._settings.manager, Loaded(self._name, ticket, allowance_s))
-        return classifier
+            return GiveBack(self._name, ticket, unloadable=str(error) or type(error).__name__)
+        if self._announced != (loaded := (work.job, work.settings)):
+            self._announced = loaded
+            await self.ctx.ask(self._settings.manager, Loaded(self._name, ticket, warm.allowance_s))
+        stint = Stint(warm.classifier.classify(page), self.ctx.now)
+        if await self._deliver(ticket, stint, len(page.files)) < len(page.files):
+            return GiveBack(self._name, ticket, stint.unreadable)
+        return None
 
-    async def _deliver(self, ticket: int, steps: Iterator[list[Answer]], count: int) -> None:
-        each = itertools.chain.from_iterable(steps)
+    async def _load(self, settings: bytes) -> Warm:
+        if not (warm := self._warm.pop(settings, None)):
+            job = unpack(settings)
+            assert isinstance(job, Classification)
+            size_bytes = job.model.size_bytes
+            while len(self._warm) >= WARM_MODELS or (
+                self._warm and size_bytes + sum(it[2] for it in self._warm.values()) > WARM_BYTES
+            ):
+                del self._warm[next(iter(self._warm))]
+            warm = Warm(*await self.ctx.offload(self.open_classifier, job), size_bytes)
+        self._warm[settings] = warm
+        return warm
+
+    async def _deliver(self, ticket: int, stint: Stint, count: int) -> int:
+        """Returns how many answers it has delivered."""
+
+        def should_pause() -> bool:
+            return ticket in self._halted or self.ctx.now() >= deadline
+
         offset = 0
-        while offset < count:
-            began = self.ctx.now()
-            answers = await self.ctx.offload(self._take_some, each, began + DELIVER_EVERY_S)
-            blob, seconds = Bulk(encode_answers(answers)), self.ctx.now() - began
-            part = Deliver(
-                self._name, ticket, offset, len(answers), failures(answers), blob, seconds
-            )
-            await self.ctx.ask(self._settings.manager, part)
-            offset += len(answers)
-
-    def _take_some(self, each: Iterator[Answer], deadline: float) -> list[Answer]:
-        answers, size_bytes = [], 0
-        for answer in each:
-            answers.append(answer)
-            size_bytes += answer.size_bytes
-            if size_bytes >= ANSWER_BYTES or self.ctx.now() >= deadline:
-                break
-        return answers
+        while offset < count and (stint.ready or not (stint.is_over or ticket in self._halted)):
+            if not stint.ready:
+                deadline = self.ctx.now() + DELIVER_EVERY_S
+                await self.advance(stint, should_pause)
+            answers, timing = stint.take()
+            if answers:
+                blob, failed = Bulk(encode_answers(answers)), failures(answers)
+                part = Deliver(self._name, ticket, offset, len(answers), failed, blob, timing)
+                await self.ctx.ask(self._settings.manager, part)
+                offset += len(answers)
+        return offset

@@ -111,8 +111,9 @@ class Catalog:
                 self.directory.add(name, newest + 1, digest, serial, is_first=not newest)
                 versions.append(newest + 1)
                 needs[place] += 1
+        for owner, place in entry.claims:
+            needs[place] += self.directory.claim(owner, upload.blobs[place].digest)
         for blob, need, holders in zip(upload.blobs, needs, gained, strict=True):
-            need += self.directory.claim(entry.owner, blob.digest) if entry.owner else 0
             self.ledger.change(blob.digest, blob.size_bytes, need, holders)
         return Outcome(versions=tuple(versions))
 
@@ -123,7 +124,7 @@ class Catalog:
         for holder, digest in upload.condemned:
             if holder in gained[places[digest]]:
                 return f"{name_of(holder)} is deleting an earlier copy"
-        for place in places.values() if entry.owner else (place for _, place in entry.files):
+        for _, place in (*entry.files, *entry.claims):
             if not gained[place] and not self.ledger.holders(upload.blobs[place].digest):
                 return "the copies that were there have been lost"
         return None
@@ -144,7 +145,7 @@ class Catalog:
             self.directory.remove(name, entry.serial, entry.keep)
 
     def _release(self, entry: BlobsReleased) -> None:
-        self.directory.release(entry.owner, entry.limit)
+        self.directory.release(entry.owners, entry.limit)
 
     def _lose(self, entry: CopiesLost) -> None:
         for digest in entry.digests:

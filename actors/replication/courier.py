@@ -58,7 +58,8 @@ class Courier:
         answered: list[Holder] = []
         async with task_group() as group:
             for holder in holders:
-                if holder not in self._stalled:
+                is_cut_off = self._ctx.problem(name_of(holder), is_file=True)
+                if holder not in self._stalled and not is_cut_off:
                     group.create_task(hail(holder))
         return answered
 

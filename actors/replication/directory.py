@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 
 from .ledger import Ledger
-from .messages import BlobRef, Listed, ListFiles
+from .messages import BlobRef, Listed, ListFiles, OwnerSpans
 
 PAGE_FILES = 1000
 # Of names. With their holders, a page must fit a message.
@@ -55,14 +55,17 @@ class Directory:
         query = "INSERT OR IGNORE INTO claims VALUES (?, ?)"
         return self._db.execute(query, [owner, digest]).rowcount
 
-    def release(self, owner: str, limit: int) -> None:
-        for digest in self.claims_of(owner, limit):
+    def release(self, owners: OwnerSpans, limit: int) -> None:
+        for owner, digest in self.claims_of(owners, limit):
             self._db.execute("DELETE FROM claims WHERE owner = ? AND digest = ?", [owner, digest])
             self._ledger.change(digest, needs=-1)
 
-    def claims_of(self, owner: str, limit: int) -> list[bytes]:
-        query = "SELECT digest FROM claims WHERE owner = ? ORDER BY digest LIMIT ?"
-        return [digest for (digest,) in self._db.execute(query, [owner, limit])]
+    def claims_of(self, owners: OwnerSpans, limit: int) -> list[tuple[str, bytes]]:
+        query = "SELECT * FROM claims WHERE owner >= ? AND owner < ? ORDER BY owner, digest LIMIT ?"
+        found: dict[tuple[str, bytes], None] = {}
+        for start, stop in owners:
+            found |= dict.fromkeys(self._db.execute(query, [start, stop, limit - len(found)]))
+        return list(found)
 
     def page(self, request: ListFiles) -> tuple[list[Listed], bool]:
         """Also says whether it is the last."""

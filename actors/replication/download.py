@@ -17,6 +17,12 @@ from .wire import CHUNK_BYTES, ReadBlobs, ReadChunk, bundles, split
 # Bundles and streams that are read at once.
 LANES = 4
 
+REMOVED = "it has been removed"
+GONE = "it is lost: every replica is gone"
+ROTTED = "it is lost: every replica is corrupt or gone"
+# The reasons that waiting does not cure.
+FINAL = REMOVED, GONE, ROTTED
+
 Wanted = Mapping[BlobRef, Sequence[Holder]]
 
 
@@ -149,7 +155,7 @@ async def download(
         deadline, wanted = min(deadline, line.ctx.now() + line.patience_s), {}
         for blob in left:
             if blob not in known:
-                missed[blob] = "it has been removed"
+                missed[blob] = REMOVED
             elif not present.intersection(known[blob]):
                 missed[blob] = _why_lost(known[blob], blob.digest in damaged)
             elif line.ctx.now() >= deadline:
@@ -167,6 +173,6 @@ def _in_turn(line: Line, holders: Sequence[Holder], present: set[Holder]) -> lis
 
 def _why_lost(absent: Sequence[Holder], is_damaged: bool) -> str:
     if not absent:
-        return f"it is lost: every replica is {'corrupt or ' * is_damaged}gone"
+        return ROTTED if is_damaged else GONE
     names = ", ".join(map(name_of, absent))
     return f"it is lost, unless one of these nodes returns with its disk: {names}"

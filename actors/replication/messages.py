@@ -21,6 +21,10 @@ Digest = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 # NAME:ID. Copies belong to a disk: a node that has lost its own is a new holder.
 Holder = str
+# Whatever needs blobs that are not files, such as a job.
+Owner = Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
+# From the first of each pair, and before the second.
+OwnerSpans = Annotated[tuple[tuple[str, str], ...], msgspec.Meta(max_length=MAX_BATCH_FILES)]
 # `gone` is a node that has left for good.
 BerthState = Literal["alive", "suspect", "absent", "gone"]
 
@@ -33,6 +37,11 @@ def name_of(holder: Holder) -> str:
     return holder.partition(":")[0]
 
 
+def owners_under(owner: str) -> tuple[str, str]:
+    """It, and those that begin with it and a slash. No other may add a lesser character."""
+    return owner, f"{owner}0"
+
+
 class BlobRef(Record, frozen=True, array_like=True, gc=False):
     digest: Digest
     size_bytes: Count
@@ -43,10 +52,10 @@ class Stored(Message, frozen=True):
 
 
 class PutBlob(Request[Stored], frozen=True):
-    """Answered once it is as safe as a file. It is kept until its owner, such as a job, lets go."""
+    """Answered once it is as safe as a file. It is kept until its owners let go."""
 
     content: Bulk
-    owner: Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
+    owners: tuple[Owner, ...]
 
 
 class Blob(Message, frozen=True):
@@ -57,6 +66,24 @@ class GetBlob(Request[Blob], frozen=True):
     """What comes back has been checked against its digest."""
 
     digest: Digest
+
+
+class Staged(Message, frozen=True):
+    path: bytes
+    # Blobs that will never be had, with the reason.
+    lost: tuple[tuple[Digest, str], ...]
+
+
+class StageBlobs(Request[Staged], frozen=True):
+    """Put these, under their names, in a folder on this node. Refused if some are out of reach."""
+
+    folder: str
+    files: tuple[tuple[str, BlobRef], ...]
+
+
+class Unstage(Request[Done], frozen=True):
+    # Empty for all of them.
+    folder: str
 
 
 class Pulse(Request[Done], frozen=True):
@@ -135,8 +162,7 @@ class UploadEnded(Message, frozen=True):
     files: Annotated[tuple[tuple[str, Count], ...], msgspec.Meta(max_length=MAX_BATCH_FILES)] = ()
     # A file whose newest version has the same content gets no new one.
     skips_unchanged: bool = False
-    # It needs every blob of the upload.
-    owner: str | None = None
+    claims: tuple[tuple[Owner, Count], ...] = ()
 
 
 class Outcome(Message, frozen=True):
@@ -163,9 +189,9 @@ class RemoveFiles(Request[Done], frozen=True):
 
 
 class ReleaseBlobs(Request[Done], frozen=True):
-    """The owner needs none of its blobs now. Its name must not be used again."""
+    """These owners need none of their blobs now. Their names must not be used again."""
 
-    owner: str
+    owners: OwnerSpans
 
 
 class Listed(Record, frozen=True, array_like=True, gc=False):

@@ -4,7 +4,7 @@ They are stored data. Their names and fields never change; new fields have defau
 """
 
 from ...bus import Message
-from .messages import BlobRef, Digest, Holder, Outcome
+from .messages import BlobRef, Digest, Holder, Outcome, OwnerSpans
 
 
 class UploadsExpired(Message, frozen=True):
@@ -12,9 +12,9 @@ class UploadsExpired(Message, frozen=True):
 
 
 class BlobsReleased(Message, frozen=True):
-    """Up to `limit` of the owner's claims end."""
+    """Up to `limit` of these owners' claims end."""
 
-    owner: str
+    owners: OwnerSpans
     limit: int
 
 

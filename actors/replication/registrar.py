@@ -92,8 +92,8 @@ class Registrar(Actor):
     @handles(ReleaseBlobs)
     async def _release(self, request: ReleaseBlobs) -> Done:
         await self._replica.confirm()
-        while self._catalog.directory.claims_of(request.owner, 1):
-            await self._replica.record(BlobsReleased(request.owner, MAX_BATCH_FILES))
+        while self._catalog.directory.claims_of(request.owners, 1):
+            await self._replica.record(BlobsReleased(request.owners, MAX_BATCH_FILES))
         return Done()
 
     @handles(ListFiles)
@@ -194,6 +194,7 @@ def _check(entry: UploadEnded, upload: Upload) -> None:
     for name, _ in entry.files:
         if fault := fault_of(name):
             raise Refused(f"{name[:80]!r} cannot be a file's name: {fault}")
-    places = [place for _, place in entry.files] + [p for ps in entry.copies.values() for p in ps]
+    places = [place for _, place in (*entry.files, *entry.claims)]
+    places += (place for held in entry.copies.values() for place in held)
     if max(places, default=-1) >= len(upload.blobs):
         raise Refused("a commit names a blob that is not in its upload")

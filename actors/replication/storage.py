@@ -73,14 +73,14 @@ class BlobFolder:
         return BlobDraft(self, self._drafts / uuid.uuid4().hex, blob.digest)
 
     def size(self, digest: bytes) -> int:
-        return os.stat(self._path(digest)).st_size
+        return os.stat(self.path(digest)).st_size
 
     def read(self, digest: bytes, offset: int, size_bytes: int) -> bytes:
-        with open(self._path(digest), "rb", buffering=0) as file:
+        with open(self.path(digest), "rb", buffering=0) as file:
             return os.pread(file.fileno(), size_bytes, offset)
 
     def secure(self, digests: Sequence[bytes]) -> None:
-        folders = {os.path.dirname(self._path(digest)) for digest in digests}
+        folders = {os.path.dirname(self.path(digest)) for digest in digests}
         sync_all([*folders, str(self._folder)], self._folder)
 
     def digests(self, after: bytes, limit: int) -> list[bytes]:
@@ -101,7 +101,7 @@ class BlobFolder:
                 if epoch == order[0] and number >= order[1]:
                     return
             for digest in digests:
-                Path(self._path(digest)).unlink(missing_ok=True)
+                Path(self.path(digest)).unlink(missing_ok=True)
             # Afterwards, since deleting may be what makes room for it.
             write_whole(self._last_order, b"%d %d\n" % order, self._drafts / "last-order")
 
@@ -117,13 +117,13 @@ class BlobFolder:
     def publish(self, synced_drafts: dict[str, bytes]) -> None:
         for draft, digest in synced_drafts.items():
             try:
-                os.replace(draft, path := self._path(digest))
+                os.replace(draft, path := self.path(digest))
             except FileNotFoundError:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 os.replace(draft, path)
         self.secure(list(synced_drafts.values()))
 
-    def _path(self, digest: bytes) -> str:
+    def path(self, digest: bytes) -> str:
         name = digest.hex()
         return f"{self._folder}/{name[:2]}/{name}"
 

@@ -1,17 +1,30 @@
-"""The store for a node's own actors: blobs that fit a message, such as pages of inputs and rows."""
+"""The store for a node's own actors: blobs that fit a message, and files for its children."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 
-from ...bus import Actor, Bulk, Context, Done, Endpoints, Refused, Request, handles
+from ...bus import Actor, Bulk, Context, Done, Endpoints, Refused, Request, Unavailable, handles
 from ...bus.codec import MAX_MESSAGE_BYTES
 from ...bus.message import ReplyT
 from ..caller import Caller
 from .assembly import Draft
-from .download import download
+from .download import FINAL, download
 from .line import Line
-from .messages import REGISTRAR, Blob, BlobRef, GetBlob, LocateBlobs, Pulse, PutBlob, Stored
+from .messages import (
+    REGISTRAR,
+    Blob,
+    BlobRef,
+    GetBlob,
+    LocateBlobs,
+    Pulse,
+    PutBlob,
+    StageBlobs,
+    Staged,
+    Stored,
+    Unstage,
+)
+from .staging import Staging
 from .storage import BlobStorage
 from .upload import Parcel, upload
 
@@ -45,11 +58,18 @@ class Buffer:
 
 
 class Store(Actor):
-    def __init__(self, ctx: Context, own: Endpoints, storage: BlobStorage) -> None:
+    def __init__(
+        self,
+        ctx: Context,
+        seeds: Mapping[str, Endpoints],
+        storage: BlobStorage,
+        staging: Staging,
+        is_guest: bool,
+    ) -> None:
         super().__init__(ctx)
-        self._storage = storage
-        self._caller = Caller(ctx, {ctx.address.peer: own})
-        self._line = Line(ctx, self._ask_registrar, PATIENCE_S)
+        self._storage, self._staging = storage, staging
+        self._caller = Caller(ctx, seeds)
+        self._line = Line(ctx, self._ask_registrar, PATIENCE_S, gossips=not is_guest)
 
     @handles(Pulse)
     def _pulse(self, _: Pulse) -> Done:
@@ -59,7 +79,7 @@ class Store(Actor):
     async def _put(self, request: PutBlob) -> Stored:
         content = request.content.data
         blob = BlobRef((await self.ctx.offload(sha256, content)).digest(), len(content))
-        await upload(self._line, [Parcel(None, blob, content)], owner=request.owner)
+        await upload(self._line, [Parcel(None, blob, content, request.owners)])
         return Stored(blob.digest)
 
     @handles(GetBlob)
@@ -77,6 +97,27 @@ class Store(Actor):
         elif not (why := "".join((await download(self._line, wanted, buffer)).values())):
             return Blob(Bulk(b"".join(buffer.parts)))
         raise Refused(f"cannot read blob {request.digest.hex()[:12]}: {why}")
+
+    @handles(StageBlobs)
+    async def _stage(self, request: StageBlobs) -> Staged:
+        names, missed = {blob: name for name, blob in request.files}, {}
+        try:
+            files, lacking = await self.ctx.offload(self._staging.open, request.folder, names)
+            if lacking:
+                found = await self._line.ask(LocateBlobs(tuple(blob.digest for blob in lacking)))
+                wanted = dict.fromkeys(lacking, ()) | dict(found.blobs)
+                missed = await download(self._line, wanted, files)
+        except OSError as error:
+            raise Refused(f"cannot write in its data folder: {error.strerror}") from error
+        if why := next((why for why in missed.values() if why not in FINAL), None):
+            raise Unavailable(f"cannot read from the store: {why}")
+        lost = tuple((blob.digest, why) for blob, why in missed.items())
+        return Staged(self._staging.path(request.folder), lost)
+
+    @handles(Unstage)
+    async def _unstage(self, request: Unstage) -> Done:
+        await self.ctx.offload(self._staging.remove, request.folder)
+        return Done()
 
     def _own_copy(self, digest: bytes) -> bytes | None:
         with suppress(OSError):

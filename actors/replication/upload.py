@@ -21,11 +21,12 @@ CHANGED = "it changed while it was being read"
 
 @dataclass(frozen=True, slots=True)
 class Parcel:
-    # None for a blob that only its owner needs.
+    # None for a blob that only its owners need.
     name: str | None
     blob: BlobRef
     # The bytes; or a call that blocks, takes an offset and a size, and may raise `OSError`.
     content: bytes | Callable[[int, int], bytes]
+    owners: tuple[str, ...] = ()
 
 
 @dataclass
@@ -42,7 +43,6 @@ async def upload(
     line: Line,
     parcels: Sequence[Parcel],
     on_sent: Callable[[int], None] = lambda _: None,
-    owner: str | None = None,
     skips_unchanged: bool = False,
 ) -> Receipt:
     """With `skips_unchanged`, copies that the catalog lists are not read to be sure of them."""
@@ -64,7 +64,7 @@ async def upload(
                 {h: tuple(places[blob] for blob in blobs) for h, blobs in delivery.made.items()},
                 tuple((p.name, places[p.blob]) for p in sound if p.name is not None),
                 skips_unchanged,
-                owner if is_enough else None,
+                tuple((owner, places[p.blob]) for p in sound for owner in p.owners),
             )
             outcome = await line.ask(EndUpload(entry))
         hindrances = delivery.hindrances(placement)

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from ...bus import Message, Refused
-from .messages import COLLECT, REPAIR_RATE, SCRUB_RATE, SettingChanged
+from .messages import COLLECT, REPAIR_RATE, SCRUB_RATE, SHARE, SettingChanged
 
 _NUMBER = r"[0-9]{1,6}(\.[0-9]{1,6})?"
 # The default, the pattern of a value, and that in words.
@@ -13,6 +13,7 @@ KNOWN = {
     COLLECT: ("true", "true|false", "true or false"),
     REPAIR_RATE: ("100", f"(?=.*[1-9]){_NUMBER}", "a number above 0"),
     SCRUB_RATE: ("4", _NUMBER, "a number; 0 turns the scrub off"),
+    SHARE: ("rate", "rate|time", "rate or time"),
 }
 # Free text, for whoever runs the cluster.
 NOTE_KEY = re.compile(r"note\.[\w.-]{1,60}")

@@ -60,7 +60,7 @@ def batches(
     held_bytes = size_bytes = names_bytes = 0
     for source in sources:
         try:
-            parcel = batch[source.path] = _parcel(source, on_hashed)
+            parcel = batch[source.path] = parcel_of(source, on_hashed)
         except OSError as error:
             on_failure(source.path, error.strerror or str(error))
             continue
@@ -75,7 +75,7 @@ def batches(
         yield batch
 
 
-def _parcel(source: Source, on_hashed: Callable[[int], None]) -> Parcel:
+def parcel_of(source: Source, on_hashed: Callable[[int], None]) -> Parcel:
     with open(source.path, "rb", buffering=0) as file:
         if source.size_bytes <= CHUNK_BYTES:
             content = file.readall()

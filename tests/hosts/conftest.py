@@ -1,11 +1,12 @@
 import json
 import os
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from tests.hosts.network import network_of
+from tests.hosts.network import network_of, run
 from tests.hosts.wheels import write_wheels
 from tests.support.processes import SHOAL
 
@@ -69,3 +70,12 @@ def site(installed_site):
     installed_site.network.heal()
     installed_site.script("start")
     return installed_site
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    with ExitStack() as closing:
+        (disk := tmp_path / "disk").mkdir()
+        run("mount", "-t", "tmpfs", "-o", "size=30m", "shoal-test", disk)
+        closing.callback(run, "umount", disk)
+        yield disk

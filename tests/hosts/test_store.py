@@ -1,12 +1,10 @@
 """The store across real hosts, and on a real disk that fills up."""
 
 import errno
-from contextlib import ExitStack
 
 import pytest
 
 from shoal.client import ShoalError
-from tests.hosts.network import run
 from tests.support.clusters import local_cluster
 from tests.support.files import read_tree, write_tree
 from tests.support.processes import wait_for
@@ -25,15 +23,6 @@ def test_files_cross_a_lossy_network_and_go_round_a_closed_port(site, tmp_path):
     site.network.lose(2)
     site.json("store", "get", "d/*", tmp_path / "out")
     assert read_tree(tmp_path / "out") == contents
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    with ExitStack() as closing:
-        (disk := tmp_path / "disk").mkdir()
-        run("mount", "-t", "tmpfs", "-o", "size=30m", "shoal-test", disk)
-        closing.callback(run, "umount", disk)
-        yield disk
 
 
 def fill(path):

@@ -35,8 +35,10 @@ class Client:
         self.caller = Caller(self.ctx, {seed: endpoints_of(seed) for seed in seeds})
         self.line = Line(self.ctx, self._ask_registrar, 10_000, gossips=False)
 
-    async def put(self, files, **options):
-        parcels = [Parcel(name, blob_of(content), content) for name, content in files.items()]
+    async def put(self, files, owners=(), **options):
+        parcels = [
+            Parcel(name, blob_of(content), content, owners) for name, content in files.items()
+        ]
         return await upload(self.line, parcels, **options)
 
     async def versions(self, name):

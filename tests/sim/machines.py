@@ -109,6 +109,36 @@ class MemoryBlobs(dict):
                 self.pop(digest, None)
 
 
+class MemoryStaging(dict):
+    """Folders, each a dict of contents by name."""
+
+    def __init__(self, own):
+        self.own, self.fetched, self.linked = own, 0, 0
+
+    def path(self, folder):
+        return b"/staging/" + folder.encode()
+
+    def open(self, folder, names):
+        files, fetched = self.setdefault(folder, {}), MemoryBlobs()
+
+        def write(blobs):
+            self.fetched += len(blobs)
+            files.update((names[blob], content) for blob, content in blobs)
+
+        fetched.write = write
+        for blob, name in names.items():
+            if blob.digest in self.own:
+                files[name], self.linked = self.own[blob.digest], self.linked + 1
+        return fetched, [blob for blob, name in names.items() if name not in files]
+
+    def remove(self, folder):
+        self.pop(folder, None) if folder else self.clear()
+
+    def read(self, path):
+        *_, folder, name = path.decode().split("/")
+        return self[folder][name]
+
+
 def endpoints_of(name):
     return Place(f"{name}.example.org", 7400).endpoints
 
@@ -121,7 +151,7 @@ class Machine:
         self.seeds, self.charter, self.is_guest = seeds, charter, is_guest
         self.limits, self.replace_after_s, self.clock_rate = limits or Limits(), REPLACE_AFTER_S, 1
         self.on_actor = lambda machine, actor: None
-        self.node = None
+        self.node = self.plan = None
         self.wipe()
 
     def wipe(self):
@@ -139,6 +169,10 @@ class Machine:
         self.node = Node(runtime, me, self, Path())
         if not self.is_guest:
             self.node.start_keeping(self.log, saved, self.blobs, self.replace_after_s, self.limits)
+        self.staging = MemoryStaging(self.blobs)
+        self.node.start_fetching(self.blobs, self.staging)
+        if self.plan:
+            self.node.start_computing(self.plan)
 
     def introduce(self, id):
         """Its record, as a new process."""
@@ -149,7 +183,7 @@ class Machine:
             host=self.host_name,
             pid=self.world.random.randrange(1 << 22),
             data_dir=f"/home/shoal/.local/share/shoal/cluster/data/{self.name}",
-            slots=4,
+            slots=self.plan.workers if self.plan else 0,
             is_guest=self.is_guest,
         )
 

@@ -2,6 +2,9 @@
 
 from msgspec.structs import replace
 
+from shoal.actors.coordinator.backlog import Backlog
+from shoal.actors.coordinator.jobs import Job
+from shoal.actors.coordinator.ranges import RangeSet
 from shoal.actors.election.entries import EntryLog
 from shoal.actors.election.leader import Leader
 from shoal.actors.election.raft import Raft
@@ -81,6 +84,25 @@ def claims_are_not_counted(patch):
     patch(Directory, "claim", lambda *_: 0)
 
 
+def late_commit_is_kept_too(patch):
+    commit = Job.commit
+
+    def commit_whole(job, digest, run):
+        if job.missing.within(run.span):
+            job.missing.add(run.span)
+        return commit(job, digest, run)
+
+    patch(Job, "commit", commit_whole)
+
+
+def unfinished_batch_is_forgotten(patch):
+    patch(Backlog, "give_back", lambda *_: 0)
+
+
+def failed_rows_input_is_freed(patch):
+    patch(Job, "successes", lambda job, it: RangeSet(range(it.first, it.first + it.count)))
+
+
 # With the violation that each must end in.
 BUGS = {
     vote_is_not_saved: "a crash would forget",
@@ -97,4 +119,9 @@ STORE_BUGS = {
     condemned_copy_is_committed: "the catalog lists",
     repeated_order_is_carried_out: "deleted a copy",
     claims_are_not_counted: "a job's blob was collected",
+}
+JOB_BUGS = {
+    late_commit_is_kept_too: "does not have exactly one row",
+    unfinished_batch_is_forgotten: "still waiting for the jobs",
+    failed_rows_input_is_freed: "a failed row's input",
 }

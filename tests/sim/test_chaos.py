@@ -3,7 +3,8 @@
 import pytest
 
 from tests.sim.chaos import run_seed
-from tests.sim.planted import BUGS, STORE_BUGS
+from tests.sim.job_chaos import run_job_seed
+from tests.sim.planted import BUGS, JOB_BUGS, STORE_BUGS
 from tests.sim.soak import attempt
 from tests.sim.store_chaos import run_store_seed
 from tests.sim.world import simulate
@@ -21,15 +22,23 @@ def test_no_file_is_lost_no_needed_copy_is_deleted_and_the_store_heals(seed):
     assert counts["puts"] and counts["gets"]
 
 
-@pytest.mark.parametrize("scenario", [run_seed, run_store_seed])
+@pytest.mark.parametrize("seed", range(8))
+def test_every_input_of_every_job_gets_exactly_its_own_row(seed):
+    assert simulate(run_job_seed(seed))["rows"]
+
+
+@pytest.mark.parametrize("scenario", [run_seed, run_store_seed, run_job_seed])
 def test_a_seed_replays_exactly(scenario):
     first, again, other = (simulate(scenario(seed)) for seed in (1, 1, 9))
     assert first == again and first["trace"] != other["trace"]
 
 
-@pytest.mark.parametrize("plant", BUGS | STORE_BUGS)
+SUITES = (BUGS, run_seed), (STORE_BUGS, run_store_seed), (JOB_BUGS, run_job_seed)
+
+
+@pytest.mark.parametrize("plant", BUGS | STORE_BUGS | JOB_BUGS)
 def test_a_planted_bug_is_found(plant, monkeypatch):
-    symptom, scenario = (BUGS | STORE_BUGS)[plant], run_seed if plant in BUGS else run_store_seed
+    symptom, scenario = next((bugs[plant], run) for bugs, run in SUITES if plant in bugs)
     plant(monkeypatch.setattr)
     results = (attempt(seed, scenario) for seed in range(100))
     assert symptom in next((result for result in results if isinstance(result, str)), "unnoticed")

@@ -7,6 +7,8 @@ from msgspec.structs import astuple
 
 from shoal.actors.coordinator.messages import (
     COORDINATOR,
+    ENDED,
+    MANAGER,
     AwaitJob,
     DescribeJob,
     JobSpec,
@@ -17,7 +19,7 @@ from shoal.actors.coordinator.messages import (
 from shoal.actors.election.entries import Limits
 from shoal.actors.election.messages import STEWARD, Locate
 from shoal.actors.inference.blobs import Answer, InputFile, InputPage, decode_answers, encode_page
-from shoal.actors.inference.messages import MANAGER, Classification
+from shoal.actors.inference.messages import Classification
 from shoal.actors.inference.resources import WorkerPlan
 from shoal.actors.inference.worker import Worker
 from shoal.actors.replication.messages import STORE, GetBlob, PutBlob
@@ -81,7 +83,7 @@ class Rig:
         for at in range(0, len(names), size):
             files = tuple(InputFile(name, b"") for name in names[at : at + size])
             stored = await self.ask(
-                STORE, PutBlob(Bulk(encode_page(InputPage(b"/", files))), "job")
+                STORE, PutBlob(Bulk(encode_page(InputPage(b"/", files))), ("job",))
             )
             pages.append(Page(stored.digest, len(files)))
         batch_size = self.world.random.choice([None, 1, 16])
@@ -102,7 +104,7 @@ class Rig:
 
     async def finish(self):
         for _ in range(100):
-            if (status := await self.ask(COORDINATOR, AwaitJob("job", 30))).state != "running":
+            if (status := await self.ask(COORDINATOR, AwaitJob("job", 30))).state in ENDED:
                 return status
         pytest.fail("the job is stuck")
 
@@ -184,6 +186,8 @@ def test_a_full_disk_fails_the_job_and_submitting_again_resumes_it():
         rig.blobs.write = lambda *_: (_ for _ in ()).throw(OSError(28, "No space left on device"))
         failed = await rig.finish()
         del rig.blobs.write
+        await rig.machine.crash()
+        await rig.boot()
         await rig.ask(COORDINATOR, SubmitJob(await rig.ask(COORDINATOR, DescribeJob("job"))))
         return failed, await rig.finish()
 
@@ -196,7 +200,7 @@ def test_a_blob_that_has_changed_on_disk_is_never_returned():
     async def scenario():
         rig = Rig(0)
         await rig.boot()
-        digest = (await rig.ask(STORE, PutBlob(Bulk(b"rows"), "job"))).digest
+        digest = (await rig.ask(STORE, PutBlob(Bulk(b"rows"), ("job",)))).digest
         rig.blobs[digest] = b"rowz"
         await rig.ask(STORE, GetBlob(digest))
 

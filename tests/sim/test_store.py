@@ -13,6 +13,7 @@ from shoal.actors.replication.messages import (
     PutBlob,
     ReleaseBlobs,
     UploadEnded,
+    owners_under,
 )
 from shoal.actors.replication.upload import Parcel, upload
 from shoal.actors.replication.wire import CHUNK_BYTES, WriteBlobs
@@ -202,13 +203,13 @@ async def test_a_jobs_blob_is_replicated_and_kept_until_the_job_lets_go():
     async with started(0, 5) as cluster:
         client = cluster.client()
         await client.put({"a": LARGE})
-        stored = await client.ctx.ask(Address("n2", STORE), PutBlob(Bulk(LARGE), "job"))
+        stored = await client.ctx.ask(Address("n2", STORE), PutBlob(Bulk(LARGE), ("job",)))
         await client.remove("a")
         await cluster.pass_time(10)
         (without,) = set(cluster.machines) - set(cluster.holding(LARGE))
         found = await client.ctx.ask(Address(without, STORE), GetBlob(stored.digest))
         assert found.content.data == LARGE
-        await client.caller.ask_leader(REGISTRAR, ReleaseBlobs("job"), 10)
+        await client.caller.ask_leader(REGISTRAR, ReleaseBlobs((owners_under("job"),)), 10)
         await cluster.until(lambda: not cluster.holding(LARGE), 10)
 
 

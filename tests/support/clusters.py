@@ -15,7 +15,12 @@ from shoal.client import Cluster, ClusterUnavailable
 from shoal.client.connection import connect
 from tests.support.processes import is_gone, shoal, shoal_json, wait_for
 
-DEFAULT_SETTINGS = {"collect": "true", "repair_mb_per_s": "100", "scrub_mb_per_s": "4"}
+DEFAULT_SETTINGS = {
+    "collect": "true",
+    "repair_mb_per_s": "100",
+    "scrub_mb_per_s": "4",
+    "share": "rate",
+}
 
 
 class LocalCluster:

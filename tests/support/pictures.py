@@ -32,3 +32,13 @@ def write_crops(folder, count):
 def distance(a, b):
     """The mean difference of two pictures, in grey levels."""
     return np.abs(np.asarray(a, float) - np.asarray(b, float)).mean()
+
+
+def write_swatches(folder, count):
+    """Tiny pictures, each of another colour."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        Image.new("RGB", (40, 30), tuple(Random(number).randbytes(3))).save(
+            folder / f"{number:04}.png"
+        )
+    return folder

@@ -86,7 +86,7 @@ def commits(output):
                 entries = db.execute("SELECT command FROM entries").fetchall()
         except (FileNotFoundError, sqlite3.Error):
             return 0
-    return sum(b"RowsCommitted" in command for (command,) in entries)
+    return sum(b"BlockCommitted" in command for (command,) in entries)
 
 
 def read_jsonl(path):

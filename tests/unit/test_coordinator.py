@@ -1,51 +1,71 @@
+"""The table of jobs, against plain models."""
+
+import statistics
+
+import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.actors.coordinator.dispatch import BATCHES_PER_SLOT, Dispatch
-from shoal.actors.coordinator.jobs import (
+from shoal.actors.coordinator.entries import (
+    JobForgotten,
+    JobRemoved,
     JobRetried,
     JobStopped,
     JobSubmitted,
-    JobTable,
-    RowsCommitted,
+    PagesAdded,
 )
-from shoal.actors.coordinator.messages import JobSpec, Page
+from shoal.actors.coordinator.messages import (
+    BlockCommitted,
+    JobChanged,
+    JobRows,
+    JobSpec,
+    ModelTuned,
+    Page,
+    Run,
+    Timing,
+)
 from shoal.actors.coordinator.ranges import RangeSet
+from shoal.actors.coordinator.table import JobTable
 from shoal.bus import pack, unpack
 
 TOTAL = 60
 spans = st.builds(range, st.integers(0, TOTAL), st.integers(0, TOTAL))
+commits = st.lists(st.tuples(spans.filter(bool), st.sets(st.integers(0, TOTAL))))
 
 
-def table_of(*page_sizes, batch_size=None):
-    table = JobTable()
+def submit(table, *page_sizes, id="job", **terms):
     pages = tuple(Page(bytes([number]) * 32, size) for number, size in enumerate(page_sizes))
-    table.apply(JobSubmitted(JobSpec("job", "kind", b"", pages, batch_size)))
+    table.apply(JobSubmitted(JobSpec(id, "kind", b"", pages, **{"model": id} | terms)))
     return table
 
 
-def commit(table, span, digest=b"", failed=()):
-    table.apply(RowsCommitted("job", span.start, len(span), digest, tuple(failed)))
+def commit(table, span, digest=bytes(32), failed=(), id="job", attempt=0):
+    run, timing = Run(span.start, len(span), 0, tuple(failed)), Timing.of([0.5] * len(span))
+    table.apply(BlockCommitted(digest, (JobRows(id, attempt, (run,), timing),)))
 
 
-def span_of(batch):
-    return range(batch.first, batch.first + batch.count)
+def saved(table):
+    return [pack(entry) for entry in table.save()]
 
 
-@given(st.lists(spans), spans)
-def test_a_range_set_acts_as_a_set(removals, query):
+@given(st.lists(st.tuples(st.booleans(), spans)), spans)
+def test_a_range_set_acts_as_a_set(changes, query):
     ranges, model = RangeSet(range(TOTAL)), set(range(TOTAL))
-    for span in removals:
-        assert [i for part in ranges.remove(span) for i in part] == sorted(model & {*span})
-        model -= {*span}
+    for adds, span in changes:
+        if adds:
+            ranges.add(span)
+            model |= {*span}
+        else:
+            assert [i for part in ranges.remove(span) for i in part] == sorted(model & {*span})
+            model -= {*span}
     assert [i for part in ranges for i in part] == sorted(model) and ranges.size == len(model)
     assert [i for part in ranges.within(query) for i in part] == sorted(model & {*query})
-    assert all(ranges) and all(ranges.within(query))
+    assert all(ranges) and all(part.stop not in model for part in ranges)
 
 
-@given(st.lists(st.tuples(spans, st.sets(st.integers(0, TOTAL)))))
-def test_the_first_commit_for_an_index_wins(commits):
-    table, winners = table_of(TOTAL), {}
+@given(commits, spans)
+def test_the_first_commit_for_an_index_wins(commits, query):
+    table, winners = submit(JobTable(), TOTAL), {}
     for number, (span, failed) in enumerate(commits):
         commit(table, span, number, failed & {*span})
         for offset, index in enumerate(span):
@@ -53,102 +73,90 @@ def test_the_first_commit_for_an_index_wins(commits):
     job = table.jobs["job"]
     rows = [
         (segment.first + at, (segment.digest, segment.offset + at))
-        for segment in job.segments(0, 1000)
+        for segment in job.segments(query, 1000)
         for at in range(segment.count)
+        if segment.first + at in query
     ]
-    assert rows == [(index, winners[index][:2]) for index in sorted(winners)]
-    assert (job.done, job.failed) == (len(winners), sum(row[2] for row in winners.values()))
-
-
-@given(st.lists(st.integers(1, 30), min_size=2, max_size=4), st.randoms(use_true_random=False))
-def test_no_index_is_assigned_twice_and_no_slot_lacks_work(page_sizes, random):
-    table = table_of(*page_sizes, batch_size=random.choice([None, 1, 8]))
-    job, dispatch = table.jobs["job"], Dispatch(table)
-    dispatch.offer("a", 1, ())
-    dispatch.offer("b", 2, ())
-    while job.state == "running":
-        dispatch.plan()
-        batches = [batch for node in dispatch.nodes.values() for batch in node.batches]
-        assigned = [index for batch in batches for index in span_of(batch)]
-        assert len(assigned) == len(set(assigned))
-        missing = {index for span in job.missing for index in span}
-        assert len(batches) == 3 * BATCHES_PER_SLOT or missing <= set(assigned)
-        for batch in batches:
-            assert batch.first == sum(page_sizes[: batch.page[0]]) + batch.offset
-            assert batch.offset + batch.count <= page_sizes[batch.page[0]]
-        stray = random.randrange(job.total)
-        commit(table, random.choice([span_of(random.choice(batches)), range(stray, stray + 1)]))
-    dispatch.plan()
-    assert not any(node.batches for node in dispatch.nodes.values())
+    assert rows == [(index, winners[index][:2]) for index in sorted(winners) if index in query]
+    assert job.done == table.models["job"].count == len(winners)
+    assert job.failures.size == sum(row[2] for row in winners.values())
 
 
 @given(st.sets(st.integers(0, TOTAL - 1)))
-def test_a_retry_redoes_the_failed_rows_and_no_others(failed):
-    table = table_of(TOTAL)
-    job, dispatch, redone = table.jobs["job"], Dispatch(table), []
-    dispatch.offer("a", 1, ())
-    dispatch.plan()
-    commit(table, range(TOTAL), b"old", failed)
-    table.apply(JobRetried("job", 1))
-    assert (job.done, job.failed) == (TOTAL - len(failed), 0)
-    while dispatch.plan() and (batches := dispatch.nodes["a"].batches):
-        assert batches[0].attempt == 1
-        redone += span_of(batches[0])
-        commit(table, span_of(batches[0]), b"new", span_of(batches[0]))
-    table.apply(JobRetried("job", 1))
-    assert redone == sorted(failed) and (job.state, job.failed) == ("done", len(failed))
-    assert all(s.offset == s.first for s in job.segments(0, TOTAL) if s.digest == b"old")
+def test_a_retry_drops_the_failed_rows_and_no_others_and_they_stay_dropped(failed):
+    job = (table := submit(JobTable(), TOTAL)).jobs["job"]
+    for _ in range(2):
+        commit(table, range(TOTAL), b"old", failed)
+        table.apply(JobRetried("job", 1))
+    assert [index for span in job.missing for index in span] == sorted(failed)
+    assert not job.failures.size and all(it.offset == it.first for it in job.history)
 
 
-@given(st.lists(st.tuples(spans, st.sets(st.integers(0, TOTAL)))), st.booleans())
-def test_a_table_restored_from_its_snapshot_goes_on_like_the_original(commits, is_stopped):
-    table, restored = table_of(TOTAL), JobTable()
+@given(commits, st.booleans(), st.booleans())
+def test_a_table_restored_from_its_snapshot_goes_on_like_the_original(commits, is_stopped, is_last):
+    table, restored = submit(JobTable(), is_open=True), JobTable()
+    table.apply(PagesAdded("job", 0, (Page(bytes(32), TOTAL, (("n1", 5),)),), is_last))
+    table.apply(JobChanged("job", 1, is_paused=True, weight=3.0))
     for number, (span, failed) in enumerate(commits):
         commit(table, span, bytes([number]) * 32, failed & {*span})
     if is_stopped:
         table.apply(JobStopped("job", "why"))
-    for entry in table.save():
-        restored.apply(unpack(pack(entry)))
-    for entry in (JobRetried("job", 1), JobRetried("job", 2)):
+    for entry in saved(table):
+        restored.apply(unpack(entry))
+    for entry in (JobChanged("job", 1, weight=9.0), JobRetried("job", 1), JobRetried("job", 2)):
         one, other = (
-            (job.state, job.failed, job.attempt, [*job.missing], job.segments(0, TOTAL))
+            (job.state, job.weight, job.is_open, [*job.missing], [*job.failures], job.history)
             for job in (table.jobs["job"], restored.jobs["job"])
         )
-        assert one == other
+        assert one == other and saved(table) == saved(restored)
         table.apply(entry)
         restored.apply(entry)
 
 
-def test_batches_follow_the_measured_cost_and_shrink_at_the_end():
-    table = table_of(1000)
-    dispatch, sizes = Dispatch(table), []
-    dispatch.offer("a", 1, ())
-    dispatch.measure("job", count=4, seconds=0.125)
-    while dispatch.plan() and (batches := dispatch.nodes["a"].batches):
-        sizes.append(batches[0].count)
-        commit(table, span_of(batches[0]))
-    assert sizes[0] == 32 and sizes[-2] == 4 and sizes == sorted(sizes, reverse=True)
+def test_entries_that_come_late_undo_nothing():
+    job = (table := submit(JobTable(), is_open=True)).jobs["job"]
+    history = [
+        PagesAdded("job", 0, (Page(bytes(32), 5),)),
+        PagesAdded("job", 1, (Page(bytes(32), 7),), is_last=True),
+        JobChanged("job", 1, is_paused=True, batch_size=3),
+        ModelTuned("job", 2, 8),
+        JobChanged("job", 3, is_paused=False),
+        JobStopped("job", "why", 0),
+        JobRetried("job", 1),
+    ]
+    for entry in [*history, *reversed(history), JobSubmitted(job.spec)]:
+        table.apply(entry)
+    assert (job.state, job.total, table.batch_size(job)) == ("running", 12, 8)
+    for entry in [JobRemoved("job"), JobForgotten("job"), JobSubmitted(job.spec), *history]:
+        table.apply(entry)
+    assert not table.jobs
 
 
-def test_a_new_coordinator_leaves_a_node_the_batches_that_it_has():
-    table = table_of(100)
-    old, new = Dispatch(table), Dispatch(table)
-    old.offer("a", 1, ())
-    old.plan()
-    new.offer("a", 1, tuple(old.nodes["a"].batches))
-    new.offer("b", 1, ())
-    assert new.plan() == ["b"]
-    assert new.nodes["b"].batches[0].first == span_of(old.nodes["a"].batches[-1]).stop
+def test_a_name_is_one_unfinished_jobs_and_then_the_next_ones():
+    table = submit(submit(JobTable(), 1, id="a", name="Cats"), 1, id="b", name="cats")
+    assert list(table.jobs) == ["a"]
+    commit(table, range(1), id="a")
+    assert submit(table, 1, id="c", name="cats").find("CATS").id == "c"
 
 
-def test_a_stopped_job_loses_its_batches_and_keeps_its_rows():
-    table = table_of(100)
-    dispatch = Dispatch(table)
-    dispatch.offer("a", 1, ())
-    commit(table, range(10))
-    dispatch.plan()
-    table.apply(JobStopped("job", None))
-    assert dispatch.plan() == ["a"] and dispatch.nodes["a"].batches == []
-    table.apply(JobSubmitted(table.jobs["job"].spec))
-    dispatch.plan()
-    assert dispatch.nodes["a"].batches[0].first == 10
+def test_the_entries_of_the_first_run_folders_still_apply():
+    table, pages = JobTable(), [[bytes(32), 6]]
+    spec = {"id": "job", "kind": "classify", "settings": b"", "pages": pages, "batch_size": None}
+    rows = {"job": "job", "first": 3, "count": 2, "digest": bytes(32), "failed": [4]}
+    for entry in [
+        ["JobSaved", {"spec": spec, "attempt": 0, "stopped": {"job": "job", "error": None}}],
+        ["RowsSaved", {"job": "job", "segments": [[0, 2, bytes(32), 0]], "failed": []}],
+        ["JobSubmitted", {"spec": spec}],
+        ["RowsCommitted", rows],
+    ]:
+        table.apply(unpack(msgspec.msgpack.encode(entry)))
+    job = table.jobs["job"]
+    assert (job.state, job.done, [*job.failures]) == ("running", 4, [range(4, 5)])
+
+
+@given(st.lists(st.lists(st.floats(1e-5, 100), min_size=1), min_size=1))
+def test_times_add_up_and_their_percentiles_are_within_a_bucket(parts):
+    timing, samples = sum(map(Timing.of, parts), Timing()), sorted(s for p in parts for s in p)
+    assert timing.count == len(samples)
+    assert abs(timing.percentile_s(50) / statistics.median_low(samples) - 1) < 0.011
+    assert abs(timing.sum_s / sum(samples) - 1) < 1e-9

@@ -10,7 +10,7 @@ def roster_of(*sizes):
     starts = [sum(sizes[:at]) for at in range(len(sizes))]
     batches = [Batch("job", at, size, b"", at) for at, size in zip(starts, sizes, strict=True)]
     for batch in roster.assign(batches):
-        roster.add(batch, PAGE)
+        roster.add(batch, PAGE.part(batch.offset, batch.count))
     return roster
 
 
@@ -93,3 +93,30 @@ def test_work_that_is_no_longer_assigned_is_dropped():
     roster.assign([])
     roster.bury("a")
     assert roster.next_piece() is None
+
+
+def test_a_batch_is_held_until_its_worker_has_stopped_and_its_rows_are_committed():
+    roster = roster_of(4, 4)
+    hire(roster, "a")
+    batch = roster.take("a", 1).batch
+    roster.assign([])
+    assert list(roster.unwanted()) == [("a", 1)] and roster.held() == {batch: 0}
+    part = roster.deliver("a", 1, 0, 3)
+    roster.end("a", 1)
+    assert roster.held() == {batch: 3}
+    roster.settle(part)
+    assert roster.held() == {}
+
+
+def test_workers_stay_with_their_jobs_but_starve_no_other():
+    roster, jobs = Roster(), "xyyxyxzxxxxxx"
+    for batch in roster.assign(Batch(job, at, 1, b"", at) for at, job in enumerate(jobs)):
+        roster.add(batch, PAGE.part(batch.offset, 1))
+    taken = {"a": "", "b": ""}
+    for worker in taken:
+        hire(roster, worker)
+    for worker in "abababaaa":
+        ticket = len(taken[worker]) + 1
+        taken[worker] += roster.take(worker, ticket).batch.job
+        roster.deliver(worker, ticket, 0, 1)
+    assert taken["a"].startswith("xxx") and taken["b"] == "yyy" and "z" in taken["a"]

@@ -26,7 +26,11 @@ class TorchEngine:
     def open(cls, model: PreparedModel, threads: int, gpu: int, batch_size: int | None) -> Self:
         on_gpu = model.device == "cuda"
         torch.set_num_threads(1 if on_gpu else threads)  # beside a GPU, the cores are for decoding
-        device = torch.device("cuda", gpu) if on_gpu else torch.device("cpu")
+        device = (
+            torch.device("cuda", gpu % max(1, torch.cuda.device_count()))
+            if on_gpu
+            else torch.device("cpu")
+        )
         weights = os.path.join(model.folder, WEIGHTS_FILE.encode())
         network = load_network(replace(model.source, file=weights), device)
         return cls(network, model, (batch_size or GPU_BATCH_SIZE) if on_gpu else CPU_BATCH_SIZE)

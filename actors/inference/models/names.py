@@ -21,7 +21,7 @@ def parse_model(
     model: str, weights: Path | None, overrides: Overrides, embeddings: bool
 ) -> ModelSource:
     prefix, _, name = model.partition(":")
-    short = {_folded(short): full for short, full in SHORT_NAMES.items()}.get(_folded(model))
+    short = SHORT_NAMES.get(short_name(model) or "")
     if short or (name and prefix.lower() == "timm"):
         return ModelSource("timm", short or name, _existing(weights), overrides, embeddings)
     if name and prefix.lower() == "torchvision":
@@ -39,6 +39,10 @@ def parse_model(
     is_export = path.suffix.lower() == ".pt2"
     file = _existing(path, "model")
     return ModelSource("export" if is_export else "torchscript", "", file, overrides, embeddings)
+
+
+def short_name(model: str) -> str | None:
+    return {_folded(short): short for short in SHORT_NAMES}.get(_folded(model))
 
 
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:

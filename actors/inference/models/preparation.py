@@ -70,7 +70,7 @@ def _build(
         tuned=False,
         notes=(*network.notes, *probes.notes(), *filter(None, [target.note])),
     )
-    if target.device == "cuda":
+    if target.device == "cuda" or request.order.for_torch:
         return _for_torch(replace(model, reason="the engine for CUDA"), network, probes, draft)
     if request.crash:
         obstacle = f"converting it crashed ({request.crash})"

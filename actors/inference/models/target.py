@@ -26,7 +26,8 @@ def choose_target(order: ModelOrder, gpus: int, gpu_has_bf16: bool) -> Target:
     device: Device = "cuda" if gpus and order.device != "cpu" else "cpu"
     if wanted == "fp32":
         return Target(device, "fp32")
-    if gpu_has_bf16 if device == "cuda" else cpu_has_bf16():
+    on_cpu = cpu_has_bf16() if order.has_bf16 is None else order.has_bf16
+    if gpu_has_bf16 if device == "cuda" else on_cpu:
         return Target(device, "bf16")
     instead: Precision = "fp16" if device == "cuda" else "fp32"
     note = f"This hardware has no bf16, so {instead} is used." if wanted == "bf16" else None

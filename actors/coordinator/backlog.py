@@ -1,0 +1,68 @@
+"""A running job's inputs that have no row and are at no node, and which go next. Pure.
+
+First go those that a node has given back; then those on the asking node's disk; then the lowest.
+So a node never waits for the sake of locality.
+"""
+
+from collections import defaultdict, deque
+
+from .jobs import Job
+from .messages import Batch
+from .pace import Cost
+from .ranges import RangeSet
+
+
+class Backlog:
+    def __init__(self, job: Job) -> None:
+        self.job, self.attempt = job, job.attempt
+        self.cost = Cost()
+        self._returned, self._fresh = RangeSet(), job.missing.copy()
+        self._homes: defaultdict[str, deque[range]] = defaultdict(deque)
+        self._pages, self._total = 0, job.total
+        self.follow()
+
+    @property
+    def size(self) -> int:
+        return self._returned.size + self._fresh.size
+
+    def follow(self) -> None:
+        """Takes in the pages that have been added."""
+        job = self.job
+        self._fresh.add(range(self._total, job.total))
+        for number in range(self._pages, len(job.pages)):
+            start = job.page_starts[number]
+            for node, count in job.pages[number].homes:
+                self._homes[node].append(range(start, start := start + count))
+        self._pages, self._total = len(job.pages), job.total
+
+    def remove(self, span: range) -> bool:
+        """Says whether any of it was here."""
+        return bool(self._returned.remove(span) + self._fresh.remove(span))
+
+    def give_back(self, span: range) -> int:
+        """Returns how many of them have no row."""
+        parts = self.job.missing.within(span)
+        for part in parts:
+            self._fresh.remove(part)
+            self._returned.add(part)
+        return sum(map(len, parts))
+
+    def take(self, node: str, size: int, number: int) -> Batch | None:
+        while span := self._next_span(node):
+            if (first := self.job.missing.first_from(span.start)) == span.start:
+                batch = self.job.batch(self.job.missing.within(span[:size])[0], number)
+                self.remove(batch.span)
+                return batch
+            # Rows have arrived for indexes that this coordinator never assigned.
+            self.remove(range(span.start, self.job.total if first is None else first))
+        return None
+
+    def _next_span(self, node: str) -> range | None:
+        if self._returned.size:
+            return next(iter(self._returned))
+        runs = self._homes[node]
+        while runs:
+            if parts := self._fresh.within(runs[0]):
+                return parts[0]
+            runs.popleft()
+        return next(iter(self._fresh), None)

@@ -1,0 +1,93 @@
+"""The jobs' log entries and snapshots, besides those in `messages.py`.
+
+They are stored data. Their names and fields never change; new fields have defaults.
+"""
+
+import msgspec
+
+from ...bus import Message
+from ..replication.messages import Digest
+from .messages import JobSpec, Page, Segment, Timing
+
+
+class JobSubmitted(Message, frozen=True):
+    spec: JobSpec
+
+
+class PagesAdded(Message, frozen=True):
+    job: str
+    after: int
+    pages: tuple[Page, ...]
+    is_last: bool = False
+
+
+class JobStopped(Message, frozen=True):
+    job: str
+    error: str | None
+    attempt: int | None = None
+
+
+class JobRetried(Message, frozen=True):
+    job: str
+    attempt: int
+
+
+class RowsCommitted(Message, frozen=True):
+    """Only read, from the folders of runs that were interrupted before `BlockCommitted` existed."""
+
+    job: str
+    first: int
+    count: int
+    digest: Digest
+    failed: tuple[int, ...]
+
+
+class InputsFreed(Message, frozen=True):
+    job: str
+    attempt: int
+    # Those of this many segments, in the order of their commits; None for all, rows or no rows.
+    segments: int | None
+
+
+class JobRemoved(Message, frozen=True):
+    job: str
+
+
+class JobForgotten(Message, frozen=True):
+    """Its claims in the store have ended."""
+
+    job: str
+
+
+class JobSaved(Message, frozen=True):
+    """In snapshots, as are the rest."""
+
+    spec: JobSpec
+    attempt: int
+    stopped: JobStopped | None
+    name: str = ""
+    is_paused: bool = False
+    # The weight, the priority and the batch size, as they are now.
+    terms: tuple[float, int, int | None] | None = None
+    remarks: dict[str, str] = msgspec.field(default_factory=dict)
+    freed: int | None = 0
+
+
+class RowsSaved(Message, frozen=True):
+    job: str
+    segments: tuple[Segment, ...]
+    failed: tuple[int, ...]
+
+
+class ModelSaved(Message, frozen=True):
+    model: str
+    count: int
+    timing: Timing
+    batch_size: int | None
+
+
+class TableSaved(Message, frozen=True):
+    submitted: int
+    tokens: tuple[int, ...]
+    # Removed jobs, each with whether it still has claims.
+    removed: tuple[tuple[str, bool], ...]

@@ -1,0 +1,104 @@
+"""Storing what a node's workers have delivered, and committing it.
+
+A commit costs three log entries and a sync on every replica. So all that has gathered, of whatever
+jobs, goes as one block, and small batches cost no more than large ones.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ...bus import Bulk, Context, Refused, Unavailable
+from ..coordinator.messages import BlockCommitted, CommitRows, JobRows, Run, Timing
+from ..replication.messages import REGISTRAR, STORE, PutBlob, ReleaseBlobs, owners_under
+from .blobs import ANSWER_BYTES, join_answers
+from .kits import Kit
+from .liaison import Liaison
+from .roster import Piece
+
+GATHER_S = 0.5
+# So that a block's entry fits the log.
+MAX_PARTS, MAX_ROWS = 400, 20_000
+
+
+class Part(NamedTuple):
+    kit: Kit
+    piece: Piece
+    answers: bytes
+    # Places within the piece.
+    failed: tuple[int, ...]
+    timing: Timing
+
+
+class Committer:
+    def __init__(
+        self, ctx: Context, liaison: Liaison, on_over: Callable[[list[Part], str | None], None]
+    ) -> None:
+        """`on_over` is also told why the parts could not be stored, if so."""
+        self._ctx, self._liaison, self._on_over = ctx, liaison, on_over
+        self._parts: deque[Part] = deque()
+        self._has_parts, self._is_urgent = asyncio.Event(), asyncio.Event()
+
+    def add(self, part: Part) -> None:
+        self._parts.append(part)
+        self._has_parts.set()
+
+    def hurry(self) -> None:
+        if self._parts:
+            self._is_urgent.set()
+
+    async def run(self) -> None:
+        while await self._has_parts.wait():
+            began, parts = self._ctx.now(), self._take()
+            try:
+                await self._commit(parts)
+            except Refused as error:
+                self._on_over(parts, str(error))
+            else:
+                self._on_over(parts, None)
+            await self._ctx.wait(self._is_urgent, began + GATHER_S - self._ctx.now())
+
+    def _take(self) -> list[Part]:
+        parts, size_bytes, rows = list[Part](), 0, 0
+        while self._parts and size_bytes < ANSWER_BYTES and rows < MAX_ROWS:
+            parts.append(part := self._parts.popleft())
+            size_bytes, rows = size_bytes + len(part.answers), rows + part.piece.count
+            if len(parts) == MAX_PARTS:
+                break
+        if self._parts:
+            self._is_urgent.set()
+        else:
+            self._has_parts.clear()
+            self._is_urgent.clear()
+        return sorted(parts, key=lambda part: (part.kit.job, part.kit.attempt, part.piece.first))
+
+    async def _commit(self, parts: Sequence[Part]) -> None:
+        blob = parts[0].answers if len(parts) == 1 else join_answers(p.answers for p in parts)
+        request = PutBlob(Bulk(blob), tuple(dict.fromkeys(part.kit.job for part in parts)))
+        stored = None
+        while not stored:
+            with suppress(Unavailable):  # it has waited already, and the nodes may yet return
+                stored = await self._ctx.ask(self._ctx.local(STORE), request)
+        block = BlockCommitted(stored.digest, _rows(parts), self._ctx.address.peer)
+        if unknown := (await self._liaison.ask(CommitRows(block))).unknown:
+            await self._liaison.ask(ReleaseBlobs(tuple(map(owners_under, unknown))), REGISTRAR)
+
+
+def _rows(parts: Sequence[Part]) -> tuple[JobRows, ...]:
+    rows: dict[Kit, JobRows] = {}
+    offset = 0
+    for kit, piece, _, places, timing in parts:
+        before = rows.get(kit) or JobRows(kit.job, kit.attempt, (), remark=kit.remark)
+        runs, failed = list(before.runs), tuple(piece.first + place for place in places)
+        last = runs[-1] if runs else None
+        if last and (last.span.stop, last.offset + last.count) == (piece.first, offset):
+            runs[-1] = Run(last.first, last.count + piece.count, last.offset, last.failed + failed)
+        else:
+            runs.append(Run(piece.first, piece.count, offset, failed))
+        rows[kit] = replace(before, runs=tuple(runs), timing=before.timing + timing)
+        offset += piece.count
+    return tuple(rows.values())

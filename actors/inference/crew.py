@@ -1,0 +1,109 @@
+"""A node's worker processes: started when there is work, and ended when stuck or long idle."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ...bus import Child, ChildDied, Context, Launch
+from ..coordinator.messages import WorkerState
+from .messages import DELIVER_EVERY_S, Halt, WorkerSettings
+from .resources import WorkerPlan, child_environment
+from .roster import Hand, Roster
+
+TICK_S = 0.5
+LOAD_TIMEOUT_S = 300.0
+# Its memory is then worth more than its next start.
+IDLE_TIMEOUT_S = 120.0
+
+
+@dataclass
+class Process:
+    child: Child
+    slot: int
+    image_limit_s: float = 0.0
+    silent_s: float = 0.0
+    verdict: str | None = None  # why it was killed
+    model: str | None = None
+    served: int = 0
+    halted: set[int] = field(default_factory=set)
+
+
+class Crew:
+    def __init__(
+        self,
+        ctx: Context,
+        plan: WorkerPlan,
+        roster: Roster,
+        on_death: Callable[[str, str], Awaitable[None]],
+        on_free_slot: Callable[[], None],
+    ) -> None:
+        """`on_death` gets the worker and the cause. Its slot stays empty until that returns."""
+        self._ctx, self._plan, self._roster = ctx, plan, roster
+        self._on_death, self._on_free_slot = on_death, on_free_slot
+        self.processes: dict[str, Process] = {}
+        self._free_slots = list(range(plan.workers))
+        self._is_watching = False
+
+    def hire(self) -> None:
+        while self._free_slots and self._roster.needs_worker():
+            slot = self._free_slots.pop(0)
+            settings = WorkerSettings(self._ctx.address, self._plan.threads, self._plan.gpu(slot))
+            entry, environment = f"{__package__}.worker:Worker", child_environment(settings.threads)
+            child = self._ctx.spawn(Launch("worker", entry, settings, environment))
+            self.processes[child.address.peer] = Process(child, slot)
+            self._roster.hands[child.address.peer] = Hand()
+            self._ctx.start_task(self._attend(child.address.peer))
+        if self.processes and not self._is_watching:
+            self._is_watching = True
+            self._ctx.start_task(self._watch())
+
+    def halt_the_unwanted(self) -> None:
+        for worker, ticket in self._roster.unwanted():
+            if ticket not in (process := self.processes[worker]).halted:
+                process.halted = {
+                    ticket,
+                    *(process.halted & self._roster.hands[worker].pieces.keys()),
+                }
+                self._ctx.start_task(self._halt(process.child, ticket))
+
+    def states(self) -> tuple[WorkerState, ...]:
+        return tuple(
+            WorkerState(
+                process.child.pid,
+                "starting"
+                if hand.is_loading and not process.served
+                else "working"
+                if hand.pieces
+                else "idle",
+                process.model,
+                process.served,
+            )
+            for worker, process in self.processes.items()
+            if (hand := self._roster.hands[worker])
+        )
+
+    async def _halt(self, child: Child, ticket: int) -> None:
+        with suppress(ChildDied):
+            await self._ctx.ask_child(child, Halt(ticket))
+
+    async def _attend(self, worker: str) -> None:
+        ending = await asyncio.shield(self.processes[worker].child.exited)
+        process = self.processes.pop(worker)
+        await self._on_death(worker, process.verdict or f"crashed: {ending}")
+        self._free_slots.append(process.slot)
+        self._on_free_slot()
+
+    async def _watch(self) -> None:
+        while self.processes:
+            await self._ctx.sleep(TICK_S)
+            for worker, process in self.processes.items():
+                hand = self._roster.hands[worker]
+                limit_s = process.image_limit_s if hand.current else IDLE_TIMEOUT_S
+                limit_s = LOAD_TIMEOUT_S if hand.is_loading else limit_s
+                # Ticks are counted, not read off the clock: time suspended is no worker's fault.
+                process.silent_s += TICK_S
+                if process.silent_s > limit_s + DELIVER_EVERY_S + TICK_S and not process.verdict:
+                    process.verdict = f"hung for {limit_s:.0f} s" if hand.current else "was idle"
+                    process.child.kill()
+        self._is_watching = False

@@ -1,0 +1,129 @@
+"""Fetching what a batch needs before a worker gets it: its model, its page and its images."""
+
+import asyncio
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from msgspec.structs import replace
+
+from ...bus import Context, Refused, Request
+from ...bus.message import ReplyT
+from ..coordinator.messages import Batch, DescribeJob
+from ..replication.messages import STORE, GetBlob, StageBlobs, Unstage
+from .blobs import MISSING, InputFile, InputPage, decode_page
+from .kits import Kit
+from .liaison import Liaison
+from .messages import Variant
+from .sources import is_url, locate
+
+CACHED_PAGES = 16
+# Besides those that are in use.
+SPARE_MODELS = 4
+BATCHES_AT_ONCE = 4
+WITNESSES = 8
+
+
+class Supplies:
+    def __init__(self, ctx: Context, liaison: Liaison, traits: Collection[str]) -> None:
+        self._ctx, self._liaison, self._traits = ctx, liaison, traits
+        self._pages: dict[bytes, InputPage] = {}
+        self._turns: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._lanes = asyncio.Semaphore(BATCHES_AT_ONCE)
+        # Their folders, the latest last.
+        self._models: dict[str, None] = {}
+        self._staged: set[Batch] = set()
+
+    async def clear(self) -> None:
+        await self._ask_store(Unstage(""))
+
+    async def equip(self, kit: Kit) -> None:
+        """Raises `Refused`, as `inputs` does."""
+        async with self._turns[kit]:
+            if not kit.settings:
+                kit.learn(await self._liaison.ask(DescribeJob(kit.job)), self._traits)
+            while not kit.packed and kit.variants:
+                folder = await self._model(variant := kit.variants[0])
+                if kit.variants[:1] == [variant]:
+                    kit.take_variant(folder)
+            if not kit.variants:
+                raise Refused("it has no GPU, and the job asks for one")
+
+    async def inputs(self, kit: Kit, batch: Batch) -> InputPage:
+        whole = await self._page(batch.page)
+        page = whole.part(batch.offset, batch.count)
+        if kit.waits and not kit.has_seen_files and any(map(_is_local, page.files)):
+            local = [locate(page.base, file.path) for file in whole.files if _is_local(file)]
+            page = replace(page, witnesses=tuple(local[:: max(1, len(local) // WITNESSES)]))
+        if not (files := {file.blob.digest.hex(): file.blob for file in page.files if file.blob}):
+            return page
+        async with self._lanes:
+            try:
+                staged = await self._ask_store(StageBlobs(_folder(batch), tuple(files.items())))
+            finally:
+                self._staged.add(batch)
+        folder, lost = os.path.join(staged.path, b""), dict(staged.lost)
+
+        def as_staged(file: InputFile) -> InputFile:
+            if not file.blob:
+                return file
+            why = lost.get(file.blob.digest)
+            path = folder + file.blob.digest.hex().encode()
+            return InputFile(path, b"", error=why and f"cannot read the file: {why}")
+
+        return replace(page, files=tuple(map(as_staged, page.files)), roots=(*page.roots, folder))
+
+    def keep_only(self, batches: Collection[Batch], kits: Collection[Kit]) -> None:
+        done = sorted((b for b in self._staged if b not in batches), key=lambda b: b.number)
+        self._staged.difference_update(done)
+        in_use = {_model_folder(kit.variants[0]) for kit in kits if kit.variants}
+        spare = [folder for folder in self._models if folder not in in_use][:-SPARE_MODELS]
+        for folder in spare:
+            del self._models[folder]
+        for key in [k for k in self._turns if isinstance(k, Kit) and k not in kits]:
+            del self._turns[key]
+        if done or spare:
+            self._ctx.start_task(self._unstage([*map(_folder, done), *spare]))
+
+    async def _unstage(self, folders: Iterable[str]) -> None:
+        for folder in folders:
+            async with self._turns[folder if folder.startswith("model") else ""]:
+                if folder not in self._models:
+                    await self._ask_store(Unstage(folder))
+
+    async def _model(self, variant: Variant) -> bytes:
+        if not variant.files:
+            return variant.model.folder
+        folder = _model_folder(variant)
+        self._models[folder] = self._models.pop(folder, None)
+        async with self._turns[folder]:
+            staged = await self._ask_store(StageBlobs(folder, variant.files))
+        if staged.lost:
+            raise Refused(f"cannot read the model from the store: {staged.lost[0][1]}")
+        return staged.path
+
+    async def _page(self, digest: bytes) -> InputPage:
+        if digest not in self._pages:
+            async with self._turns[digest[0]]:
+                if digest not in self._pages:
+                    blob = await self._ask_store(GetBlob(digest))
+                    self._pages[digest] = decode_page(blob.content.data)
+        page = self._pages[digest] = self._pages.pop(digest)
+        if len(self._pages) > CACHED_PAGES:
+            del self._pages[next(iter(self._pages))]
+        return page
+
+    async def _ask_store(self, request: Request[ReplyT]) -> ReplyT:
+        return await self._ctx.ask(self._ctx.local(STORE), request)
+
+
+def _is_local(file: InputFile) -> bool:
+    return not (file.blob or file.error or file.stamp == MISSING or is_url(file.path))
+
+
+def _folder(batch: Batch) -> str:
+    return f"batch-{batch.number}"
+
+
+def _model_folder(variant: Variant) -> str:
+    return f"model-{variant.model.fingerprint[:32]}"

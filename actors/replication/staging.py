@@ -1,0 +1,85 @@
+"""Blobs as plain files, for a node's children to read. Every call blocks."""
+
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from .assembly import Destination, Draft
+from .messages import BlobRef
+from .storage import BlobFolder
+
+
+class Staging(Protocol):
+    def path(self, folder: str) -> bytes: ...
+
+    def open(self, folder: str, names: Mapping[BlobRef, str]) -> tuple[Destination, list[BlobRef]]:
+        """Brings in the node's own copies. Returns the rest, and where to put them."""
+
+    def remove(self, folder: str) -> None: ...
+
+
+class StagingFolder:
+    """Nothing in it is synced, or outlives the node's process."""
+
+    def __init__(self, root: Path, own: BlobFolder) -> None:
+        self._root, self._own = root, own
+        self.remove("")
+
+    def path(self, folder: str) -> bytes:
+        return os.fsencode(self._root / folder)
+
+    def open(self, folder: str, names: Mapping[BlobRef, str]) -> tuple[Destination, list[BlobRef]]:
+        (self._root / folder).mkdir(parents=True, exist_ok=True)
+        paths = {blob: self._root / folder / name for blob, name in names.items()}
+        lacking = [b for b, path in paths.items() if not (path.exists() or self._link(b, path))]
+        return StagedFiles(paths), lacking
+
+    def remove(self, folder: str) -> None:
+        shutil.rmtree(self._root / folder, ignore_errors=True)
+
+    def _link(self, blob: BlobRef, path: Path) -> bool:
+        with suppress(OSError), open(own := self._own.path(blob.digest), "rb") as file:
+            if hashlib.file_digest(file, "sha256").digest() == blob.digest:
+                os.link(own, path)
+                return True
+        return False
+
+
+class StagedFiles:
+    def __init__(self, paths: Mapping[BlobRef, Path]) -> None:
+        self._paths = paths
+
+    def write(self, blobs: Sequence[tuple[BlobRef, bytes]]) -> None:
+        for blob, content in blobs:
+            draft = self.draft(blob)
+            try:
+                draft.append(content)
+                draft.keep()
+            finally:
+                draft.discard()
+
+    def draft(self, blob: BlobRef) -> Draft:
+        return StagedDraft(self._paths[blob])
+
+
+class StagedDraft:
+    def __init__(self, path: Path) -> None:
+        self._path, self._draft = path, path.with_name(f".{uuid.uuid4().hex}")
+        self._file = self._draft.open("wb")
+
+    def append(self, content: bytes) -> None:
+        self._file.write(content)
+
+    def keep(self) -> None:
+        self._file.close()
+        self._draft.replace(self._path)
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        self._draft.unlink(missing_ok=True)

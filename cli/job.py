@@ -1,0 +1,244 @@
+"""`shoal job ...`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from .options import (
+    MODEL_HELP,
+    cluster_of,
+    command_group,
+    engine_options,
+    everywhere,
+    model_options,
+    row_options,
+    with_options,
+)
+from .terminal import EXIT_FAILURE, EXIT_SOME_FAILED, Terminal, plain
+
+if TYPE_CHECKING:
+    from ..client import JobDetails, Written
+
+app = command_group("Run jobs on the cluster, and fetch their rows.")
+
+Job = Annotated[str, Argument(metavar="JOB", help="An id or a name.")]
+Wait = Annotated[bool, Option("--wait", help="Stay until the job ends.")]
+
+
+@app.command()
+@everywhere
+@with_options(row_options, model_options, engine_options)
+def submit(
+    ctx: typer.Context,
+    model: Annotated[
+        str, Argument(metavar="MODEL", help=f"A name from `shoal model add`; or {MODEL_HELP}")
+    ],
+    inputs: Annotated[
+        list[str],
+        Argument(
+            metavar="INPUT",
+            help="Images, folders, quoted globs, @LIST files, URLs or store://GLOB.",
+        ),
+    ],
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="To call it by.")] = None,
+    weight: Annotated[float, Option(metavar="W", help="Its share, against other jobs'.")] = 1,
+    priority: Annotated[int, Option(metavar="N", help="A higher one goes first.")] = 0,
+    count: Annotated[
+        int | None, Option(metavar="N", help="Exactly N images, going round the inputs.")
+    ] = None,
+    wait: Wait = False,
+    in_place: Annotated[
+        bool, Option("--in-place", help="The nodes read local files at the same path.")
+    ] = False,
+    upload: Annotated[
+        bool, Option("--upload", help="Upload them, as is the default with several hosts.")
+    ] = False,
+    **options: Any,
+) -> None:
+    """Start a job. Once this returns, the job needs nothing more from this command."""
+    from .progress import showing_progress
+
+    terminal: Terminal = ctx.obj
+    if in_place and upload:
+        ctx.fail("--in-place and --upload exclude each other.")
+    terminal.after_interrupt = "; the same command resumes"
+    with showing_progress(terminal) as show:
+        job = cluster_of(ctx).jobs.submit(
+            model,
+            inputs,
+            name=name,
+            weight=weight,
+            priority=priority,
+            count=count,
+            in_place=in_place if in_place or upload else None,
+            on_progress=show,
+            **options,
+        )
+    _started(ctx, job, "Submitted", wait)
+
+
+@app.command()
+@everywhere
+def ls(ctx: typer.Context) -> None:
+    """List the jobs, oldest first."""
+    from .job_views import job_table
+
+    jobs = cluster_of(ctx).jobs.ls()
+    ctx.obj.result([asdict(job) for job in jobs], job_table(jobs))
+
+
+@app.command()
+@everywhere
+def show(ctx: typer.Context, job: Job) -> None:
+    """Show a job's progress, and what it waits on."""
+    from .job_views import job_report
+
+    found = cluster_of(ctx).jobs.show(job)
+    ctx.obj.result(asdict(found), job_report(found))
+
+
+@app.command()
+@everywhere
+def wait(ctx: typer.Context, job: Job) -> None:
+    """Wait until a job ends."""
+    _wait(ctx, job)
+
+
+@app.command()
+@everywhere
+def results(
+    ctx: typer.Context,
+    job: Job,
+    output: Annotated[
+        str,
+        Option("--output", "-o", metavar="FILE", help="A .csv, .jsonl, .json or .parquet file."),
+    ],
+    partial: Annotated[bool, Option("--partial", help="The rows so far.")] = False,
+) -> None:
+    """Write a job's rows, in input order."""
+    from .progress import showing_progress
+
+    with showing_progress(ctx.obj) as show:
+        written = cluster_of(ctx).jobs.results(job, output, partial=partial, on_progress=show)
+    _wrote(ctx.obj, written, "")
+
+
+@app.command()
+@everywhere
+def report(
+    ctx: typer.Context,
+    job: Job,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="A .html file.")],
+) -> None:
+    """Write a page with a job's labels, thumbnails, least confident images and errors."""
+    from .progress import showing_progress
+
+    with showing_progress(ctx.obj) as show:
+        written = cluster_of(ctx).jobs.report(job, output, on_progress=show)
+    _wrote(ctx.obj, written, "a report on ")
+
+
+@app.command("set")
+@everywhere
+def set_(
+    ctx: typer.Context,
+    job: Job,
+    batch_size: Annotated[int | None, Option(metavar="N", help="0 is the model's.")] = None,
+    weight: Annotated[float | None, Option(metavar="W", help="Its share.")] = None,
+    priority: Annotated[int | None, Option(metavar="N", help="A higher one goes first.")] = None,
+) -> None:
+    """Change a job as it runs."""
+    from .job_views import terms
+
+    now = cluster_of(ctx).jobs.set(job, batch_size=batch_size, weight=weight, priority=priority)
+    ctx.obj.result(asdict(now), plain(f"{now.name} now has {terms(now)}."))
+
+
+@app.command()
+@everywhere
+def pause(ctx: typer.Context, job: Job) -> None:
+    """Stop a job's work until it is resumed."""
+    _say_state(ctx.obj, cluster_of(ctx).jobs.pause(job))
+
+
+@app.command()
+@everywhere
+def resume(ctx: typer.Context, job: Job) -> None:
+    """Let a paused job carry on."""
+    _say_state(ctx.obj, cluster_of(ctx).jobs.resume(job))
+
+
+@app.command()
+@everywhere
+def cancel(ctx: typer.Context, job: Job) -> None:
+    """End a job for good. Its rows so far are kept."""
+    _say_state(ctx.obj, cluster_of(ctx).jobs.cancel(job))
+
+
+@app.command()
+@everywhere
+def retry(ctx: typer.Context, job: Job, wait: Wait = False) -> None:
+    """Do a job's failed rows again."""
+    _started(ctx, cluster_of(ctx).jobs.retry(job), "Retrying", wait)
+
+
+@app.command()
+@everywhere
+def rm(ctx: typer.Context, job: Job) -> None:
+    """Delete a job that has ended, with its rows."""
+    removed = cluster_of(ctx).jobs.rm(job)
+    ctx.obj.result(asdict(removed), plain(f"Removed {removed.name}."))
+
+
+@app.command()
+@everywhere
+def assignments(ctx: typer.Context) -> None:
+    """Show which worker has which batch."""
+    from .job_views import assignment_table
+
+    batches = cluster_of(ctx).jobs.assignments()
+    ctx.obj.result([asdict(batch) for batch in batches], assignment_table(batches))
+
+
+def _started(ctx: typer.Context, job: "JobDetails", verb: str, wait: bool) -> None:
+    said = f"{verb} {job.name} (id {job.id}): {job.done:,} of {job.total:,} rows so far."
+    if wait:
+        ctx.obj.note(said)
+        _wait(ctx, job.id)
+    else:
+        waits = f" It waits on {job.waiting_on}." * (job.waiting_on not in (None, "its turn"))
+        ctx.obj.result(asdict(job), plain(said + waits))
+
+
+def _wait(ctx: typer.Context, job: str) -> None:
+    from .job_views import job_ending, showing_job
+
+    terminal: Terminal = ctx.obj
+    terminal.after_interrupt = "; the job goes on"
+    with showing_job(terminal) as show:
+        ended = cluster_of(ctx).jobs.wait(job, on_progress=show)
+    facts = asdict(ended)
+    if ended.state != "done" or ended.failed == ended.total:
+        how = {"failed": f"failed: {ended.error}", "cancelled": "was cancelled"}.get(ended.state)
+        del facts["error"]
+        terminal.error(f"job {ended.name} {how or 'is done, but every input failed'}", **facts)
+        raise typer.Exit(EXIT_FAILURE)
+    terminal.result(facts, job_ending(ended))
+    if ended.failed:
+        raise typer.Exit(EXIT_SOME_FAILED)
+
+
+def _say_state(terminal: Terminal, job: "JobDetails") -> None:
+    said = f"{job.name} is {job.state}, with {job.done:,} of {job.total:,} rows."
+    terminal.result(asdict(job), plain(said))
+
+
+def _wrote(terminal: Terminal, written: "Written", what: str) -> None:
+    from .views import counted
+
+    rows = counted(written.rows, "row") + f" of {written.total:,}" * (written.rows < written.total)
+    errors = f"; {written.failed:,} failed" * bool(written.failed)
+    said = f"Wrote {what}{rows} to {written.path}{errors}."
+    terminal.result(asdict(written) | {"path": str(written.path)}, plain(said))

@@ -1,0 +1,251 @@
+"""Jobs, models and workers, laid out for a person. All of it fits 80 columns."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import astuple
+
+from rich.console import Group, RenderableType
+from rich.filesize import decimal
+from rich.table import Column
+from rich.text import Text
+
+from ..client import (
+    BatchAssignment,
+    Demo,
+    JobDetails,
+    JobInfo,
+    ModelInfo,
+    ModelStats,
+    Overview,
+    WorkerInfo,
+)
+from .progress import Frame, eta, showing
+from .terminal import Terminal, plain
+from .views import counted, fact_table, plain_table, preprocessing_facts
+
+BAR_CELLS = 10
+NAME_CELLS = 16
+SPARKS = " ▁▂▃▄▅▆▇█"
+# In `top`, without a height.
+WORK_LINES = 30
+
+_STYLES = {"running": "green", "paused": "yellow", "failed": "red", "cancelled": "dim"}
+
+
+def showing_job(terminal: Terminal) -> AbstractContextManager[Callable[[JobInfo], None]]:
+    told: set[str | None] = {None, "its turn"}
+
+    def frame(job: JobInfo) -> Frame:
+        if job.waiting_on not in told:
+            told.add(job.waiting_on)
+            terminal.note(f"{job.name} waits on {job.waiting_on}")
+        figures = (
+            f"{_progress(job)}  {job.rate:,.1f}/s  ETA {eta(job.eta_s)}  {job.failed:,} failed"
+        )
+        return Frame(job.state.capitalize(), figures, job.done, job.total)
+
+    return showing(terminal, frame)
+
+
+def job_table(jobs: list[JobInfo]) -> RenderableType:
+    rows = (
+        (
+            job.id,
+            job.name,
+            job.model,
+            Text(job.state, _STYLES.get(job.state, "")),
+            _progress(job),
+            f"{job.failed:,}",
+            f"{job.rate:,.1f}" * bool(job.rate),
+        )
+        for job in jobs
+    )
+    heads = "id", "name~", "model~", "state", "rows>", "failed>", "images/s>"
+    return _table(heads, rows, "No jobs. `shoal job submit` starts one.")
+
+
+def job_report(job: JobDetails) -> RenderableType:
+    version = f", version {job.model_version}" * bool(job.model_version)
+    facts = {
+        "Job": f"{job.name} (id {job.id}), submitted {_when(job.submitted_at)}",
+        "State": job.state + f": {job.error}" * bool(job.error),
+        "Waits on": job.waiting_on,
+        "Model": f"{job.model}{version}; {job.engine} in {job.precision}",
+        "Rows": f"{_progress(job)}; {job.failed:,} failed",
+        "Rate": f"{job.rate:,.1f} images/s" * bool(job.rate)
+        + f", with {job.share:.0%} of the workers' time; ETA {eta(job.eta_s)}" * bool(job.eta_s),
+        "Terms": terms(job),
+        "Fallback": ", ".join(f"{node} used {used}" for node, used in job.fallbacks.items()),
+        **{f"Not on {node}": reason for node, reason in job.obstacles.items()},
+    }
+    return fact_table({name: fact for name, fact in facts.items() if fact})
+
+
+def terms(job: JobInfo) -> str:
+    size = job.batch_size or "automatic"
+    return f"weight {job.weight:g}, priority {job.priority}, batch size {size}"
+
+
+def job_ending(job: JobDetails) -> RenderableType:
+    failed = f", {job.failed:,} failed" * bool(job.failed)
+    rate = f" ({job.rate:,.1f} images/s)" * bool(job.rate)
+    said = f"{job.name} is done: {counted(job.total, 'row')}{failed}{rate}."
+    advice = f"`shoal job results {job.id} -o FILE.csv` writes them."
+    return Group(plain(said, "bold yellow" if failed else "bold green"), plain(advice))
+
+
+def assignment_table(batches: list[BatchAssignment]) -> RenderableType:
+    rows = (
+        (
+            it.node,
+            str(it.pid or "queued"),
+            it.name,
+            f"{it.first:,}",
+            f"{it.count:,}",
+            f"{it.done:,}",
+        )
+        for it in batches
+    )
+    heads = "node~", "worker>", "job~", "first>", "images>", "done>"
+    return _table(heads, rows, "No batch is assigned.")
+
+
+def worker_table(workers: list[WorkerInfo]) -> RenderableType:
+    rows = ((it.node, str(it.pid), it.state, it.model or "", f"{it.served:,}") for it in workers)
+    heads = "node~", "pid>", "state", "model~", "served>"
+    return _table(heads, rows, "No workers. They start when there is work.")
+
+
+def stats_table(models: list[ModelStats]) -> RenderableType:
+    rows = (
+        (
+            it.model,
+            f"{it.count:,}",
+            f"{it.rate_10s:,.1f}",
+            str(it.batch_size or ""),
+            *(f"{s * 1e3:.{0 if s >= 0.1 else 1}f}" for s in astuple(it.seconds_per_image)),
+        )
+        for it in models
+    )
+    times = "mean>", "stdev>", "p25>", "p50>", "p75>", "p90>", "p99>"
+    table = _table(
+        ("model~", "images>", "rate>", "batch>", *times), rows, "No model has had a job."
+    )
+    key = plain("The rate is images/s over the last 10 s. Times are ms per image.", "dim")
+    return Group(table, *[key] * bool(models))
+
+
+def model_table(models: list[ModelInfo]) -> RenderableType:
+    rows = (
+        (it.name, str(it.version), it.source, f"{it.classes:,}", _weights(it), _when(it.added_at))
+        for it in models
+    )
+    heads = "name~", "version>", "source~", "classes>", "weights", "added"
+    return _table(
+        heads, rows, "No model has been added. Jobs can also name one as `shoal run` does."
+    )
+
+
+def model_report(model: ModelInfo) -> RenderableType:
+    facts = {
+        "Model": f"{model.name}, version {model.version}, added {_when(model.added_at)}",
+        "Source": f"{model.source}, {model.classes:,} classes",
+        "Weights": _weights(model) + f", SHA-256 {model.sha256}" * bool(model.sha256),
+        **preprocessing_facts(model.preprocessing),
+        "Batch size": str(model.batch_size or "automatic"),
+    }
+    return fact_table(facts)
+
+
+def demo_report(demo: Demo) -> RenderableType:
+    killed = [f"the leader, {demo.killed_leader}"] * bool(demo.killed_leader)
+    killed += [f"a worker, pid {demo.killed_worker}"] * bool(demo.killed_worker)
+    said = f"Killed {', and '.join(killed)}." if killed else "It ended before anything was killed."
+    rows = ((job.model, *(f"{n:,}" for n in astuple(job)[1:])) for job in demo.jobs)
+    table = _table(("model", "inputs>", "rows>", "missing>", "repeated>", "errors>"), rows, "")
+    verdict = plain(f"Every input has exactly one row, after {demo.seconds:,.0f} s.", "bold green")
+    if any(job.missing or job.repeated for job in demo.jobs):
+        verdict = plain("Some inputs do not have exactly one row.", "bold red")
+    return Group(plain(said), table, verdict)
+
+
+def work_lines(overview: Overview, width: int, height: int | None) -> list[Text]:
+    """For `top`: the rate, then the jobs, then as many assignments as fit."""
+    if not (overview.jobs or any(overview.rates)):
+        return []
+    room = max(2, height or WORK_LINES) - 1
+    jobs = _cut(list(_job_lines(overview.jobs)), room - (room > 2 and bool(overview.assignments)))
+    batches = _cut(list(_assignment_lines(overview.assignments)), room - len(jobs))
+    lines = [_sparkline(overview.rates, width), *jobs, *batches]
+    for line in lines:
+        line.truncate(width, overflow="ellipsis")
+    return lines
+
+
+def _sparkline(rates: list[int], width: int) -> Text:
+    title = f"Images/s {sum(rates[-5:]) / 5:>8,.1f} "
+    shown = rates[-max(1, width - len(title)) :]
+    steps = (len(SPARKS) - 1) / max(1, *shown)
+    sparks = "".join(SPARKS[max(bool(rate), round(rate * steps))] for rate in shown)
+    return Text.assemble((title, "bold"), (sparks, "cyan"))
+
+
+def _job_lines(jobs: list[JobInfo]) -> Iterator[Text]:
+    digits = max((len(_progress(job)) for job in jobs), default=0)
+    for job in jobs:
+        (name := plain(job.name, "bold")).truncate(NAME_CELLS, overflow="ellipsis", pad=True)
+        cells = round(BAR_CELLS * job.done / max(1, job.total))
+        pace = plain(f"{job.rate:7,.1f}/s {job.share:4.0%} share  ETA {eta(job.eta_s)}")
+        if job.waiting_on:
+            pace = plain(
+                " paused" if job.state == "paused" else f" waits on {job.waiting_on}", "yellow"
+            )
+        bar = ("█" * cells, "green"), ("░" * (BAR_CELLS - cells), "dim")
+        yield Text.assemble(name, " ", *bar, f" {_progress(job):>{digits}}", pace)
+
+
+def _assignment_lines(batches: list[BatchAssignment]) -> Iterator[Text]:
+    queued = Counter(batch.node for batch in batches if not batch.pid)
+    for it in (batch for batch in batches if batch.pid):
+        what = f"{it.name} {it.first:,} to {it.first + it.count - 1:,}"
+        yield plain(f"  {it.node}, worker {it.pid}: {what}; {queued[it.node]} queued there", "dim")
+
+
+def _cut(lines: list[Text], room: int) -> list[Text]:
+    if len(lines) <= room or room < 2:
+        return lines[: max(0, room)]
+    return [*lines[: room - 1], plain(f"  and {len(lines) - room + 1} more", "dim")]
+
+
+def _table(
+    heads: Sequence[str], rows: Iterable[Sequence[str | Text]], if_empty: str
+) -> RenderableType:
+    """A head that ends in > is for numbers, and one in ~ for text that may be folded."""
+    table = plain_table(
+        *(
+            Column(
+                head.rstrip(">~"),
+                justify="right" if head.endswith(">") else "left",
+                overflow="fold",
+                no_wrap=not head.endswith("~"),
+            )
+            for head in heads
+        )
+    )
+    for row in rows:
+        table.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
+    return table if table.row_count else plain(if_empty)
+
+
+def _progress(job: JobInfo) -> str:
+    return f"{job.done:,}/{job.total:,}{'+' * job.is_listing}"
+
+
+def _weights(model: ModelInfo) -> str:
+    return "published" if model.size is None else decimal(model.size)
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))

@@ -1,0 +1,218 @@
+"""`Cluster.jobs`: every `shoal job` command."""
+
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import asdict
+from typing import Any
+
+from ...actors.coordinator.messages import (
+    COORDINATOR,
+    ENDED,
+    AwaitJob,
+    ChangeJobs,
+    JobChanged,
+    JobStatus,
+    RemoveJob,
+    RetryJob,
+    StopJob,
+)
+from ..connection import Connection
+from ..errors import ShoalError, UsageError
+from ..listing import Inputs, as_arguments
+from ..options import Options, PathLike
+from ..preparing import Observer
+from ..results import Progress, Row
+from . import figures, writing
+from .reading import POLL_S, JobReader
+from .results import BatchAssignment, JobDetails, JobInfo, Written, job_info
+from .submitting import Order, Submission
+from .terms import check_terms
+
+Job = str | JobInfo
+
+
+class Jobs:
+    """The cluster's jobs. A `job` is an id, a name, or what another of these methods returned."""
+
+    def __init__(
+        self,
+        connect: Callable[[], AbstractContextManager[Connection]],
+        on_note: Callable[[str], None],
+    ) -> None:
+        self._connect, self._on_note = connect, on_note
+
+    def submit(
+        self,
+        model: PathLike,
+        inputs: Inputs,
+        *,
+        name: str | None = None,
+        weight: float = 1,
+        priority: int = 0,
+        count: int | None = None,
+        in_place: bool | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+        **options: Any,
+    ) -> JobDetails:
+        """Returns once the cluster has all the inputs. If cut short, the same call resumes.
+
+        `in_place=False` uploads local files. `Options` lists the other arguments.
+        """
+        arguments, checked = as_arguments(inputs), Options(**options)
+        order = Order(os.fspath(model), arguments, checked, name, weight, priority, count, in_place)
+        with self._connect() as connection:
+            id = Submission(connection, order, Observer(on_progress, self._on_note)).run()
+            return _details(connection, id)
+
+    def ls(self) -> list[JobInfo]:
+        """Oldest first."""
+        with self._connect() as connection:
+            return [job_info(job) for job in figures.all_jobs(connection)]
+
+    def show(self, job: Job) -> JobDetails:
+        with self._connect() as connection:
+            return _details(connection, job)
+
+    def wait(self, job: Job, *, on_progress: Callable[[JobInfo], None] | None = None) -> JobDetails:
+        """Returns once it is done, has failed, or is cancelled; `state` says which."""
+        with self._connect() as connection:
+            status = _status(connection, job)
+            while status.state not in ENDED:
+                if on_progress:
+                    on_progress(job_info(status))
+                time.sleep(POLL_S)
+                status = _status(connection, status.id)
+            return _details(connection, status.id)
+
+    def rows(self, job: Job, *, partial: bool = False) -> Iterator[Row]:
+        """In input order. Only with `partial` may the job be unfinished."""
+        with self._connect() as connection:
+            reader = JobReader(connection, _readable(_status(connection, job), partial).id)
+            yield from (found.row for found in reader.in_order())
+
+    def stream(self, job: Job) -> Iterator[Row]:
+        """Every row, in the order of their commits, as they come. Raises unless the job is done."""
+        with self._connect() as connection:
+            yield from JobReader(connection, _status(connection, job).id).as_committed()
+
+    def results(
+        self,
+        job: Job,
+        output: PathLike,
+        *,
+        partial: bool = False,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> Written:
+        """Writes `rows` to a .csv, .jsonl, .json or .parquet file."""
+        write = writing.results_to(output)
+        with self._connect() as connection:
+            status = _readable(_status(connection, job), partial)
+            return write(connection, status, Observer(on_progress, None))
+
+    def report(
+        self, job: Job, output: PathLike, *, on_progress: Callable[[Progress], None] | None = None
+    ) -> Written:
+        """Writes an HTML page about the rows so far."""
+        write = writing.report_to(output)
+        with self._connect() as connection:
+            return write(connection, _details(connection, job), Observer(on_progress, None))
+
+    def set(
+        self,
+        job: Job,
+        *,
+        batch_size: int | None = None,
+        weight: float | None = None,
+        priority: int | None = None,
+    ) -> JobDetails:
+        """A `batch_size` of 0 goes back to the model's."""
+        check_terms(weight, priority, batch_size)
+        if (batch_size, weight, priority) == (None, None, None):
+            raise UsageError("give --batch-size, --weight or --priority")
+        return self._change(
+            job,
+            batch_size=batch_size and int(batch_size),
+            weight=weight and float(weight),
+            priority=priority and int(priority),
+        )
+
+    def pause(self, job: Job) -> JobDetails:
+        return self._change(job, is_paused=True)
+
+    def resume(self, job: Job) -> JobDetails:
+        return self._change(job, is_paused=False)
+
+    def cancel(self, job: Job) -> JobDetails:
+        """Its rows stay, and its uploads are freed. A job that is done stays done."""
+        with self._connect() as connection:
+            connection.ask_leader(COORDINATOR, StopJob(id := _status(connection, job).id))
+            return _details(connection, id)
+
+    def retry(self, job: Job) -> JobDetails:
+        """Does the inputs with error rows again. A job that has failed carries on."""
+        with self._connect() as connection:
+            status = _status(connection, job)
+            if status.state == "cancelled":
+                raise ShoalError(f"job {status.name} was cancelled.\nSubmit it anew.")
+            if status.failed or status.error:
+                connection.ask_leader(COORDINATOR, RetryJob(status.id, status.attempt + 1))
+            else:
+                self._on_note(f"No row of {status.name} has failed.")
+            return _details(connection, status.id)
+
+    def rm(self, job: Job) -> JobInfo:
+        """Deletes a job that has ended, with its rows."""
+        with self._connect() as connection:
+            if (status := _status(connection, job)).state not in ENDED:
+                raise ShoalError(
+                    f"job {status.name} is {status.state}.\nEnd it first, with `shoal job cancel`."
+                )
+            connection.ask_leader(COORDINATOR, RemoveJob(status.id))
+            return job_info(status)
+
+    def assignments(self) -> list[BatchAssignment]:
+        with self._connect() as connection:
+            nodes = list(figures.workforce(connection))
+            return figures.assignments(nodes, figures.all_jobs(connection))
+
+    def _change(self, job: Job, **changes: Any) -> JobDetails:
+        with self._connect() as connection:
+            if (status := _status(connection, job)).state in ENDED:
+                raise ShoalError(f"job {status.name} has ended: its state is {status.state}")
+            change = JobChanged(status.id, secrets.randbits(63), **changes)
+            connection.ask_leader(COORDINATOR, ChangeJobs(change))
+            return _details(connection, status.id)
+
+
+def _status(connection: Connection, job: Job) -> JobStatus:
+    text = job.id if isinstance(job, JobInfo) else job
+    if not isinstance(text, str) or not text.isprintable():
+        raise UsageError(f"{text!r} is not a job's id or name")
+    return connection.ask_leader(COORDINATOR, AwaitJob(text[:200], 0))
+
+
+def _details(connection: Connection, job: Job) -> JobDetails:
+    status = _status(connection, job)
+    shipment = JobReader(connection, status.id).shipment
+    return JobDetails(
+        **asdict(job_info(status)),
+        model_version=shipment.version,
+        engine=shipment.settings.model.engine,
+        precision=shipment.settings.model.precision,
+        in_place=shipment.in_place,
+        fallbacks=status.remarks,
+        obstacles=status.obstacles,
+    )
+
+
+def _readable(job: JobStatus, is_partial: bool) -> JobStatus:
+    if job.state != "done" and not is_partial:
+        advice = "" if job.state in ENDED else "Wait with `shoal job wait`, or "
+        raise ShoalError(
+            f"job {job.name} is not done: its state is {job.state}, with {job.done:,} of "
+            f"{job.total:,} rows.\n{(advice + 'pass --partial for those.').capitalize()}"
+        )
+    return job

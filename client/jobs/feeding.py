@@ -1,0 +1,179 @@
+"""Adding pages to a job that is already running, with the files that they need."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace as changed
+
+from msgspec.structs import replace
+
+from ...actors.coordinator.messages import (
+    COORDINATOR,
+    ENDED,
+    AddPages,
+    JobStatus,
+    Page,
+    input_owner,
+)
+from ...actors.inference.blobs import InputFile, InputPage, encode_page
+from ...actors.replication.claims import claim
+from ...actors.replication.download import REMOVED
+from ...actors.replication.upload import Parcel, upload
+from ...bus import Refused
+from ..connection import Connection
+from ..errors import ShoalError
+from ..preparing import Observer
+from ..results import Progress
+from ..store.session import Session
+from . import blobs
+from .homes import arrange
+from .inputs import Draft
+from .reading import require_done
+from .room import measure_room
+
+PAGES_IN_FLIGHT = 3
+HEARTBEAT_S = 0.5
+# Other users of the disks may have taken the room meanwhile.
+ROOM_LIFE_S = 10.0
+
+
+class NoRoom(ShoalError):
+    pass
+
+
+class Room:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._left_bytes, self._measured_at, self._fullest = 0, 0.0, ""
+
+    def has(self, size_bytes: int) -> bool:
+        is_stale = time.monotonic() > self._measured_at + ROOM_LIFE_S
+        if size_bytes and (size_bytes > self._left_bytes or is_stale):
+            self._left_bytes, self._fullest = measure_room(self._connection)
+            self._measured_at = time.monotonic()
+        return size_bytes <= self._left_bytes
+
+    def spend(self, size_bytes: int) -> None:
+        self._left_bytes -= size_bytes
+
+    def refusal(self, size_bytes: int) -> NoRoom:
+        return NoRoom(
+            f"the store has room for {self._left_bytes / 1e6:,.0f} MB, and the next files take "
+            f"{size_bytes / 1e6:,.1f} MB; the fullest disk is on {self._fullest}.\n"
+            "Make room and submit again, or use --in-place on a path that the nodes mount."
+        )
+
+
+class Feeder:
+    def __init__(
+        self,
+        connection: Connection,
+        job: JobStatus,
+        pages: int,
+        slots: Mapping[str, int],
+        observer: Observer,
+    ) -> None:
+        """`pages` is how many the job has."""
+        self._connection, self._line = connection, Session(connection).line
+        self._job, self._slots, self._observer = job, slots, observer
+        self._pages, self._total = pages, job.total
+        self._flying: deque[Future[None]] = deque()
+        self._is_uploading = self._has_waited = False
+
+    def feed(self, cargo: Iterable[Parcel], drafts: Iterable[Draft], room: Room) -> None:
+        """The model goes first."""
+        beating = self._connection.start(self._keep_beating())
+        try:
+            self._flying.append(self._connection.start(blobs.keep(self._line, cargo, self._job.id)))
+            for draft in drafts:
+                self._is_uploading |= bool(draft.parcels)
+                self._land(PAGES_IN_FLIGHT - 1)
+                self._wait_for_room(room, draft.size_bytes)
+                before = self._flying[-1] if self._flying else None
+                adding = self._add(draft, self._pages, self._total, before)
+                self._flying.append(self._connection.start(adding))
+                self._pages, self._total = self._pages + 1, self._total + len(draft.files)
+            self._land(0)
+            self._connection.run(self._tell(AddPages(self._job.id, self._pages, is_last=True)))
+        finally:
+            for task in (beating, *self._flying):
+                task.cancel()
+
+    def _land(self, left: int) -> None:
+        while len(self._flying) > left or (self._flying and self._flying[0].done()):
+            self._connection.finish(self._flying.popleft(), self._check)
+        self._check()
+
+    def _check(self) -> None:
+        job = self._job
+        if job.state in ENDED:
+            require_done(job)
+        counts = job.total, job.done, job.failed, job.recent_rate
+        self._observer.progress(Progress("uploading" if self._is_uploading else "listing", *counts))
+
+    def _wait_for_room(self, room: Room, size_bytes: int) -> None:
+        done, deadline = -1, 0.0
+        while not room.has(size_bytes):
+            self._land(0)
+            if self._job.done > done:
+                done, deadline = self._job.done, time.monotonic() + self._connection.timeout_s
+            if time.monotonic() > deadline:
+                raise room.refusal(size_bytes)
+            if not self._has_waited:
+                self._has_waited = True
+                self._observer.note(
+                    "The store is nearly full, so the upload keeps pace with the job."
+                )
+            time.sleep(HEARTBEAT_S)
+        room.spend(size_bytes)
+
+    async def _add(
+        self, draft: Draft, number: int, first: int, before: Future[None] | None
+    ) -> None:
+        files, homes = arrange(draft.files, await self._line.placement(), self._slots)
+        files = await self._secure(files, draft, first)
+        content = encode_page(InputPage(os.getcwdb(), tuple(files), draft.all_roots()))
+        await blobs.keep(self._line, [parcel := blobs.parcel_of_bytes(content)], self._job.id)
+        if before:
+            await asyncio.shield(asyncio.wrap_future(before))
+        page = Page(parcel.blob.digest, len(files), homes)
+        await self._tell(AddPages(self._job.id, number, (page,)))
+
+    async def _secure(self, files: list[InputFile], draft: Draft, first: int) -> list[InputFile]:
+        """Uploads or claims each file's blob. One that cannot be had will get an error row."""
+        needs = [
+            (input_owner(self._job.id, first + at), f.blob) for at, f in enumerate(files) if f.blob
+        ]
+        parcels = [
+            changed(draft.parcels[blob.digest], owners=(owner,))
+            for owner, blob in needs
+            if blob.digest in draft.parcels
+        ]
+        faults = {}
+        if parcels:
+            versions = (await upload(self._line, parcels, skips_unchanged=True)).versions
+            faults = {
+                p.blob: v for p, v in zip(parcels, versions, strict=True) if isinstance(v, str)
+            }
+        if stored := [(owner, blob) for owner, blob in needs if blob.digest not in draft.parcels]:
+            faults |= dict.fromkeys(await claim(self._line, stored), REMOVED)
+        return [
+            replace(file, blob=None, error=f"cannot read the file: {faults[file.blob]}")
+            if file.blob and file.blob in faults
+            else file
+            for file in files
+        ]
+
+    async def _tell(self, request: AddPages) -> None:
+        connection = self._connection
+        self._job = await connection.caller.ask_leader(COORDINATOR, request, connection.timeout_s)
+
+    async def _keep_beating(self) -> None:
+        while True:
+            await self._line.ctx.sleep(HEARTBEAT_S)
+            with suppress(Refused):  # the next page will meet it too
+                await self._tell(AddPages(self._job.id))

@@ -1,0 +1,129 @@
+"""A job's inputs on their way into pages: found, counted out, and hashed if they are uploaded."""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import cycle
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from ...actors.inference.blobs import InputFile
+from ...actors.inference.sources import is_url
+from ...actors.replication.messages import MAX_BATCH_FILES, FilePage
+from ...actors.replication.upload import Parcel
+from ..listing import Listing, Rooted
+from ..manifest import PAGE_SIZE
+from ..store.selecting import SCHEME, Selection, checked_name, select
+from ..store.session import Session
+from ..walking import HIDDEN, is_wanted
+from .blobs import parcel_of_file
+
+# Small, so that work starts at once.
+FIRST_UPLOADS = 16
+# A page ends when its small files, which are kept in memory, take this much; or all of them this.
+HELD_BYTES = 16 << 20
+PAGE_BYTES = 256 << 20
+# With `--count`, this many are remembered. More are listed again for each round.
+REMEMBERED = 20_000
+
+
+@dataclass
+class Draft:
+    """A page, in the user's order."""
+
+    files: list[InputFile] = field(default_factory=list)
+    roots: set[bytes] = field(default_factory=set)
+    rootless: list[bytes] = field(default_factory=list)
+    # For those that are to be uploaded, by digest.
+    parcels: dict[bytes, Parcel] = field(default_factory=dict)
+    blobs: int = 0
+    held_bytes: int = 0
+    size_bytes: int = 0
+
+    def add(self, root: bytes | None, file: InputFile, uploads: bool) -> None:
+        if uploads and not (file.blob or is_url(file.path)):
+            file = self._hashed(file)
+        if file.blob:
+            self.blobs += 1
+        elif root is not None:
+            self.roots.add(root)
+        elif not file.error:
+            self.rootless.append(file.path)
+        self.files.append(file)
+
+    def is_full(self, is_first: bool) -> bool:
+        is_heavy = self.held_bytes >= HELD_BYTES or self.size_bytes >= PAGE_BYTES
+        most_blobs = FIRST_UPLOADS if is_first and self.parcels else MAX_BATCH_FILES
+        return is_heavy or self.blobs >= most_blobs or len(self.files) >= PAGE_SIZE
+
+    def all_roots(self) -> tuple[bytes, ...]:
+        """Files that were named one by one have the folder, or the server, that they share."""
+        roots = set(self.roots)
+        if folders := {os.path.dirname(path) for path in self.rootless if not is_url(path)}:
+            common = os.path.commonpath([os.path.join(os.getcwdb(), it) for it in folders])
+            roots.add(os.path.join(common, b""))
+        servers = {urlsplit(os.fsdecode(path))[:2] for path in self.rootless if is_url(path)}
+        if len(servers) == 1:
+            roots.add(os.fsencode("{}://{}/".format(*servers.pop())))
+        return tuple(sorted(roots))
+
+    def _hashed(self, file: InputFile) -> InputFile:
+        try:
+            if not stat.S_ISREG(os.stat(file.path).st_mode):
+                return replace(file, error="not a regular file")
+            parcel = parcel_of_file(os.fsdecode(file.path))
+        except FileNotFoundError:
+            return replace(file, error="no such file")
+        except OSError as error:
+            return replace(file, error=f"cannot read the file: {error.strerror or error}")
+        if self.parcels.setdefault(parcel.blob.digest, parcel) is parcel:
+            self.size_bytes += parcel.blob.size_bytes
+            self.held_bytes += parcel.blob.size_bytes * isinstance(parcel.content, bytes)
+        return replace(file, blob=parcel.blob)
+
+
+def drafts(inputs: Iterable[Rooted], uploads: bool) -> Iterator[Draft]:
+    draft, is_first = Draft(), True
+    for root, file in inputs:
+        draft.add(root, file, uploads)
+        if draft.is_full(is_first):
+            yield draft
+            draft, is_first = Draft(), False
+    if draft.files:
+        yield draft
+
+
+def going_round(first: Iterator[Rooted], again: Callable[[], Iterator[Rooted]]) -> Iterator[Rooted]:
+    """For ever, unless there are none."""
+    inputs = first
+    while True:
+        seen: list[Rooted] = []
+        for item in inputs:
+            seen += [item] * (len(seen) <= REMEMBERED)
+            yield item
+        if len(seen) <= REMEMBERED:
+            yield from cycle(seen)
+            return
+        inputs = again()
+
+
+def listing_with_store(arguments: Iterable[str], session: Session) -> Listing:
+    async def next_page(pages: AsyncIterator[FilePage]) -> FilePage | None:
+        return await anext(pages, None)
+
+    def in_store(text: str, skipped: Counter[str]) -> Iterator[InputFile]:
+        name = text.removeprefix(SCHEME) and checked_name(text, may_be_folder=True)
+        if not (selection := session.run(select(session.line, name)) if name else Selection("")):
+            return
+        pages = selection.pages(session.line)
+        while page := session.run(next_page(pages)):
+            for file in page.files:
+                if not selection.is_one and "/." in f"/{file.name.removeprefix(selection.prefix)}":
+                    skipped[HIDDEN] += 1
+                elif selection.is_one or is_wanted(file.name, skipped):
+                    yield InputFile(f"{SCHEME}{file.name}".encode(), b"", file.blob)
+
+    return Listing(arguments, set(), in_store)

@@ -1,0 +1,142 @@
+"""`Cluster.models`: the models that have names on the cluster."""
+
+import os
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from ...actors.coordinator.messages import COORDINATOR, ChangeJobs, ModelTuned, ReadFigures
+from ...actors.inference.messages import (
+    REGISTRY,
+    AddModel,
+    ListModels,
+    Registered,
+    RemoveModel,
+    model_owner,
+)
+from ...actors.inference.models.names import short_name
+from ..connection import Connection
+from ..errors import ShoalError, UsageError
+from ..options import Options, PathLike
+from ..preparing import Observer
+from ..results import Preprocessing, Progress
+from ..store.session import Session
+from . import blobs
+from .figures import workforce
+from .results import ModelInfo
+from .shipping import Shipping, find_registered
+from .terms import check_model_name, check_terms
+
+
+class Models:
+    def __init__(
+        self,
+        connect: Callable[[], AbstractContextManager[Connection]],
+        on_note: Callable[[str], None],
+    ) -> None:
+        self._connect, self._on_note = connect, on_note
+
+    def add(
+        self,
+        name: str,
+        model: PathLike,
+        *,
+        kind: str = "classify",
+        on_progress: Callable[[Progress], None] | None = None,
+        **options: Any,
+    ) -> ModelInfo:
+        """As a new version of `name`. It is converted and checked first.
+
+        The options are `weights`, `labels` and those of preprocessing; see `Options`.
+        """
+        check_model_name(name)
+        if kind != "classify":
+            raise UsageError(f"--kind must be classify; {kind} models cannot be run yet")
+        checked, observer = Options(**options), Observer(on_progress, self._on_note)
+        with self._connect() as connection:
+            shipping = Shipping(connection, os.fspath(model), checked, observer, None)
+            cargo = shipping.pack([node.traits for node in workforce(connection) if node.slots])
+            source, prepared = shipping.order.source, cargo.shipment.settings.model
+            own = [blobs.parcel_of_file(os.fsdecode(source.file))] if source.file else []
+            entry = Registered(
+                name=name,
+                token=secrets.randbits(63),
+                given_as=shipping.label,
+                source=replace(source, file=None),
+                weights=own[0].blob if own else None,
+                labels=cargo.shipment.labels,
+                classes=prepared.classes,
+                recipe=prepared.recipe,
+                added_at=time.time(),
+            )
+            session = Session(connection)
+            session.run(blobs.keep(session.line, [*own, *cargo.parcels], model_owner(name)))
+            (added,) = connection.ask_leader(REGISTRY, AddModel(entry)).models
+            return _info(added, _batch_sizes(connection))
+
+    def ls(self) -> list[ModelInfo]:
+        """The newest version of each."""
+        with self._connect() as connection:
+            sizes = _batch_sizes(connection)
+            return [_info(m, sizes) for m in connection.ask_leader(REGISTRY, ListModels()).models]
+
+    def show(self, name: str) -> ModelInfo:
+        """NAME, or NAME@VERSION."""
+        with self._connect() as connection:
+            return _info(_require(connection, name), _batch_sizes(connection))
+
+    def rm(self, name: str) -> ModelInfo:
+        """Every version. Jobs that have been submitted keep theirs."""
+        check_model_name(name)
+        with self._connect() as connection:
+            model = _require(connection, name)
+            connection.ask_leader(REGISTRY, RemoveModel(model.name, model.token))
+            return _info(model, _batch_sizes(connection))
+
+    def set(self, name: str, *, batch_size: int) -> str:
+        """For its unfinished jobs and its later ones; 0 leaves it to Shoal.
+
+        It may be any model that has had a job. Returns the name that the statistics give it.
+        """
+        check_terms(None, None, batch_size)
+        with self._connect() as connection:
+            added, used = find_registered(connection, name), _batch_sizes(connection)
+            label = (added and added.name) or short_name(name)
+            label = label or next((it for it in used if it.lower() == name.lower()), None)
+            tuning = ModelTuned(
+                label or _require(connection, name).name, secrets.randbits(63), int(batch_size)
+            )
+            connection.ask_leader(COORDINATOR, ChangeJobs(tuning=tuning))
+            return tuning.model
+
+
+def _require(connection: Connection, name: str) -> Registered:
+    if model := find_registered(connection, name):
+        return model
+    names = [model.name for model in connection.ask_leader(REGISTRY, ListModels()).models]
+    there = f"There is {', '.join(names[:10])}." if names else "`shoal model add` adds one."
+    raise ShoalError(f"no model has been added as {name}.\n{there}")
+
+
+def _batch_sizes(connection: Connection) -> dict[str, int | None]:
+    models = connection.ask_leader(COORDINATOR, ReadFigures()).models
+    return {it.model: it.batch_size if it.is_tuned else None for it in models}
+
+
+def _info(model: Registered, batch_sizes: dict[str, int | None]) -> ModelInfo:
+    return ModelInfo(
+        name=model.name,
+        version=model.version,
+        kind=model.kind,
+        source=model.given_as,
+        sha256=model.weights.digest.hex() if model.weights else None,
+        size=model.weights.size_bytes if model.weights else None,
+        classes=model.classes,
+        preprocessing=Preprocessing(**asdict(model.recipe), exact=False),
+        batch_size=batch_sizes.get(model.name),
+        added_at=model.added_at,
+    )

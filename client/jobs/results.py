@@ -1,0 +1,145 @@
+"""What jobs and models give back. Later releases may add fields, so read them by name."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ...actors.coordinator.messages import ENDED, JobStatus
+from ..results import Preprocessing
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    id: str
+    name: str
+    kind: str
+    model: str
+    state: Literal["queued", "running", "paused", "done", "failed", "cancelled"]
+    # It grows while `is_listing`.
+    total: int
+    done: int  # failed rows included
+    failed: int
+    # Images a second: over the last 10 s, or for a job that has ended, over its run.
+    rate: float
+    eta_s: float | None
+    waiting_on: str | None
+    # Why it failed.
+    error: str | None
+    is_listing: bool
+    weight: float
+    priority: int
+    # None follows the measured cost.
+    batch_size: int | None
+    # Of the workers' time in the last 10 s.
+    share: float
+    submitted_at: float  # as `time.time()` gives it
+
+
+@dataclass(frozen=True)
+class JobDetails(JobInfo):
+    # Of a model from `models.add`.
+    model_version: int | None
+    engine: str
+    precision: str
+    in_place: bool
+    # By node, up to ten: the precision that it has used instead; why it takes none of the job.
+    fallbacks: dict[str, str]
+    obstacles: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Written:
+    job: str
+    path: Path
+    rows: int
+    failed: int
+    # The job's inputs, which are more than `rows` in a partial file.
+    total: int
+
+
+@dataclass(frozen=True)
+class BatchAssignment:
+    node: str
+    # The worker that is at it. None while it waits in the node's queue.
+    pid: int | None
+    job: str
+    name: str
+    first: int
+    count: int
+    done: int
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    node: str
+    pid: int
+    state: Literal["starting", "idle", "working"]
+    model: str | None
+    # Images.
+    served: int
+
+
+@dataclass(frozen=True)
+class TimePerImage:
+    mean: float
+    stdev: float
+    p25: float
+    p50: float
+    p75: float
+    p90: float
+    p99: float
+
+
+@dataclass(frozen=True)
+class ModelStats:
+    model: str
+    count: int
+    rate_10s: float
+    # What was set, or else the size of its latest batch.
+    batch_size: int | None
+    seconds_per_image: TimePerImage
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    version: int
+    kind: str
+    # What it was added from.
+    source: str
+    # Of its own weights; None for the published ones.
+    sha256: str | None
+    size: int | None
+    classes: int
+    preprocessing: Preprocessing
+    # None follows the measured cost.
+    batch_size: int | None
+    added_at: float
+
+
+def job_info(job: JobStatus) -> JobInfo:
+    has_ended, is_listing = job.state in ENDED, job.unfed_s is not None
+    rate = job.rate if has_ended else job.recent_rate
+    eta_s = None
+    if job.state == "running" and rate and not (job.waiting_on or is_listing):
+        eta_s = round((job.total - job.done) / rate, 1)
+    return JobInfo(
+        id=job.id,
+        name=job.name,
+        kind=job.kind,
+        model=job.model,
+        state=job.state,
+        total=job.total,
+        done=job.done,
+        failed=job.failed,
+        rate=round(rate, 2),
+        eta_s=0.0 if job.state == "done" else eta_s,
+        waiting_on=job.waiting_on,
+        error=job.error,
+        is_listing=is_listing and not has_ended,
+        weight=job.weight,
+        priority=job.priority,
+        batch_size=job.batch_size,
+        share=round(job.share, 3),
+        submitted_at=job.submitted_at,
+    )

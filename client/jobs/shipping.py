@@ -1,0 +1,140 @@
+"""From a MODEL to all that the nodes need to run it, with no internet and no conversion."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import asdict, replace
+
+from ...actors.inference.blobs import decode_labels, encode_labels
+from ...actors.inference.messages import (
+    REGISTRY,
+    ListModels,
+    ModelOrder,
+    ModelReady,
+    PreparedModel,
+    Registered,
+    Shipment,
+    Variant,
+)
+from ...actors.inference.models.cache import LABELS_FILE, MANIFEST_FILE
+from ...actors.inference.models.names import short_name
+from ...actors.replication.messages import BlobRef
+from ...actors.replication.upload import Parcel
+from ...bus import Refused
+from ..connection import Connection
+from ..errors import ShoalError, UsageError
+from ..folders import cache_folder
+from ..options import Options, model_order, overrides_of
+from ..preparing import Observer, Preparation
+from ..store.session import Session
+from . import blobs
+
+MAX_LABEL_CHARS = 100
+
+
+@dataclass(frozen=True)
+class Cargo:
+    shipment: Shipment
+    parcels: list[Parcel]
+
+
+def find_registered(connection: Connection, text: str) -> Registered | None:
+    """NAME, or NAME@VERSION."""
+    name, _, version = text.strip().partition("@")
+    if not name.isascii() or not (
+        versions := connection.ask_leader(REGISTRY, ListModels(name)).models
+    ):
+        return None
+    for model in reversed(versions):
+        if version in ("", str(model.version)):
+            return model
+    raise ShoalError(f"{name} has no version {version}; its newest is {versions[-1].version}")
+
+
+def label_of(model: str) -> str:
+    """What statistics call a model that has not been added."""
+    label = short_name(model) or (os.path.basename(model) if os.path.isfile(model) else model)
+    return label.encode(errors="backslashreplace").decode()[:MAX_LABEL_CHARS]
+
+
+class Shipping:
+    def __init__(
+        self,
+        connection: Connection,
+        model: str,
+        options: Options,
+        observer: Observer,
+        registered: Registered | None,
+    ) -> None:
+        self._registered, self._options = registered, options
+        self._preparation = Preparation(model, options, observer)
+        self.label = registered.name if registered else label_of(model)
+        if registered:
+            self.order = self._order_for(registered, Session(connection))
+            return
+        try:
+            self.order = model_order(model, options)
+        except Refused as error:
+            added = connection.ask_leader(REGISTRY, ListModels()).models
+            if not added or not str(error).startswith("unknown model"):
+                raise
+            raise ShoalError(f"{error} Added: {', '.join(it.name for it in added[:10])}.") from None
+
+    def pack(self, traits: Sequence[Collection[str]], sample: bytes | None = None) -> Cargo:
+        """`traits` are those of each node that computes."""
+        order, parcels, variants = replace(self.order, sample=sample), list[Parcel](), []
+        has_bf16 = any("bf16" in its for its in traits) if traits else None
+        has_gpu = order.device == "auto" and any("cuda" in its for its in traits)
+        if order.device == "cuda" or (has_gpu and order.precision != "int8"):
+            ready = self._preparation.ready(
+                replace(order, device="cpu", precision="fp32", for_torch=True)
+            )
+            files, half = _files(ready, parcels), ["bf16"] * (order.precision != "fp32")
+            for precision in (*half, "fp32"):
+                model = replace(ready.model, device="cuda", precision=precision)
+                variants.append(Variant(model, files, ("cuda",)))
+        if order.device != "cuda":
+            ready = self._preparation.ready(replace(order, device="cpu", has_bf16=has_bf16))
+            files, plain = _files(ready, parcels), ready.model
+            if ready.model.precision == "bf16":
+                variants.append(Variant(ready.model, files, ("bf16",)))
+                plain = replace(ready.model, precision="fp32")
+            variants.append(Variant(plain, files))
+        variants = [replace(it, model=_portable(it)) for it in variants]
+        parcels.append(
+            labels := blobs.parcel_of_bytes(encode_labels(self._preparation.labels(ready)))
+        )
+        settings = self._preparation.settings(variants[0].model, waits=True)
+        version = self._registered.version if self._registered else None
+        return Cargo(Shipment(settings, tuple(variants), labels.blob, version), parcels)
+
+    def _order_for(self, model: Registered, session: Session) -> ModelOrder:
+        options, file = self._options, None
+        if options.weights:
+            raise UsageError(f"{model.name} has its weights; `shoal model add` adds a new version")
+        if model.weights:
+            path = cache_folder() / "weights" / model.weights.digest.hex()
+            for why in session.run(blobs.save(session.line, {path: model.weights})).values():
+                raise ShoalError(f"cannot fetch the weights of {model.name}: {why}")
+            file = os.fsencode(path)
+        if model.labels and not options.labels:
+            reading = blobs.read_all(session.line, [model.labels.digest], "the model's labels")
+            self._preparation.own_labels = decode_labels(session.run(reading)[0])
+        changes = {key: value for key, value in asdict(overrides_of(options)).items() if value}
+        overrides = replace(model.source.overrides, **changes)
+        source = replace(
+            model.source, file=file, overrides=overrides, embeddings=options.embeddings
+        )
+        return ModelOrder(source, options.precision, options.device)
+
+
+def _files(ready: ModelReady, parcels: list[Parcel]) -> tuple[tuple[str, BlobRef], ...]:
+    folder = os.fsdecode(ready.model.folder)
+    names = sorted(set(os.listdir(folder)) - {MANIFEST_FILE, LABELS_FILE})
+    parcels += (own := [blobs.parcel_of_file(os.path.join(folder, name)) for name in names])
+    return tuple((name, parcel.blob) for name, parcel in zip(names, own, strict=True))
+
+
+def _portable(variant: Variant) -> PreparedModel:
+    return replace(variant.model, folder=b"", source=replace(variant.model.source, file=None))

@@ -1,0 +1,196 @@
+"""`job submit`: the job is made first, and runs while its inputs are still being added."""
+
+import hashlib
+import os
+import secrets
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import msgspec
+from msgspec.structs import replace
+
+from ...actors.config import Place
+from ...actors.coordinator.messages import (
+    COORDINATOR,
+    MAX_INPUTS,
+    AwaitJob,
+    JobSpec,
+    JobStatus,
+    StopJob,
+    SubmitJob,
+)
+from ...actors.inference.blobs import InputFile
+from ...actors.inference.messages import JOB_KIND
+from ...bus import Refused, Unavailable, pack
+from ..connection import Connection
+from ..errors import ShoalError, UsageError
+from ..folders import cache_folder
+from ..listing import Rooted
+from ..manifest import draw_sample, encode_sample
+from ..options import Options
+from ..preparing import Observer
+from ..store.session import Session
+from . import blobs
+from .feeding import HEARTBEAT_S, Feeder, NoRoom, Room
+from .figures import all_jobs, workforce
+from .inputs import drafts, going_round, listing_with_store
+from .reading import JobReader
+from .shipping import Shipping, find_registered
+from .terms import check_name, check_terms
+
+# A client that has been silent for this long has gone, and its job can be taken over.
+DESERTED_S = 4 * HEARTBEAT_S
+
+
+@dataclass(frozen=True)
+class Order:
+    model: str
+    arguments: list[str]
+    options: Options
+    name: str | None
+    weight: float
+    priority: int
+    count: int | None
+    in_place: bool | None
+
+    def __post_init__(self) -> None:
+        check_terms(self.weight, self.priority, None)
+        if self.name is not None:
+            check_name(self.name, "a job")
+        if not self.arguments:
+            raise UsageError("name at least one input")
+        if self.count is not None and not (
+            isinstance(self.count, int) and 1 <= self.count <= MAX_INPUTS
+        ):
+            raise UsageError(f"--count must be a whole number from 1 to {MAX_INPUTS:,}")
+        if self.options.workers:
+            raise UsageError("a cluster's nodes set the workers; see `shoal up --workers`")
+
+
+class Submission:
+    def __init__(self, connection: Connection, order: Order, observer: Observer) -> None:
+        self._connection, self._order, self._observer = connection, order, observer
+        self._session = Session(connection)
+
+    def run(self) -> str:
+        """Returns the job's id."""
+        connection, order = self._connection, self._order
+        registered = find_registered(connection, order.model)
+        shipping = Shipping(connection, order.model, order.options, self._observer, registered)
+        listing = listing_with_store(order.arguments, self._session)
+        inputs = self._limited(listing.rooted())
+        if not (first := next(inputs, None)):
+            raise listing.emptiness()
+        inputs = chain([first], inputs)
+        if order.count:
+            inputs = islice(going_round(inputs, self._list_again), order.count)
+        in_place = self._is_one_host() if order.in_place is None else order.in_place
+        nodes = [node for node in workforce(connection) if node.slots]
+        sample = self._sample() if order.options.precision == "int8" else None
+        cargo = shipping.pack([node.traits for node in nodes], sample)
+        spec = self._spec(shipping.label, pack(replace(cargo.shipment, in_place=in_place)))
+        pages, room = 0, Room(connection)
+        if job := self._deserted(spec.origin):
+            self._observer.note(f"Resuming job {job.name}, which has {job.total:,} inputs so far.")
+            pages, inputs = self._without_those_added(job.id, inputs)
+        remaining = drafts(inputs, uploads=not in_place)
+        if not job:
+            remaining = chain([draft := next(remaining)], remaining)
+            if not room.has(draft.size_bytes):
+                raise room.refusal(draft.size_bytes)
+            job = connection.ask_leader(COORDINATOR, SubmitJob(spec))
+        slots = {node.node: node.slots for node in nodes}
+        try:
+            Feeder(connection, job, pages, slots, self._observer).feed(
+                cargo.parcels, remaining, room
+            )
+        except ShoalError as error:
+            # A mistake in the inputs would only be met again.
+            with suppress(Refused):
+                if not isinstance(error, NoRoom):
+                    connection.ask_leader(COORDINATOR, StopJob(job.id, str(error)[:500]))
+            raise
+        except Unavailable as error:
+            cause = str(error).partition("\n")[0]
+            raise Unavailable(f"{cause}\nJob {job.name} waits; the same command resumes.") from None
+        if skipped := listing.skipped_in_words():
+            self._observer.note(f"Skipped: {skipped}")
+        return job.id
+
+    def _limited(self, inputs: Iterator[Rooted]) -> Iterator[Rooted]:
+        return islice(inputs, self._order.options.limit)
+
+    def _list_again(self) -> Iterator[Rooted]:
+        return self._limited(listing_with_store(self._order.arguments, self._session).rooted())
+
+    def _is_one_host(self) -> bool:
+        connection = self._connection
+        here = connection.folder.data_folders(connection.config)
+        return all(
+            Place(member.host, 0).is_loopback
+            or (member.name in here and here[member.name].is_held())
+            for member in connection.survey().members
+            if member.is_present
+        )
+
+    def _sample(self) -> bytes:
+        """The converter reads it here, so what is in the store is fetched."""
+        sample = draw_sample(file for _, file in islice(self._list_again(), self._order.count))
+        paths = {f.blob: cache_folder() / "samples" / f.blob.digest.hex() for f in sample if f.blob}
+        self._session.run(blobs.save(self._session.line, {p: b for b, p in paths.items()}))
+        here = (InputFile(os.fsencode(paths[f.blob]), b"") if f.blob else f for f in sample)
+        return encode_sample(list(here))
+
+    def _spec(self, model: str, settings: bytes) -> JobSpec:
+        order = self._order
+        arguments = [*map(os.fsencode, order.arguments)]
+        facts = socket.gethostname(), os.getcwdb(), arguments, order.name, order.count, settings
+        return JobSpec(
+            id=secrets.token_hex(5),
+            kind=JOB_KIND,
+            settings=settings,
+            pages=(),
+            batch_size=order.options.batch_size,
+            name=order.name or "",
+            model=model,
+            weight=float(order.weight),
+            priority=int(order.priority),
+            is_open=True,
+            origin=hashlib.sha256(msgspec.msgpack.encode([facts, order.options.limit])).hexdigest(),
+            claims_inputs=True,
+            submitted_at=time.time(),
+        )
+
+    def _deserted(self, origin: str) -> JobStatus | None:
+        """The job of this very command, if that was cut short."""
+        for job in (job for job in all_jobs(self._connection, True) if job.origin == origin):
+            silent_s = 0.0
+            while job.unfed_s is not None and job.unfed_s >= silent_s:
+                if (silent_s := job.unfed_s) >= DESERTED_S:
+                    return job
+                time.sleep(HEARTBEAT_S / 2)
+                job = self._connection.ask_leader(COORDINATOR, AwaitJob(job.id, 0))
+        return None
+
+    def _without_those_added(
+        self, job: str, inputs: Iterator[Rooted]
+    ) -> tuple[int, Iterator[Rooted]]:
+        """By their paths, since files may have come and gone. Also counts the job's pages."""
+        reader = JobReader(self._connection, job)
+        added = Counter(hash(file.path) for page in reader.pages() for file in page.files)
+        count = self._order.count or self._order.options.limit
+        left = count and max(0, count - added.total())
+
+        def rest() -> Iterator[Rooted]:
+            for item in inputs:
+                if added.get(key := hash(item[1].path)):
+                    added[key] -= 1
+                else:
+                    yield item
+
+        return reader.page_count, islice(rest(), left)

@@ -1,0 +1,108 @@
+"""Getting a model ready for a job, on this machine: converted, checked, and with its labels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import msgspec
+
+from ..actors.inference.library import look_up
+from ..actors.inference.messages import (
+    LIBRARY,
+    Classification,
+    ModelOrder,
+    ModelReady,
+    PreparedModel,
+    PrepareModel,
+)
+from .embedded import EmbeddedNode, embedded_node
+from .errors import ShoalError
+from .folders import as_path, cache_folder
+from .options import Options
+from .results import Progress
+from .state import run_folder
+from .textfiles import read_labels
+
+
+@dataclass(frozen=True)
+class Observer:
+    on_progress: Callable[[Progress], None] | None
+    on_note: Callable[[str], None] | None
+
+    def progress(self, progress: Progress) -> None:
+        if self.on_progress:
+            self.on_progress(progress)
+
+    def note(self, text: str) -> None:
+        if self.on_note:
+            self.on_note(text)
+
+
+class Preparation:
+    def __init__(self, name: str, options: Options, observer: Observer) -> None:
+        self._name, self._options, self._observer = name, options, observer
+        self._max_pixels = round(options.max_megapixels * 1e6)
+        self.own_labels = read_labels(as_path(options.labels)) if options.labels else []
+
+    def ready(
+        self, order: ModelOrder, total: int = 0, node: EmbeddedNode | None = None
+    ) -> ModelReady:
+        """Converting takes a node, for its child process. Without one, it starts its own."""
+        if found := look_up(order, cache_folder()):
+            return found
+        self._observer.note(f"Preparing {self._name}. The first time, this can take a minute.")
+        self._observer.progress(Progress("preparing", total))
+        request = PrepareModel(
+            order, image_timeout_s=self._options.image_timeout_s, max_pixels=self._max_pixels
+        )
+        with ExitStack() as closing:
+            if not node:
+                folder = closing.enter_context(run_folder(None))
+                node = closing.enter_context(embedded_node(folder.node_data))
+            return node.ask(LIBRARY, request)
+
+    def settings(self, model: PreparedModel, waits: bool) -> Classification:
+        for note in _notes(model):
+            self._observer.note(note)
+        return Classification(
+            model=model,
+            top_k=min(self._options.top_k, model.classes),
+            exact=self._options.precision == "fp32",
+            max_pixels=self._max_pixels,
+            image_timeout_s=self._options.image_timeout_s,
+            batch_size=self._options.batch_size,
+            waits=waits,
+        )
+
+    def labels(self, ready: ModelReady) -> list[str]:
+        classes = ready.model.classes
+        if self.own_labels:
+            if len(self.own_labels) != classes:
+                raise ShoalError(
+                    f"the label file {self._options.labels} has {len(self.own_labels):,} names, "
+                    f"but {self._name} has {classes:,} classes"
+                )
+            return self.own_labels
+        published = msgspec.json.decode(ready.labels.data, type=list[str])
+        if len(published) != classes:
+            self._observer.note("The model's classes have no names; --labels FILE gives them some.")
+            return [f"class_{index}" for index in range(classes)]
+        if published and self._options.weights:
+            self._observer.note(
+                f"The weights have the published {classes:,} classes, so they get the published "
+                "names; if the classes are your own, pass --labels."
+            )
+        return published
+
+
+def _notes(model: PreparedModel) -> Iterator[str]:
+    engine = {"openvino": "OpenVINO", "torch": "PyTorch"}[model.engine]
+    yield f"Engine: {engine} in {model.precision} on {model.device.upper()} ({model.reason})."
+    yield from model.notes
+    if (trial := model.calibration) and trial.tested:
+        yield (
+            f"int8 was calibrated on {trial.images} of the images. Top-1 agreement with plain "
+            f"PyTorch on {trial.tested} more: {trial.agreed / trial.tested:.1%}."
+        )
+    elif trial:
+        yield f"int8 was calibrated on {trial.images} of the images; no agreement was measured."

@@ -1,0 +1,205 @@
+"""Jobs on a simulated cluster. Only the engine is replaced: it slowly reads a number."""
+
+import asyncio
+from collections import Counter
+from contextlib import asynccontextmanager
+
+from shoal.actors.coordinator.messages import (
+    COORDINATOR,
+    ENDED,
+    AddPages,
+    AwaitJob,
+    ChangeJobs,
+    JobChanged,
+    JobSpec,
+    ListRows,
+    Page,
+    SubmitJob,
+    input_owner,
+)
+from shoal.actors.inference.blobs import (
+    Answer,
+    InputFile,
+    InputPage,
+    decode_answers,
+    decode_page,
+    encode_page,
+)
+from shoal.actors.inference.messages import Classification, ModelSource, Shipment, Variant
+from shoal.actors.inference.presence import SourceGone
+from shoal.actors.inference.resources import WorkerPlan
+from shoal.actors.inference.worker import Worker
+from shoal.actors.replication.upload import Parcel, upload
+from shoal.bus import pack
+from shoal.client.jobs import blobs
+from shoal.client.jobs.homes import arrange
+from tests.sim.cluster import Cluster, blob_of
+from tests.support.records import prepared_model
+
+LOAD_S = 0.5
+BAD = b"bad"
+
+
+class Engine:
+    def __init__(self, worker, model):
+        self.worker, self.name, self.cost_s = worker, model.source.name, float(model.reason)
+
+    def classify(self, page):
+        worker, farm = self.worker, self.worker.farm
+        worker.cost_s = self.cost_s * farm.slowness.get(worker.node, 1)
+        farm.switches += worker.model not in (None, self.name)
+        worker.model = self.name
+        for file in page.files:
+            worker.require_source(page)
+            is_staged = file.path.startswith(b"/staging") and not file.error
+            content = farm.cluster[worker.node].staging.read(file.path) if is_staged else file.path
+            farm.computed[self.name, content] += 1
+            farm.by_node[worker.node] += 1
+            farm.busy_s[self.name] += worker.cost_s
+            if file.error or content.startswith(BAD):
+                yield [Answer(file.error or "not an image")]
+            else:
+                yield [Answer(None, (int(content),), (1.0,))]
+
+
+class TimedWorker(Worker):
+    def __init__(self, ctx, settings, farm):
+        super().__init__(ctx, settings)
+        self.farm, self.node, self.model, self.cost_s = farm, settings.manager.peer, None, 0
+
+    def open_classifier(self, job):
+        if (self.node, job.model.source.name) in self.farm.unloadable or job.model.device == "cuda":
+            raise OSError("it is damaged")
+        self.farm.loads += 1
+        return Engine(self, job.model), 0.1
+
+    def require_source(self, page):
+        if b"/share/" in page.roots and self.node in self.farm.blind:
+            raise SourceGone("cannot read /share/")
+
+    async def _load(self, settings):
+        if settings not in self._warm:
+            await self.ctx.sleep(LOAD_S)
+        return await super()._load(settings)
+
+    async def advance(self, stint, should_pause):
+        while not (stint.is_over or should_pause()):
+            before = len(stint.ready)
+            stint.advance(iter([False, True]).__next__)
+            if len(stint.ready) > before:
+                await self.ctx.sleep(self.cost_s)
+                stint.ready.append((stint.ready.pop()[0], self.cost_s))
+
+
+class Farm:
+    """A cluster with workers, a client, and a diary of what was computed."""
+
+    def __init__(self, cluster, workers):
+        self.cluster, self.client = cluster, cluster.client()
+        self.computed, self.by_node, self.busy_s = Counter(), Counter(), Counter()
+        self.slowness, self.blind, self.unloadable = {}, set(), set()
+        self.loads = self.switches = 0
+        self.pages = {}
+        for machine in cluster.machines.values():
+            machine.plan = WorkerPlan(workers, 1, traits=("bf16",)) if workers else None
+        entry = "shoal.actors.inference.worker:Worker"
+        cluster.world.substitutes[entry] = lambda ctx, settings: TimedWorker(ctx, settings, self)
+
+    async def ask(self, request):
+        return await self.client.caller.ask_leader(COORDINATOR, request, 10_000)
+
+    async def submit(self, id, inputs, cost_s=0.03, stored=False, page_size=1000, **terms):
+        """`inputs` is a count, or their contents. The job's id is its model's name too."""
+        inputs = [b"%d" % n for n in range(inputs)] if isinstance(inputs, int) else inputs
+        source = ModelSource("timm", id)
+        files = (("model.bin", (weights := blobs.parcel_of_bytes(id.encode())).blob),)
+        variants = [
+            Variant(
+                prepared_model(source=source, reason=str(cost_s), fingerprint=id, **how),
+                files,
+                needs,
+            )
+            for how, needs in [
+                ({"device": "cuda", "precision": "bf16"}, ("cuda",)),
+                ({"precision": "bf16"}, ("bf16",)),
+                ({}, ()),
+            ]
+        ]
+        settings = Classification(variants[0].model, 1, False, 10**6, 30.0, None, waits=True)
+        shipment = pack(Shipment(settings, tuple(variants), None))
+        terms |= {"name": id, "model": id, "is_open": True, "claims_inputs": True}
+        await self.ask(SubmitJob(JobSpec(id, "classify", shipment, (), **terms)))
+        await blobs.keep(self.client.line, [weights], id)
+        pages = self.pages[id] = []
+        for first in range(0, len(inputs), page_size):
+            page = await self._page(id, first, inputs[first : first + page_size], stored)
+            await self.ask(AddPages(id, len(pages), (page,), first + page_size >= len(inputs)))
+            pages.append(page)
+
+    async def _page(self, id, first, contents, stored):
+        line, homes = self.client.line, ()
+        files = [InputFile(it, b"", blob_of(it) if stored else None) for it in contents]
+        if stored:
+            slots = {m.name: m.plan.workers for m in self.cluster.machines.values() if m.plan}
+            files, homes = arrange(files, await line.placement(), slots)
+            owners = ((input_owner(id, index),) for index in range(first, first + len(files)))
+            parcels = [Parcel(None, f.blob, f.path, o) for f, o in zip(files, owners, strict=True)]
+            await upload(line, parcels, skips_unchanged=True)
+        page = InputPage(b"/share", tuple(files), (b"/share/",) * (not stored))
+        await blobs.keep(line, [parcel := blobs.parcel_of_bytes(encode_page(page))], id)
+        return Page(parcel.blob.digest, len(files), homes)
+
+    async def status(self, id):
+        return await self.ask(AwaitJob(id, 0))
+
+    async def change(self, id, **changes):
+        await self.ask(ChangeJobs(JobChanged(id, self.cluster.random.getrandbits(63), **changes)))
+
+    async def finish(self, id, within_s=300):
+        async with asyncio.timeout(within_s):
+            while (job := await self.ask(AwaitJob(id, 5))).state not in ENDED:
+                self.cluster.invariants.check()
+        return job
+
+    def job(self, id):
+        """As the leader has it, at no cost in time."""
+        leader = self.cluster.leader
+        return leader and leader.actors[COORDINATOR]._table.jobs.get(id)
+
+    def done(self, id):
+        return job.done if (job := self.job(id)) else 0
+
+    async def rows(self, id):
+        """Pairs of the user's index and the class, or None for an error; in order."""
+        line, indexes, rows, start = self.client.line, [], [], 0
+        for content in await blobs.read_all(line, [page.digest for page in self.pages[id]], ""):
+            files, first = decode_page(content).files, len(indexes)
+            indexes += (first + (at if f.place is None else f.place) for at, f in enumerate(files))
+        while segments := (await self.ask(ListRows(id, start))).segments:
+            blocks = await blobs.read_all(line, [segment.digest for segment in segments], "")
+            for it, block in zip(segments, blocks, strict=True):
+                answers = enumerate(decode_answers(block)[it.offset :][: it.count], it.first)
+                rows += ((indexes[at], None if a.error else a.classes[0]) for at, a in answers)
+            start = segments[-1].first + segments[-1].count
+        return sorted(rows, key=lambda row: row[0])
+
+    async def is_exact(self, id, count):
+        job = await self.finish(id)
+        return job.state == "done" and await self.rows(id) == [(n, n) for n in range(count)]
+
+    @property
+    def recomputed(self):
+        return self.computed.total() - len(self.computed)
+
+    def workers(self, node=""):
+        return [
+            child for peer, child in self.cluster.world.children.items() if peer.startswith(node)
+        ]
+
+
+@asynccontextmanager
+async def farming(seed, nodes, workers=1):
+    farm = Farm(cluster := Cluster(seed, nodes), workers)
+    async with cluster.watched():
+        await cluster.start()
+        yield farm
