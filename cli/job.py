@@ -148,12 +148,18 @@ def set_(
     batch_size: Annotated[int | None, Option(metavar="N", help="0 is the model's.")] = None,
     weight: Annotated[float | None, Option(metavar="W", help="Its share.")] = None,
     priority: Annotated[int | None, Option(metavar="N", help="A higher one goes first.")] = None,
+    skip_missing: Annotated[
+        bool, Option("--skip-missing", help="Give error rows to the inputs that it waits for.")
+    ] = False,
 ) -> None:
     """Change a job as it runs."""
     from .job_views import terms
 
-    now = cluster_of(ctx).jobs.set(job, batch_size=batch_size, weight=weight, priority=priority)
-    ctx.obj.result(asdict(now), plain(f"{now.name} now has {terms(now)}."))
+    now = cluster_of(ctx).jobs.set(
+        job, batch_size=batch_size, weight=weight, priority=priority, skip_missing=skip_missing
+    )
+    skips = " Inputs whose source has gone now get error rows." * skip_missing
+    ctx.obj.result(asdict(now), plain(f"{now.name} has {terms(now)}.{skips}"))
 
 
 @app.command()

@@ -79,6 +79,8 @@ def job_report(job: JobDetails) -> RenderableType:
         "Terms": terms(job),
         "Fallback": ", ".join(f"{node} used {used}" for node, used in job.fallbacks.items()),
         **{f"Not on {node}": reason for node, reason in job.obstacles.items()},
+        "To go on": f"without those inputs: `shoal job set {job.id} --skip-missing`"
+        * (": cannot read " in (job.waiting_on or "")),
     }
     return fact_table({name: fact for name, fact in facts.items() if fact})
 

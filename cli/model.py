@@ -98,14 +98,13 @@ def check(
     **options: Any,
 ) -> None:
     """Show a model's preprocessing, and compare answers and speed with plain PyTorch."""
-    from .. import client
     from . import views
     from .progress import showing_progress
 
     terminal: Terminal = ctx.obj
     with showing_progress(terminal) as on_progress:
-        result = client.check_model(
-            model, inputs, on_progress=on_progress, on_note=terminal.note, limit=limit, **options
+        result = cluster_of(ctx).models.check(
+            model, inputs, on_progress=on_progress, limit=limit, **options
         )
     terminal.result(asdict(result), views.check_report(result))
     if result.failed:

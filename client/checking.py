@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from ..actors.inference.blobs import decode_answers, encode_page
-from ..actors.inference.messages import LIBRARY, RunReference
+from ..actors.inference.messages import LIBRARY, ModelOrder, RunReference
 from ..bus import Bulk
 from .embedded import embedded_node
 from .errors import ShoalError, UsageError, public_errors
@@ -15,7 +15,7 @@ from .listing import Inputs
 from .local_job import LocalJob
 from .manifest import PAGE_SIZE, read_pages
 from .options import Options, PathLike
-from .preparing import Observer
+from .preparing import Observer, Preparation
 from .results import Disagreement, ModelCheck, Prediction, Preprocessing, Progress
 from .rows import to_row
 from .running import FIRST_ERRORS
@@ -36,14 +36,27 @@ def check_model(
     **options: Any,
 ) -> ModelCheck:
     """Compare answers and speed on the first `limit` inputs: 100, or at most 1,000."""
+    return compare(model, inputs, checking_options(options), Observer(on_progress, on_note))
+
+
+def checking_options(options: dict[str, Any]) -> Options:
     limit = DEFAULT_LIMIT if options.get("limit") is None else options["limit"]
     options.update(limit=limit, top_k=RANKS)
     checked = Options(**options)
     if limit > PAGE_SIZE:
         raise UsageError(f"--limit must be at most {PAGE_SIZE:,} for a check")
-    observer = Observer(on_progress, on_note)
+    return checked
+
+
+def compare(
+    model: PathLike,
+    inputs: Inputs,
+    options: Options,
+    observer: Observer,
+    added: tuple[ModelOrder, Preparation] | None = None,
+) -> ModelCheck:
     with public_errors():
-        job = LocalJob(model, inputs, checked, observer, set())
+        job = LocalJob(model, inputs, options, observer, set(), added)
         with run_folder(None) as folder, embedded_node(folder.node_data) as node:
             job.list_inputs(node)
             job.prepare_model()

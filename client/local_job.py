@@ -16,9 +16,7 @@ from ..actors.coordinator.messages import (
     RetryJob,
     SubmitJob,
 )
-from ..actors.inference.messages import (
-    JOB_KIND,
-)
+from ..actors.inference.messages import JOB_KIND, ModelOrder
 from ..actors.inference.resources import free_memory_bytes, plan_workers, usable_cores
 from ..bus import pack
 from .embedded import EmbeddedNode
@@ -44,15 +42,18 @@ class LocalJob:
         options: Options,
         observer: Observer,
         own_files: set[str],
+        added: tuple[ModelOrder, Preparation] | None = None,
     ) -> None:
-        """Checks all that can be checked without a node."""
+        """Checks all that can be checked without a node. `added` is a model from a cluster."""
         self.listing = Listing(as_arguments(inputs), own_files)
         if not self.listing.arguments:
             raise UsageError("name at least one input")
-        self._order = model_order(model, options)
+        self._order, self._preparation = added or (
+            model_order(model, options),
+            Preparation(os.fspath(model), options, observer),
+        )
         self._options = options
         self._observer = observer
-        self._preparation = Preparation(os.fspath(model), options, observer)
 
     def list_inputs(self, node: EmbeddedNode, max_rows: int | None = None) -> None:
         def on_count(total: int) -> None:

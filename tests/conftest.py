@@ -19,11 +19,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 @pytest.fixture(scope="session", autouse=True)
 def model_cache(tmp_path_factory):
-    """One cache for the whole run, since each conversion takes seconds."""
-    folder = tmp_path_factory.mktemp("cache")
+    """One cache for the whole run and all its processes, since each conversion takes seconds."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
+    folder.mkdir(exist_ok=True)
     os.environ["SHOAL_CACHE"] = str(folder)
-    yield folder
-    shutil.rmtree(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -71,6 +71,7 @@ class JobSaved(Message, frozen=True):
     terms: tuple[float, int, int | None] | None = None
     remarks: dict[str, str] = msgspec.field(default_factory=dict)
     freed: int | None = 0
+    skips_missing: bool = False
 
 
 class RowsSaved(Message, frozen=True):

@@ -1,6 +1,7 @@
 """Ends the claims in the store that jobs no longer need. It runs on the leader."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
@@ -9,7 +10,6 @@ from ..replica import Replica
 from ..replication.messages import (
     MAX_BATCH_FILES,
     REGISTRAR,
-    OwnerSpans,
     ReleaseBlobs,
     owners_under,
 )
@@ -20,6 +20,7 @@ from .ranges import RangeSet
 from .table import JobTable
 
 REST_S = 1.0
+SWEEP_S = 30.0
 SEGMENTS_PER_ROUND = 5000
 
 
@@ -29,16 +30,26 @@ class Janitor:
         self.woken = asyncio.Event()
 
     async def run(self) -> None:
-        table = self._replica.state
-        while await self.woken.wait():
+        table, sweep_at = self._replica.state, self._ctx.now() + SWEEP_S
+        while True:
+            await self._ctx.wait(self.woken, sweep_at - self._ctx.now())
             self.woken.clear()
             with suppress(Unavailable):  # the reign is ending
                 for id in [id for id, has_claims in table.removed.items() if has_claims]:
-                    await self._release((owners_under(id),))
+                    await self._release([owners_under(id)])
                     await self._replica.record(JobForgotten(id))
                 for job in [job for job in table.jobs.values() if job.spec.claims_inputs]:
                     await self._free_inputs(job)
+                if self._ctx.now() >= sweep_at:
+                    sweep_at = self._ctx.now() + SWEEP_S
+                    await self._sweep(table)
             await self._ctx.sleep(REST_S)
+
+    async def _sweep(self, table: JobTable) -> None:
+        """A client or a node may claim a blob for a job that it does not know to be over."""
+        cut_short = [j.id for j in table.jobs.values() if j.is_open and j.state == "cancelled"]
+        await self._release([owners_under(id) for id in table.removed])
+        await self._release(_inputs(id, range(MAX_INPUTS)) for id in cut_short)
 
     async def _free_inputs(self, job: Job) -> None:
         if job.freed is None:
@@ -54,10 +65,14 @@ class Janitor:
                 unneeded.add(span)
         else:
             return
-        spans = ((input_owner(job.id, it.start), input_owner(job.id, it.stop)) for it in unneeded)
-        while some := tuple(islice(spans, MAX_BATCH_FILES)):
-            await self._release(some)
+        await self._release(_inputs(job.id, span) for span in unneeded)
         await self._replica.record(entry)
 
-    async def _release(self, owners: OwnerSpans) -> None:
-        await self._ctx.ask(self._ctx.local(REGISTRAR), ReleaseBlobs(owners))
+    async def _release(self, owners: Iterable[tuple[str, str]]) -> None:
+        remaining = iter(owners)
+        while some := tuple(islice(remaining, MAX_BATCH_FILES)):
+            await self._ctx.ask(self._ctx.local(REGISTRAR), ReleaseBlobs(some))
+
+
+def _inputs(job: str, span: range) -> tuple[str, str]:
+    return input_owner(job, span.start), input_owner(job, span.stop)

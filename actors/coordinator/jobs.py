@@ -18,7 +18,7 @@ class Job:
     def __init__(self, spec: JobSpec, name: str) -> None:
         self.spec, self.id, self.name = spec, spec.id, name
         self.weight, self.priority, self.batch_size = spec.weight, spec.priority, spec.batch_size
-        self.is_open, self.is_paused = spec.is_open, False
+        self.is_open, self.is_paused, self.skips_missing = spec.is_open, False, False
         self.stopped: JobStopped | None = None
         self.attempt = 0
         # Counts the changes that should take effect at once. It is not saved.
@@ -79,7 +79,7 @@ class Job:
         for span in self.failures:
             self.missing.add(span)
         self.failures, self.stopped, self.freed = RangeSet(), None, 0
-        self.attempt += 1
+        self.attempt, self.skips_missing = self.attempt + 1, False
 
     def successes(self, segment: Segment) -> RangeSet:
         good = RangeSet(span := range(segment.first, segment.first + segment.count))
@@ -97,7 +97,9 @@ class Job:
         page = bisect_right(self.page_starts, span.start) - 1
         count = min(span.stop, self.page_starts[page + 1]) - span.start
         offset, digest = span.start - self.page_starts[page], self.pages[page].digest
-        return Batch(self.id, span.start, count, digest, offset, self.attempt, number)
+        return Batch(
+            self.id, span.start, count, digest, offset, self.attempt, number, self.skips_missing
+        )
 
     def save(self) -> Iterator[Message]:
         terms = self.weight, self.priority, self.batch_size
@@ -110,6 +112,7 @@ class Job:
             terms,
             self.remarks,
             self.freed,
+            self.skips_missing,
         )
         for at in range(len(self.spec.pages), len(self.pages), PAGES_PER_ENTRY):
             yield PagesAdded(self.id, at, tuple(self.pages[at : at + PAGES_PER_ENTRY]))
@@ -125,6 +128,7 @@ class Job:
         job = cls(saved.spec, saved.name)
         job.attempt, job.stopped, job.is_paused = saved.attempt, saved.stopped, saved.is_paused
         job.remarks, job.freed = dict(saved.remarks), saved.freed
+        job.skips_missing = saved.skips_missing
         if saved.terms:
             job.weight, job.priority, job.batch_size = saved.terms
         return job

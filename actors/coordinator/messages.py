@@ -6,7 +6,7 @@ one row. What an input or a row is, and what `settings` mean, is up to the nodes
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, Self
 
 import msgspec
@@ -140,6 +140,8 @@ class JobChanged(Message, frozen=True):
     priority: int | None = None
     # 0 goes back to the model's.
     batch_size: Index | None = None
+    # Until the next retry, inputs whose source has gone get error rows.
+    skips_missing: bool = False
 
 
 class ModelTuned(Message, frozen=True):
@@ -192,15 +194,17 @@ class ListPages(Request[Pages], frozen=True):
 
 
 class Timing(Record, frozen=True, array_like=True):
-    """What inputs took, each."""
+    """What inputs took, each; and apart from those, what the ones that failed took together."""
 
     count: int = 0
     sum_s: float = 0.0
     sum_of_squares: float = 0.0
     buckets: tuple[tuple[int, int], ...] = ()
+    failed: int = 0
+    failed_s: float = 0.0
 
     @classmethod
-    def of(cls, samples_s: Iterable[float]) -> Self:
+    def of(cls, samples_s: Iterable[float], failures_s: Sequence[float] = ()) -> Self:
         samples = Counter(samples_s).items()
         buckets = ((round(math.log(max(s, SHORTEST_S)) * BUCKETS_PER_E), n) for s, n in samples)
         return cls(
@@ -208,6 +212,8 @@ class Timing(Record, frozen=True, array_like=True):
             sum(s * n for s, n in samples),
             sum(s * s * n for s, n in samples),
             _merged(buckets),
+            len(failures_s),
+            sum(failures_s),
         )
 
     def __add__(self, other: "Timing") -> "Timing":
@@ -216,6 +222,8 @@ class Timing(Record, frozen=True, array_like=True):
             self.sum_s + other.sum_s,
             self.sum_of_squares + other.sum_of_squares,
             _merged(self.buckets + other.buckets),
+            self.failed + other.failed,
+            self.failed_s + other.failed_s,
         )
 
     def percentile_s(self, percent: float) -> float:
@@ -312,6 +320,7 @@ class Batch(Record, frozen=True, array_like=True):
     attempt: int = 0
     # Tells it from any other dealing of the same inputs.
     number: int = 0
+    skips_missing: bool = False
 
     @property
     def span(self) -> range:

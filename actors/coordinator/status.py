@@ -30,12 +30,13 @@ class Scoreboard:
 
     def measure(self, node: str, job: Job, rows: JobRows, new: int, now: float) -> None:
         timing = rows.timing
-        if not timing.count:
+        count, seconds = timing.count + timing.failed, timing.sum_s + timing.failed_s
+        if not count:
             return
         if backlog := self._dispatch.backlogs.get(job.id):
-            backlog.cost.add(node, timing.count, timing.sum_s)
+            backlog.cost.add(node, count, seconds)
         for pace in (self._jobs[job.id], self._models[job.spec.model], self._all):
-            pace.add(new, timing.sum_s, now)
+            pace.add(new, seconds, now)
         self._history.add(new, now)
 
     def forget(self, job: str) -> None:

@@ -49,10 +49,10 @@ class JobTable:
         self._tokens: deque[int] = deque(maxlen=REMEMBERED)
 
     def find(self, text: str) -> Job | None:
-        """By its id; or the latest of that name."""
+        """By its id; or by its name, an unfinished one first, and then the latest."""
         text = text.strip().lower()
         named = (job for job in reversed(self.jobs.values()) if job.name.lower() == text)
-        return self.jobs.get(text) or next(named, None)
+        return self.jobs.get(text) or min(named, key=lambda job: job.has_ended, default=None)
 
     def batch_size(self, job: Job) -> int | None:
         return job.batch_size or self.models[job.spec.model].batch_size
@@ -132,6 +132,7 @@ class JobTable:
         if self._is_new(entry.token):
             job.revision += 1
             job.is_paused = job.is_paused if entry.is_paused is None else entry.is_paused
+            job.skips_missing |= entry.skips_missing
             job.weight = entry.weight or job.weight
             job.priority = job.priority if entry.priority is None else entry.priority
             if entry.batch_size is not None:

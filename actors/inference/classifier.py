@@ -13,7 +13,7 @@ from .engines import Engine, Outputs, Pending
 from .messages import Classification, PreparedModel
 from .preprocess import load_pixels
 from .presence import Presence
-from .sources import BadImage, Unreadable, is_url, locate
+from .sources import BadImage, ServerBusy, Unreadable, is_url, locate
 
 MAX_REASON_CHARS = 300
 PATIENCE_STEPS = 10
@@ -93,6 +93,8 @@ class Classifier:
             # Its source may have come back just now.
             return load_pixels(location, job.model.recipe, job.max_pixels, job.exact)
         except BadImage as error:
+            if job.waits and isinstance(error, ServerBusy):
+                presence.blame_source(file, str(error))
             return failure(error)
 
     def _collect(self, items: list[np.ndarray | Answer], pending: Pending | None) -> list[Answer]:

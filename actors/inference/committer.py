@@ -7,7 +7,6 @@ jobs, goes as one block, and small batches cost no more than large ones.
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -36,10 +35,14 @@ class Part(NamedTuple):
 
 class Committer:
     def __init__(
-        self, ctx: Context, liaison: Liaison, on_over: Callable[[list[Part], str | None], None]
+        self,
+        ctx: Context,
+        liaison: Liaison,
+        on_over: Callable[[list[Part], str | None], None],
+        on_delay: Callable[[Sequence[Part], str], None],
     ) -> None:
         """`on_over` is also told why the parts could not be stored, if so."""
-        self._ctx, self._liaison, self._on_over = ctx, liaison, on_over
+        self._ctx, self._liaison, self._on_over, self._on_delay = ctx, liaison, on_over, on_delay
         self._parts: deque[Part] = deque()
         self._has_parts, self._is_urgent = asyncio.Event(), asyncio.Event()
 
@@ -81,8 +84,10 @@ class Committer:
         request = PutBlob(Bulk(blob), tuple(dict.fromkeys(part.kit.job for part in parts)))
         stored = None
         while not stored:
-            with suppress(Unavailable):  # it has waited already, and the nodes may yet return
+            try:
                 stored = await self._ctx.ask(self._ctx.local(STORE), request)
+            except Unavailable as error:  # it has waited already, and the nodes may yet return
+                self._on_delay(parts, str(error))
         block = BlockCommitted(stored.digest, _rows(parts), self._ctx.address.peer)
         if unknown := (await self._liaison.ask(CommitRows(block))).unknown:
             await self._liaison.ask(ReleaseBlobs(tuple(map(owners_under, unknown))), REGISTRAR)

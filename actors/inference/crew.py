@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ...bus import Child, ChildDied, Context, Launch
 from ..coordinator.messages import WorkerState
@@ -23,6 +24,7 @@ class Process:
     slot: int
     image_limit_s: float = 0.0
     silent_s: float = 0.0
+    has_started: bool = False
     verdict: str | None = None  # why it was killed
     model: str | None = None
     served: int = 0
@@ -71,11 +73,7 @@ class Crew:
         return tuple(
             WorkerState(
                 process.child.pid,
-                "starting"
-                if hand.is_loading and not process.served
-                else "working"
-                if hand.pieces
-                else "idle",
+                _state(process, hand),
                 process.model,
                 process.served,
             )
@@ -100,10 +98,17 @@ class Crew:
             for worker, process in self.processes.items():
                 hand = self._roster.hands[worker]
                 limit_s = process.image_limit_s if hand.current else IDLE_TIMEOUT_S
-                limit_s = LOAD_TIMEOUT_S if hand.is_loading else limit_s
+                is_idle = _state(process, hand) == "idle"
+                limit_s = LOAD_TIMEOUT_S if hand.is_loading and not is_idle else limit_s
                 # Ticks are counted, not read off the clock: time suspended is no worker's fault.
                 process.silent_s += TICK_S
                 if process.silent_s > limit_s + DELIVER_EVERY_S + TICK_S and not process.verdict:
                     process.verdict = f"hung for {limit_s:.0f} s" if hand.current else "was idle"
                     process.child.kill()
         self._is_watching = False
+
+
+def _state(process: Process, hand: Hand) -> Literal["starting", "idle", "working"]:
+    if process.has_started and not hand.pieces:
+        return "idle"
+    return "starting" if hand.is_loading and not process.served else "working"

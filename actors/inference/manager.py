@@ -6,7 +6,7 @@ is reported, and its batches go back; the other jobs carry on.
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ...bus import Actor, Bulk, Context, Done, Endpoints, Refused, handles
 from ..coordinator.messages import (
@@ -45,7 +45,7 @@ class Manager(Actor):
         self._roster = Roster()
         self._liaison = Liaison(ctx, seeds)
         self._supplies = Supplies(ctx, self._liaison, plan.traits)
-        self._committer = Committer(ctx, self._liaison, self._on_committed)
+        self._committer = Committer(ctx, self._liaison, self._on_committed, self._on_delay)
         self._crew = Crew(ctx, plan, self._roster, self._on_death, self._react)
         self._kits: dict[tuple[str, int], Kit] = {}
         self._changed = asyncio.Event()
@@ -122,6 +122,7 @@ class Manager(Actor):
         if pull.ticket <= hand.last_ticket and pull.ticket not in hand.pieces:
             raise Refused(f"pull {pull.ticket} of {pull.worker} is over")
         process, was_idle = self._crew.processes[pull.worker], not hand.pieces
+        process.has_started = True
         piece = None if process.verdict else self._roster.take(pull.worker, pull.ticket)
         if piece and was_idle:
             process.silent_s = 0
@@ -165,6 +166,10 @@ class Manager(Actor):
             part.kit.clear(self.ctx.now())
         if not self._roster.queued or not all(self._roster.wants(p.piece.batch) for p in parts):
             self._liaison.report_soon()
+
+    def _on_delay(self, parts: Sequence[Part], problem: str) -> None:
+        for kit in dict.fromkeys(part.kit for part in parts if part.kit.waits):
+            self._obstruct(kit, f"its rows cannot be stored: {problem}")
 
     async def _on_death(self, worker: str, cause: str) -> None:
         hand = self._roster.hands[worker]

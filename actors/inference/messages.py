@@ -176,6 +176,14 @@ class Shipment(Message, frozen=True):
     in_place: bool = True
 
 
+class Converted(Message, frozen=True):
+    """A blob: an added model's variants, and what they were made for."""
+
+    order: ModelOrder
+    has_gpu: bool
+    variants: tuple[Variant, ...]
+
+
 class Registered(Record, frozen=True):
     """A version of a model from `model add`. It is stored data."""
 
@@ -192,6 +200,7 @@ class Registered(Record, frozen=True):
     added_at: float
     kind: str = "classify"
     version: int = 0
+    converted: BlobRef | None = None
 
 
 class Versions(Message, frozen=True):

@@ -22,7 +22,8 @@ RECHECK_S = 10.0
 
 
 class SourceGone(Exception):
-    pass
+    def __init__(self, what: bytes, why: str) -> None:
+        super().__init__(f"cannot read {what.decode(errors='backslashreplace')}: {why}")
 
 
 class Presence:
@@ -60,6 +61,11 @@ class Presence:
                 if not has_arrived():
                     raise
 
+    def blame_source(self, file: InputFile, why: str) -> None:
+        """Returns if it has none."""
+        if (root := self._root(file)) is not None:
+            raise SourceGone(root, why)
+
     def _root(self, file: InputFile) -> bytes | None:
         location = locate(self._page.base, file.path)
         roots = (locate(self._page.base, root) for root in self._page.roots)
@@ -74,7 +80,7 @@ def _require_folder(folder: bytes) -> None:
 
 def _require_any(paths: tuple[bytes, ...]) -> None:
     if not any(map(os.path.lexists, paths)):
-        raise OSError("neither it nor the files beside it are here")
+        raise OSError("neither it nor the job's other files are here")
 
 
 def _require_server(url: bytes) -> None:
@@ -107,4 +113,4 @@ def _within_time(check: Callable[[], None], what: bytes) -> None:
         if (error := outcome.exception(ANSWER_S)) is None:
             return
         why = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    raise SourceGone(f"cannot read {what.decode(errors='backslashreplace')}: {why}")
+    raise SourceGone(what, why)

@@ -7,6 +7,7 @@ import stat
 from typing import BinaryIO
 
 MAX_DOWNLOAD_BYTES = 1 << 30
+BUSY_STATUSES = 429, 502, 503, 504
 
 _URL = re.compile(rb"[a-zA-Z][a-zA-Z0-9+.-]+://")
 
@@ -17,6 +18,10 @@ class BadImage(Exception):
 
 class Unreadable(BadImage):
     """Its bytes could not be had, which may be its source's fault."""
+
+
+class ServerBusy(Unreadable):
+    """Its server says that it cannot answer for now."""
 
 
 def is_url(path: bytes) -> bool:
@@ -30,7 +35,11 @@ def locate(base: bytes, path: bytes) -> bytes:
 def open_input(location: bytes) -> BinaryIO:
     try:
         return _download(os.fsdecode(location)) if is_url(location) else _open_local(location)
-    except FileNotFoundError:
+    except FileNotFoundError as error:
+        # fsspec calls every refusal from a web server that.
+        if (status := getattr(error.__cause__, "status", 404)) != 404:
+            fault = ServerBusy if status in BUSY_STATUSES else Unreadable
+            raise fault(f"its server answers with status {status}") from None
         dangling = os.path.islink(location)
         raise Unreadable("the link's target is missing" if dangling else "no such file") from None
     except OSError as error:

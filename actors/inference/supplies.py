@@ -52,7 +52,9 @@ class Supplies:
     async def inputs(self, kit: Kit, batch: Batch) -> InputPage:
         whole = await self._page(batch.page)
         page = whole.part(batch.offset, batch.count)
-        if kit.waits and not kit.has_seen_files and any(map(_is_local, page.files)):
+        if batch.skips_missing:
+            page = replace(page, roots=())
+        elif kit.waits and not kit.has_seen_files and any(map(_is_local, page.files)):
             local = [locate(page.base, file.path) for file in whole.files if _is_local(file)]
             page = replace(page, witnesses=tuple(local[:: max(1, len(local) // WITNESSES)]))
         if not (files := {file.blob.digest.hex(): file.blob for file in page.files if file.blob}):
@@ -99,7 +101,7 @@ class Supplies:
         async with self._turns[folder]:
             staged = await self._ask_store(StageBlobs(folder, variant.files))
         if staged.lost:
-            raise Refused(f"cannot read the model from the store: {staged.lost[0][1]}")
+            raise Refused(f"cannot fetch the model from the store: {staged.lost[0][1]}")
         return staged.path
 
     async def _page(self, digest: bytes) -> InputPage:

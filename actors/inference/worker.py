@@ -68,7 +68,9 @@ class Stint:
         while self.ready and size_bytes < ANSWER_BYTES:
             taken.append(self.ready.popleft())
             size_bytes += taken[-1][0].size_bytes
-        return [answer for answer, _ in taken], Timing.of(seconds for _, seconds in taken)
+        failures_s = [seconds for answer, seconds in taken if answer.error]
+        timing = Timing.of((seconds for answer, seconds in taken if not answer.error), failures_s)
+        return [answer for answer, _ in taken], timing
 
 
 class Worker(Actor):

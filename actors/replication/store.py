@@ -96,7 +96,7 @@ class Store(Actor):
             why = "it does not fit a message"
         elif not (why := "".join((await download(self._line, wanted, buffer)).values())):
             return Blob(Bulk(b"".join(buffer.parts)))
-        raise Refused(f"cannot read blob {request.digest.hex()[:12]}: {why}")
+        raise Refused(f"cannot fetch blob {request.digest.hex()[:12]}: {why}")
 
     @handles(StageBlobs)
     async def _stage(self, request: StageBlobs) -> Staged:
@@ -110,7 +110,7 @@ class Store(Actor):
         except OSError as error:
             raise Refused(f"cannot write in its data folder: {error.strerror}") from error
         if why := next((why for why in missed.values() if why not in FINAL), None):
-            raise Unavailable(f"cannot read from the store: {why}")
+            raise Unavailable(f"cannot fetch from the store: {why}")
         lost = tuple((blob.digest, why) for blob, why in missed.items())
         return Staged(self._staging.path(request.folder), lost)
 

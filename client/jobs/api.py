@@ -127,16 +127,21 @@ class Jobs:
         batch_size: int | None = None,
         weight: float | None = None,
         priority: int | None = None,
+        skip_missing: bool = False,
     ) -> JobDetails:
-        """A `batch_size` of 0 goes back to the model's."""
+        """A `batch_size` of 0 goes back to the model's.
+
+        With `skip_missing`, it no longer waits for a source that has gone, until it is retried.
+        """
         check_terms(weight, priority, batch_size)
-        if (batch_size, weight, priority) == (None, None, None):
-            raise UsageError("give --batch-size, --weight or --priority")
+        if (batch_size, weight, priority) == (None, None, None) and not skip_missing:
+            raise UsageError("give --batch-size, --weight, --priority or --skip-missing")
         return self._change(
             job,
             batch_size=batch_size and int(batch_size),
             weight=weight and float(weight),
             priority=priority and int(priority),
+            skips_missing=bool(skip_missing),
         )
 
     def pause(self, job: Job) -> JobDetails:

@@ -22,7 +22,7 @@ from ...actors.coordinator.messages import (
 from ...actors.inference.blobs import InputFile, InputPage, encode_page
 from ...actors.replication.claims import claim
 from ...actors.replication.download import REMOVED
-from ...actors.replication.upload import Parcel, upload
+from ...actors.replication.upload import upload
 from ...bus import Refused
 from ..connection import Connection
 from ..errors import ShoalError
@@ -34,6 +34,7 @@ from .homes import arrange
 from .inputs import Draft
 from .reading import require_done
 from .room import measure_room
+from .shipping import Cargo
 
 PAGES_IN_FLIGHT = 3
 HEARTBEAT_S = 0.5
@@ -84,11 +85,11 @@ class Feeder:
         self._flying: deque[Future[None]] = deque()
         self._is_uploading = self._has_waited = False
 
-    def feed(self, cargo: Iterable[Parcel], drafts: Iterable[Draft], room: Room) -> None:
+    def feed(self, cargo: Cargo, drafts: Iterable[Draft], room: Room) -> None:
         """The model goes first."""
         beating = self._connection.start(self._keep_beating())
         try:
-            self._flying.append(self._connection.start(blobs.keep(self._line, cargo, self._job.id)))
+            self._flying.append(self._connection.start(self._ship(cargo)))
             for draft in drafts:
                 self._is_uploading |= bool(draft.parcels)
                 self._land(PAGES_IN_FLIGHT - 1)
@@ -102,6 +103,11 @@ class Feeder:
         finally:
             for task in (beating, *self._flying):
                 task.cancel()
+
+    async def _ship(self, cargo: Cargo) -> None:
+        if cargo.stored and await claim(self._line, [(self._job.id, it) for it in cargo.stored]):
+            raise ShoalError(f"the model {self._job.model} has just been removed")
+        await blobs.keep(self._line, cargo.parcels, self._job.id)
 
     def _land(self, left: int) -> None:
         while len(self._flying) > left or (self._flying and self._flying[0].done()):

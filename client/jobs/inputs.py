@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import cycle
-from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from ...actors.inference.blobs import InputFile
+from ...actors.inference.blobs import MISSING, InputFile
 from ...actors.inference.sources import is_url
 from ...actors.replication.messages import MAX_BATCH_FILES, FilePage
 from ...actors.replication.upload import Parcel
@@ -28,6 +27,8 @@ HELD_BYTES = 16 << 20
 PAGE_BYTES = 256 << 20
 # With `--count`, this many are remembered. More are listed again for each round.
 REMEMBERED = 20_000
+# Of a page. A folder or a server with fewer of its files is not worth waiting for.
+SOURCE_SHARE = 1 / 8
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Draft:
             self.blobs += 1
         elif root is not None:
             self.roots.add(root)
-        elif not file.error:
+        elif not file.error and file.stamp != MISSING:
             self.rootless.append(file.path)
         self.files.append(file)
 
@@ -60,15 +61,7 @@ class Draft:
         return is_heavy or self.blobs >= most_blobs or len(self.files) >= PAGE_SIZE
 
     def all_roots(self) -> tuple[bytes, ...]:
-        """Files that were named one by one have the folder, or the server, that they share."""
-        roots = set(self.roots)
-        if folders := {os.path.dirname(path) for path in self.rootless if not is_url(path)}:
-            common = os.path.commonpath([os.path.join(os.getcwdb(), it) for it in folders])
-            roots.add(os.path.join(common, b""))
-        servers = {urlsplit(os.fsdecode(path))[:2] for path in self.rootless if is_url(path)}
-        if len(servers) == 1:
-            roots.add(os.fsencode("{}://{}/".format(*servers.pop())))
-        return tuple(sorted(roots))
+        return tuple(sorted(self.roots | sources_of(self.rootless, len(self.files))))
 
     def _hashed(self, file: InputFile) -> InputFile:
         try:
@@ -83,6 +76,24 @@ class Draft:
             self.size_bytes += parcel.blob.size_bytes
             self.held_bytes += parcel.blob.size_bytes * isinstance(parcel.content, bytes)
         return replace(file, blob=parcel.blob)
+
+
+def sources_of(paths: Iterable[bytes], page_size: int) -> set[bytes]:
+    """For files that were named one by one: the deepest folders that many of them share."""
+    counts: Counter[bytes] = Counter()
+    for folder, files in Counter(path[: path.rfind(b"/") + 1] for path in paths).items():
+        # A URL's first is its server; a relative path's is the working folder.
+        start = folder.index(b"://") + 3 if is_url(folder) else 0
+        ends = [at + 1 for at in range(start, len(folder)) if folder[at : at + 1] == b"/"]
+        for end in ends if start or folder.startswith(b"/") else [0, *ends]:
+            counts[folder[:end]] += files
+    least = max(min(2, page_size), page_size * SOURCE_SHARE)
+    large = {folder: files for folder, files in counts.items() if files >= least}
+    return {
+        folder
+        for folder, files in large.items()
+        if not any(n == files and it != folder and it.startswith(folder) for it, n in large.items())
+    }
 
 
 def drafts(inputs: Iterable[Rooted], uploads: bool) -> Iterator[Draft]:

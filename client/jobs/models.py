@@ -4,7 +4,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -19,11 +19,14 @@ from ...actors.inference.messages import (
     model_owner,
 )
 from ...actors.inference.models.names import short_name
+from ...bus import pack
+from ..checking import check_model, checking_options, compare
 from ..connection import Connection
 from ..errors import ShoalError, UsageError
+from ..listing import Inputs
 from ..options import Options, PathLike
 from ..preparing import Observer
-from ..results import Preprocessing, Progress
+from ..results import ModelCheck, Preprocessing, Progress
 from ..store.session import Session
 from . import blobs
 from .figures import workforce
@@ -60,8 +63,9 @@ class Models:
         with self._connect() as connection:
             shipping = Shipping(connection, os.fspath(model), checked, observer, None)
             cargo = shipping.pack([node.traits for node in workforce(connection) if node.slots])
-            source, prepared = shipping.order.source, cargo.shipment.settings.model
+            source, prepared = shipping.local_order().source, cargo.shipment.settings.model
             own = [blobs.parcel_of_file(os.fsdecode(source.file))] if source.file else []
+            converted = blobs.parcel_of_bytes(pack(cargo.converted))
             entry = Registered(
                 name=name,
                 token=secrets.randbits(63),
@@ -72,9 +76,11 @@ class Models:
                 classes=prepared.classes,
                 recipe=prepared.recipe,
                 added_at=time.time(),
+                converted=converted.blob,
             )
             session = Session(connection)
-            session.run(blobs.keep(session.line, [*own, *cargo.parcels], model_owner(name)))
+            parcels = [*own, converted, *cargo.parcels]
+            session.run(blobs.keep(session.line, parcels, model_owner(name)))
             (added,) = connection.ask_leader(REGISTRY, AddModel(entry)).models
             return _info(added, _batch_sizes(connection))
 
@@ -96,6 +102,29 @@ class Models:
             model = _require(connection, name)
             connection.ask_leader(REGISTRY, RemoveModel(model.name, model.token))
             return _info(model, _batch_sizes(connection))
+
+    def check(
+        self,
+        model: PathLike,
+        inputs: Inputs,
+        *,
+        on_progress: Callable[[Progress], None] | None = None,
+        **options: Any,
+    ) -> ModelCheck:
+        """As `check_model`. A name that means nothing on this machine may be an added model's."""
+        text, observer, added = os.fspath(model), Observer(on_progress, self._on_note), None
+        if not (short_name(text) or ":" in text or os.path.isfile(os.path.expanduser(text))):
+            with suppress(ShoalError), self._connect() as connection:
+                added = find_registered(connection, text)
+        if not added:
+            return check_model(
+                text, inputs, on_progress=on_progress, on_note=self._on_note, **options
+            )
+        checked = checking_options(options)
+        with self._connect() as connection:
+            shipping = Shipping(connection, text, checked, observer, added)
+            order = shipping.local_order()
+        return compare(text, inputs, checked, observer, (order, shipping.preparation))
 
     def set(self, name: str, *, batch_size: int) -> str:
         """For its unfinished jobs and its later ones; 0 leaves it to Shoal.

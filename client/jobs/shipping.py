@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 from ...actors.inference.blobs import decode_labels, encode_labels
 from ...actors.inference.messages import (
     REGISTRY,
+    Converted,
     ListModels,
     ModelOrder,
     ModelReady,
@@ -21,7 +22,7 @@ from ...actors.inference.models.cache import LABELS_FILE, MANIFEST_FILE
 from ...actors.inference.models.names import short_name
 from ...actors.replication.messages import BlobRef
 from ...actors.replication.upload import Parcel
-from ...bus import Refused
+from ...bus import Bulk, Refused, unpack
 from ..connection import Connection
 from ..errors import ShoalError, UsageError
 from ..folders import cache_folder
@@ -36,7 +37,10 @@ MAX_LABEL_CHARS = 100
 @dataclass(frozen=True)
 class Cargo:
     shipment: Shipment
+    converted: Converted
+    # Its blobs: those to upload, and those that the store has for an added model.
     parcels: list[Parcel]
+    stored: list[BlobRef]
 
 
 def find_registered(connection: Connection, text: str) -> Registered | None:
@@ -68,65 +72,90 @@ class Shipping:
         registered: Registered | None,
     ) -> None:
         self._registered, self._options = registered, options
-        self._preparation = Preparation(model, options, observer)
+        self._session = Session(connection)
+        self.preparation = Preparation(model, options, observer)
         self.label = registered.name if registered else label_of(model)
         if registered:
-            self.order = self._order_for(registered, Session(connection))
+            self._order = self._order_for(registered)
             return
         try:
-            self.order = model_order(model, options)
+            self._order = model_order(model, options)
         except Refused as error:
             added = connection.ask_leader(REGISTRY, ListModels()).models
             if not added or not str(error).startswith("unknown model"):
                 raise
             raise ShoalError(f"{error} Added: {', '.join(it.name for it in added[:10])}.") from None
 
+    def local_order(self) -> ModelOrder:
+        """With an added model's weights fetched into the cache."""
+        if not (self._registered and (weights := self._registered.weights)):
+            return self._order
+        path, session = cache_folder() / "weights" / weights.digest.hex(), self._session
+        for why in session.run(blobs.save(session.line, {path: weights})).values():
+            raise ShoalError(f"cannot fetch the weights of {self.label}: {why}")
+        return replace(self._order, source=replace(self._order.source, file=os.fsencode(path)))
+
     def pack(self, traits: Sequence[Collection[str]], sample: bytes | None = None) -> Cargo:
         """`traits` are those of each node that computes."""
-        order, parcels, variants = replace(self.order, sample=sample), list[Parcel](), []
         has_bf16 = any("bf16" in its for its in traits) if traits else None
-        has_gpu = order.device == "auto" and any("cuda" in its for its in traits)
+        has_gpu = self._order.device == "auto" and any("cuda" in its for its in traits)
+        source, parcels, stored = replace(self._order.source, file=None), list[Parcel](), []
+        order = replace(self._order, source=source, sample=sample, has_bf16=has_bf16)
+        if (made := self._converted()) and (made.order, made.has_gpu) == (order, has_gpu):
+            ready = ModelReady(made.variants[-1].model, Bulk(b"[]"))
+            stored = [*dict.fromkeys(blob for it in made.variants for _, blob in it.files)]
+        else:
+            local = replace(order, source=self.local_order().source)
+            ready, variants = self._convert(local, has_gpu, parcels)
+            made = Converted(order, has_gpu, tuple(variants))
+        parcels.append(
+            labels := blobs.parcel_of_bytes(encode_labels(self.preparation.labels(ready)))
+        )
+        settings = self.preparation.settings(made.variants[0].model, waits=True)
+        version = self._registered.version if self._registered else None
+        return Cargo(Shipment(settings, made.variants, labels.blob, version), made, parcels, stored)
+
+    def _convert(
+        self, order: ModelOrder, has_gpu: bool, parcels: list[Parcel]
+    ) -> tuple[ModelReady, list[Variant]]:
+        variants = []
         if order.device == "cuda" or (has_gpu and order.precision != "int8"):
-            ready = self._preparation.ready(
-                replace(order, device="cpu", precision="fp32", for_torch=True)
+            ready = self.preparation.ready(
+                replace(order, device="cpu", precision="fp32", has_bf16=None, for_torch=True)
             )
             files, half = _files(ready, parcels), ["bf16"] * (order.precision != "fp32")
             for precision in (*half, "fp32"):
                 model = replace(ready.model, device="cuda", precision=precision)
                 variants.append(Variant(model, files, ("cuda",)))
         if order.device != "cuda":
-            ready = self._preparation.ready(replace(order, device="cpu", has_bf16=has_bf16))
+            ready = self.preparation.ready(replace(order, device="cpu"))
             files, plain = _files(ready, parcels), ready.model
             if ready.model.precision == "bf16":
                 variants.append(Variant(ready.model, files, ("bf16",)))
                 plain = replace(ready.model, precision="fp32")
             variants.append(Variant(plain, files))
-        variants = [replace(it, model=_portable(it)) for it in variants]
-        parcels.append(
-            labels := blobs.parcel_of_bytes(encode_labels(self._preparation.labels(ready)))
-        )
-        settings = self._preparation.settings(variants[0].model, waits=True)
-        version = self._registered.version if self._registered else None
-        return Cargo(Shipment(settings, tuple(variants), labels.blob, version), parcels)
+        return ready, [replace(it, model=_portable(it)) for it in variants]
 
-    def _order_for(self, model: Registered, session: Session) -> ModelOrder:
-        options, file = self._options, None
+    def _converted(self) -> Converted | None:
+        if not (self._registered and self._registered.converted):
+            return None
+        made = unpack(self._read(self._registered.converted))
+        assert isinstance(made, Converted)
+        return made
+
+    def _order_for(self, model: Registered) -> ModelOrder:
+        options = self._options
         if options.weights:
             raise UsageError(f"{model.name} has its weights; `shoal model add` adds a new version")
-        if model.weights:
-            path = cache_folder() / "weights" / model.weights.digest.hex()
-            for why in session.run(blobs.save(session.line, {path: model.weights})).values():
-                raise ShoalError(f"cannot fetch the weights of {model.name}: {why}")
-            file = os.fsencode(path)
         if model.labels and not options.labels:
-            reading = blobs.read_all(session.line, [model.labels.digest], "the model's labels")
-            self._preparation.own_labels = decode_labels(session.run(reading)[0])
+            self.preparation.own_labels = decode_labels(self._read(model.labels))
         changes = {key: value for key, value in asdict(overrides_of(options)).items() if value}
         overrides = replace(model.source.overrides, **changes)
-        source = replace(
-            model.source, file=file, overrides=overrides, embeddings=options.embeddings
-        )
+        source = replace(model.source, overrides=overrides, embeddings=options.embeddings)
         return ModelOrder(source, options.precision, options.device)
+
+    def _read(self, blob: BlobRef) -> bytes:
+        return self._session.run(blobs.read_all(self._session.line, [blob.digest], self.label))[0]
 
 
 def _files(ready: ModelReady, parcels: list[Parcel]) -> tuple[tuple[str, BlobRef], ...]:

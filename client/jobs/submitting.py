@@ -106,9 +106,7 @@ class Submission:
             job = connection.ask_leader(COORDINATOR, SubmitJob(spec))
         slots = {node.node: node.slots for node in nodes}
         try:
-            Feeder(connection, job, pages, slots, self._observer).feed(
-                cargo.parcels, remaining, room
-            )
+            Feeder(connection, job, pages, slots, self._observer).feed(cargo, remaining, room)
         except ShoalError as error:
             # A mistake in the inputs would only be met again.
             with suppress(Refused):

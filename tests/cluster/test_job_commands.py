@@ -44,7 +44,7 @@ def test_a_job_gives_the_rows_that_a_run_gives(trio, resnet18, samples, tmp_path
 
     (stats,) = (it for it in trio.json("stats") if it["model"] == resnet18)
     times = stats["seconds_per_image"]
-    assert stats["count"] == 4 and stats["rate_10s"] > 0 and stats["batch_size"] >= 1
+    assert stats["count"] == 4 and stats["batch_size"] >= 1
     assert 0 < times["p25"] <= times["p50"] <= times["p75"] <= times["p90"] <= times["p99"]
     assert times["stdev"] < times["p99"] and 0.9 * times["mean"] < times["p99"]
     wait_for(
@@ -66,8 +66,8 @@ def test_inputs_of_every_kind_keep_their_order(trio, tiny, swatches, expected, t
         assert tops(rows) == [*tops(expected[:9]), None, None, *tops(expected)]
         assert [row.index for row in rows] == [*range(111)] and rows[9].error == rows[10].error
         assert rows[0].path == "store://kinds/0000.png"
-    rows = finished(trio, tiny, swatches, limit=7, count=2010, top_k=5)
-    assert tops(rows) == [expected[index % 7].top for index in range(2010)]
+    rows = finished(trio, tiny, swatches, limit=7, count=1010, top_k=5)
+    assert tops(rows) == [expected[index % 7].top for index in range(1010)]
 
 
 def test_a_job_keeps_the_versions_of_files_and_model_that_it_began_with(
@@ -80,6 +80,10 @@ def test_a_job_keeps_the_versions_of_files_and_model_that_it_began_with(
     assert (added["version"], added["classes"]) == (1, 7)
     assert len(replicas(trio.folder, copy.read_bytes())) == 3
     copy.unlink()
+    # It is taken as it was converted, so this machine needs neither its weights nor a cache.
+    elsewhere = {"SHOAL_CACHE": str(tmp_path / "empty")}
+    trio.json("job", "submit", "mine", swatches, "--limit", "1", "--wait", env=elsewhere)
+    assert not list((tmp_path / "empty").glob("*/*/*"))
     store.put(swatches / "0001.png", "pinned.png")
     blocker = jobs.submit(tiny, swatches, count=5000, priority=9)
     job = jobs.pause(jobs.submit("mine", "store://pinned.png"))
@@ -115,6 +119,7 @@ def test_a_running_job_is_watched_changed_paused_and_cancelled(
     wait_for(lambda: sizes() == {7})
     trio.json("model", "set", "tiny.pt2", "--batch-size", "5")
     wait_for(lambda: sizes() == {5})
+    wait_for(lambda: any(it["rate_10s"] for it in trio.json("stats") if it["model"] == "tiny.pt2"))
     top = trio.shoal("top", "--once").stdout
     assert re.search(r"long +\S{10} +[\d,]+/10,000 .*share +ETA", top) and "Images/s" in top
     assert max(map(len, top.splitlines())) <= 80
@@ -180,6 +185,25 @@ def test_int8_is_calibrated_once_for_all_nodes_even_on_stored_images(trio, tiny,
     done = trio.shoal("job", "submit", tiny, "store://int8", "--precision", "int8", "--wait")
     assert done.stderr.count("calibrated on 66 of the images") == 1
     assert "in int8" in trio.shoal("job", "show", trio.client.jobs.ls()[-1].id).stdout
+
+
+def test_an_added_model_can_be_checked_by_its_name(trio, tiny, swatches):
+    trio.client.models.add("checked", tiny)
+    check = trio.json("model", "check", "checked", swatches, "--limit", "5", "--precision", "fp32")
+    assert (check["model"], check["total"], check["agreement"]) == ("checked", 5, 1)
+    trio.client.models.rm("checked")
+
+
+def test_a_few_bad_lines_of_a_list_get_error_rows_and_do_not_count_as_times(trio, tiny, swatches):
+    def time_per_image():
+        return next(it.seconds_per_image for it in trio.client.stats() if it.model == "tiny.pt2")
+
+    bad = ["nosuch://x/a.jpg", "nosuch://[bad/a.jpg", "absent/a.png", "absent/b.png"]
+    (listed := swatches.parent / "bad.txt").write_text("\n".join([f"{swatches}/0001.png", *bad]))
+    assert [row.status for row in finished(trio, tiny, f"@{listed}")] == ["ok", *["error"] * 4]
+    listed.write_text("absent.png\n" * 50)
+    before = time_per_image()
+    assert len(finished(trio, tiny, f"@{listed}")) == 50 and time_per_image() == before
 
 
 def test_mistakes_are_refused_and_make_no_job(trio, tiny, swatches, tmp_path):

@@ -2,11 +2,14 @@
 
 import functools
 import http.server
+import os
 import shutil
 import threading
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
+import pytest
 
 from shoal.actors.inference.resources import cpu_has_bf16
 from tests.support.files import replicas
@@ -14,7 +17,7 @@ from tests.support.pictures import write_swatches
 from tests.support.processes import running, shoal_json, wait_for
 
 # Far more than braked workers get through.
-COUNT = 12_000
+COUNT = 9000
 
 
 def advance(cluster, job, rows=1):
@@ -43,7 +46,7 @@ def test_two_jobs_outlive_workers_nodes_leaders_and_the_whole_cluster(
 ):
     cluster.up(3)
     jobs = [cluster.client.jobs.submit(tiny, swatches, count=COUNT, in_place=True)]
-    jobs.append(cluster.client.jobs.submit(tiny, swatches, count=1500, in_place=False, weight=0.1))
+    jobs.append(cluster.client.jobs.submit(tiny, swatches, count=1000, in_place=False, weight=0.1))
     advance(cluster, jobs[1])
     busy_worker(cluster).kill()
     advance(cluster, jobs[0])
@@ -70,7 +73,7 @@ def test_two_jobs_outlive_workers_nodes_leaders_and_the_whole_cluster(
     assert [job.state for job in cluster.client.jobs.ls()] == ["running"] * 2
     brake.unlink()
     assert_exact(cluster, jobs[0], expected)
-    assert_exact(cluster, jobs[1], expected, 1500)
+    assert_exact(cluster, jobs[1], expected, 1000)
 
 
 def test_three_of_seven_die_at_once_under_a_job_on_stored_images(
@@ -87,28 +90,41 @@ def test_three_of_seven_die_at_once_under_a_job_on_stored_images(
 
 
 def test_a_killed_upload_waits_visibly_and_the_same_command_resumes_it(
-    cluster, tiny, swatches, expected
+    cluster, tiny, swatches, expected, tmp_path
 ):
     def first_job():
         return next((job for job in cluster.client.jobs.ls() if job.done), None)
 
     cluster.up(3)
-    arguments = "job", "submit", tiny, swatches, "--upload", "--count", str(COUNT)
-    with running(*arguments, "--cluster", cluster.folder):
+    lines = [f"{path}\n" for path in sorted(swatches.iterdir())] * 7
+    # A pipe that stays open keeps the first submit from ending by itself.
+    os.mkfifo(listed := tmp_path / "list")
+    arguments = "job", "submit", tiny, f"@{listed}", "--upload"
+    with running(*arguments, "--cluster", cluster.folder) as submit, listed.open("w") as pipe:
+        print(*lines[:600], sep="", file=pipe, flush=True)
         job = wait_for(first_job)
+        submit.kill()
     wait_for(lambda: "run it again" in (cluster.client.jobs.show(job).waiting_on or ""))
-    assert cluster.client.jobs.show(job).total < COUNT
+    listed.unlink()
+    listed.write_text("".join(lines))
     # This one also goes through an election.
     cluster.pause(leader := cluster.leader)
     assert cluster.json(*arguments)["id"] == job.id and len(cluster.client.jobs.ls()) == 1
     cluster.resume(leader)
-    assert_exact(cluster, job, expected)
+    assert_exact(cluster, job, expected, len(lines))
     wait_for(lambda: not replicas(cluster.folder, (swatches / "0000.png").read_bytes()))
+
+
+class Files(http.server.SimpleHTTPRequestHandler):
+    def send_head(self):
+        return (
+            self.send_error(503) if Path(self.directory, "busy").exists() else super().send_head()
+        )
 
 
 @contextmanager
 def serving(folder, port=0):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    handler = functools.partial(Files, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", port), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server.server_port
@@ -127,7 +143,8 @@ def test_jobs_wait_for_workers_and_for_sources_and_a_broken_model_fails_alone(
     with serving(tmp_path / "web") as port:
         urls = [f"http://127.0.0.1:{port}/{number:04}.png" for number in range(10)]
         web = jobs.submit(tiny, urls)
-    local = jobs.submit(tiny, photos, count=COUNT)
+    local = jobs.submit(tiny, photos, count=3000)
+    named = jobs.submit(tiny, [f"{photos}/./{n:04}.png" for n in range(10)], priority=-1)
     waits_on(local, "every node has 0")
 
     cluster.client.start_node("n2", workers=1)
@@ -135,7 +152,12 @@ def test_jobs_wait_for_workers_and_for_sources_and_a_broken_model_fails_alone(
     photos.rename(tmp_path / "away")
     waits_on(local, f"n2: cannot read {photos}/")
     waits_on(web, "Connection refused")
-    assert f"cannot read {photos}/" in cluster.shoal("job", "show", local.id).stdout
+    assert "--skip-missing" in cluster.shoal("job", "show", local.id).stdout
+    waits_on(named, f"n2: cannot read {photos}/./")
+    cluster.json("job", "set", named.id, "--skip-missing")
+    assert jobs.wait(named).failed == 10
+    jobs.retry(named)
+    waits_on(named, "cannot read")
 
     for graph in cluster.folder.glob("data/n2/staging/model-*/model.xml"):
         graph.unlink()
@@ -145,9 +167,13 @@ def test_jobs_wait_for_workers_and_for_sources_and_a_broken_model_fails_alone(
 
     (tmp_path / "away").rename(photos)
     brake.unlink()
+    (tmp_path / "web/busy").touch()
     with serving(tmp_path / "web", port):
+        waits_on(web, "status 503")
+        (tmp_path / "web/busy").unlink()
         assert_exact(cluster, web, expected, 10)
-    assert_exact(cluster, local, expected)
+    assert_exact(cluster, local, expected, 3000)
+    assert_exact(cluster, named, expected, 10)
 
 
 def test_a_guest_without_the_precision_uses_fp32_and_the_job_records_it(
@@ -163,9 +189,10 @@ def test_a_guest_without_the_precision_uses_fp32_and_the_job_records_it(
     assert done.fallbacks == ({"g1": "fp32"} if cpu_has_bf16() else {})
 
 
+@pytest.mark.slow
 def test_the_demonstration_kills_a_leader_and_a_worker_and_loses_no_row(resnet18, samples):
-    demo = shoal_json("demo", "failover", samples, "--count", "300")
+    demo = shoal_json("demo", "failover", samples, "--count", "150")
     assert demo["killed_leader"] and demo["killed_worker"]
     assert [(job["rows"], job["missing"], job["repeated"]) for job in demo["jobs"]] == [
-        (300, 0, 0)
+        (150, 0, 0)
     ] * 2

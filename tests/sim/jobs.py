@@ -75,7 +75,7 @@ class TimedWorker(Worker):
 
     def require_source(self, page):
         if b"/share/" in page.roots and self.node in self.farm.blind:
-            raise SourceGone("cannot read /share/")
+            raise SourceGone(b"/share/", "it is empty")
 
     async def _load(self, settings):
         if settings not in self._warm:

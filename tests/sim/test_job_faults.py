@@ -4,7 +4,17 @@ import asyncio
 
 import pytest
 
-from shoal.actors.coordinator.messages import COORDINATOR, MANAGER, ListJobs, RetryJob
+from shoal.actors.coordinator.messages import (
+    COORDINATOR,
+    MANAGER,
+    JobSpec,
+    ListJobs,
+    RemoveJob,
+    RetryJob,
+    StopJob,
+    SubmitJob,
+    input_owner,
+)
 from shoal.actors.inference.resources import WorkerPlan
 from tests.sim.jobs import farming
 from tests.sim.world import simulated
@@ -118,7 +128,7 @@ async def test_a_node_that_cannot_see_the_inputs_gets_none_and_a_job_without_any
         await farm.submit("a", COUNT)
         await farm.cluster.pass_time(4)
         job = await farm.status("a")
-        assert job.obstacles == {"n2": "cannot read /share/"} and not job.waiting_on
+        assert job.obstacles == {"n2": "cannot read /share/: it is empty"} and not job.waiting_on
         assert not farm.by_node["n2"]
         farm.blind.update(farm.cluster.machines)
         await farm.cluster.pass_time(2)
@@ -165,3 +175,29 @@ async def test_a_job_waits_for_room_for_its_rows():
         for machine in farm.cluster.running:
             machine.blobs.is_full = False
         assert await farm.is_exact("a", COUNT)
+
+
+@simulated
+async def test_a_job_whose_rows_can_reach_no_other_disk_says_so():
+    async with farming(0, 3) as farm:
+        await farm.submit("a", COUNT)
+        await farm.cluster.pass_time(3)
+        farm.cluster.world.loses_files = True
+        await farm.cluster.pass_time(45)
+        assert "too few nodes can take a copy" in (await farm.status("a")).waiting_on
+        farm.cluster.world.loses_files = False
+        assert await farm.is_exact("a", COUNT)
+
+
+@simulated
+async def test_what_a_late_client_uploads_for_a_job_that_is_over_is_freed():
+    async with farming(0, 3) as farm:
+        for id in ("cancelled", "removed"):
+            await farm.ask(SubmitJob(JobSpec(id, "", b"", (), is_open=True, claims_inputs=True)))
+            await farm.ask(StopJob(id))
+        await farm.ask(RemoveJob("removed"))
+        await farm.cluster.pass_time(3)
+        for id in ("cancelled", "removed"):
+            await farm.client.put({None: id.encode()}, (input_owner(id, 0),))
+            assert farm.cluster.holding(id.encode())
+        await farm.cluster.until(lambda: not any(m.blobs for m in farm.cluster.running), 60)

@@ -56,6 +56,8 @@ class World:
         self.stragglers = 0
         # Pairs of peers, from and to, between which nothing passes.
         self.cuts = set()
+        # As when the ports for files are closed.
+        self.loses_files = False
         self.substitutes = substitutes or {}
         self.wires = {}
         self.children = {}
@@ -101,7 +103,7 @@ class Wire:
             self.host.run(lambda: deliver(self.receiver))
 
     def send(self, peer, frames, *, is_reply, is_file=False):
-        if self.is_open and peer in self.reachable:
+        if self.is_open and peer in self.reachable and not (is_file and self.world.loses_files):
             self.world.carry(self.peer, peer, lambda to: to.on_message(self.peer, frames))
 
     def publish(self, topic, frames):
@@ -153,7 +155,8 @@ class Host:
         def fire():
             self.run(lambda: timer.cancelled() or callback())
 
-        timer = self.loop.call_later(delay_s / self.clock_rate, fire)
+        # As on a real clock, some time passes, or a wait for what rounding has left never ends.
+        timer = self.loop.call_later(max(delay_s / self.clock_rate, 1e-8), fire)
         return timer
 
     async def offload(self, work):

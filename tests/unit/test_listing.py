@@ -3,6 +3,7 @@ import os
 import pytest
 
 from shoal.client import ShoalError
+from shoal.client.jobs.inputs import sources_of
 from shoal.client.listing import Listing
 from shoal.client.textfiles import read_labels
 
@@ -146,3 +147,21 @@ def test_a_label_file_that_cannot_be_read_says_why(tmp_path, name, content, caus
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ShoalError, match=cause):
         read_labels(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("paths", "sources"),
+    [
+        (["a.jpg", "b.jpg"], {""}),
+        (["./d/a.jpg", "./d/b.jpg"], {"./d/"}),
+        (["/m/a.jpg"], {"/m/"}),
+        ([f"/{tree}/p/{n}/x.jpg" for tree in "ab" for n in range(20)], {"/", "/a/p/", "/b/p/"}),
+        ([*["d/a.jpg"] * 30, *["http://rare/a.jpg"] * 2], {"d/"}),
+        (
+            ["s3://one/a", "s3://one/b", "http://two/a", "http://two/b"],
+            {"s3://one/", "http://two/"},
+        ),
+    ],
+)
+def test_the_sources_of_named_files_are_the_folders_and_servers_that_many_share(paths, sources):
+    assert sources_of(map(str.encode, paths), len(paths)) == set(map(str.encode, sources))
