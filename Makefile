@@ -1,18 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A file stays in one process, since its tests share clusters.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 SAMPLES = $$($(BIN)/python -c 'import skimage.data as d; print(d.data_dir)')
 SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
 # Through the environment, so that the shell takes any folder name as it is.
 export PHOTOS
 
-.PHONY: demo test test-hosts soak lint benchmark benchmark-cluster benchmark-store benchmark-jobs
+.PHONY: demo test test-slow test-hosts soak lint benchmark benchmark-cluster benchmark-store benchmark-jobs
 
 demo: .venv/installed
 	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
 	else cd "$(SAMPLES)" && "$(CURDIR)/$(BIN)/shoal" run resnet50 --top-k 3 $(SAMPLE_NAMES); fi
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(PYTEST) -m 'not slow'
+
+test-slow: .venv/installed
+	$(PYTEST) -m slow
 
 # As root, with iproute2, nftables and openssh-server.
 test-hosts: .venv/installed

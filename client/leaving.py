@@ -25,7 +25,7 @@ def drain(line: Connection, name: str, on_progress: OnProgress | None) -> NodeIn
         view = line.survey()
         member = find_member(line, view, name)
         if member.intent and view.is_settled:
-            _move_files(line, name, on_progress)
+            _move_files(line, member, on_progress)
             return describe(member, view)
     raise ShoalError(f"{name} is draining, but the leader has not acted on it yet")
 
@@ -45,7 +45,7 @@ def leave(line: Connection, name: str, on_note: OnNote, on_progress: OnProgress 
     try:
         _give_up_vote(line, member, is_running)
         if is_running:
-            _move_files(line, name, on_progress)
+            _move_files(line, member, on_progress)
     except BaseException:
         if is_running:
             _intend(line, name, member.intent)
@@ -63,8 +63,10 @@ def leave(line: Connection, name: str, on_note: OnNote, on_progress: OnProgress 
     return describe(find_member(line, view, name), view)
 
 
-def _move_files(line: Connection, name: str, on_progress: OnProgress | None) -> None:
-    session = Session(line, on_progress)
+def _move_files(line: Connection, member: Member, on_progress: OnProgress | None) -> None:
+    name, session = member.name, Session(line, on_progress)
+    if member.is_guest:
+        return
     if problem := session.run(wait_until_moved(session, name)):
         raise ShoalError(f"the files of {name} cannot be moved: {problem}")
 

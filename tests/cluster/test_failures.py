@@ -65,6 +65,7 @@ def test_the_whole_cluster_killed_comes_up_with_its_state_and_ids(cluster):
     assert cluster.client.settings()["note.a"] == "naïve"
 
 
+@pytest.mark.slow
 def test_a_wiped_founder_returns_as_a_new_member_by_way_of_a_snapshot(cluster):
     old_id = cluster.up(3)[0].id
     cluster.write_many(7000, "x" * 500)
@@ -111,6 +112,7 @@ def test_a_leader_that_is_stopped_hands_over_first(cluster):
     assert cluster.nodes()[leader].state == "left"
 
 
+@pytest.mark.slow
 def test_a_lost_quorum_is_named_and_recovery_refuses_the_old_majority(cluster):
     cluster.up(5)
     cluster.client.set_setting("note.a", "kept")

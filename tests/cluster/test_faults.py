@@ -70,6 +70,7 @@ def test_a_killed_run_leaves_no_child_and_resumes(
     assert read_jsonl(output) == undisturbed and os.listdir(output.parent) == [output.name]
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_and_killed_workers_are_replaced(
     resnet18, crops, undisturbed, output
 ):
@@ -93,6 +94,7 @@ def poisoned(tmp_path):
     return photos, diary, {"PYTHONPATH": str(tmp_path), "POISON_DIARY": str(diary)}
 
 
+@pytest.mark.slow
 def test_images_that_crash_or_hang_do_not_stop_an_int8_calibration(poisoned, tmp_path):
     (photos, _, env), model = poisoned, save_script(Small(), tmp_path / "m.pt")
     options = "--precision", "int8", "--image-timeout", "3s"
@@ -100,6 +102,7 @@ def test_images_that_crash_or_hang_do_not_stop_an_int8_calibration(poisoned, tmp
     assert summary["failed"] == 2 and summary["calibration"]["images"] == 16
 
 
+@pytest.mark.slow
 def test_an_image_that_crashes_or_hangs_workers_gets_one_error_row(
     resnet18, undisturbed, poisoned, output
 ):
@@ -115,6 +118,7 @@ def test_an_image_that_crashes_or_hangs_workers_gets_one_error_row(
         assert 2 <= len({pid for pid, name in victims if word in name}) <= 4
 
 
+@pytest.mark.slow
 def test_only_files_that_have_changed_are_done_again(resnet18, undisturbed, tmp_path, output):
     photos = write_crops(tmp_path / "p", 30)
     interrupt(resnet18, photos, output, after_rows=30)
@@ -154,6 +158,7 @@ def test_a_file_rewritten_under_its_old_size_and_time_is_done_again(resnet18, tm
     assert (result.resumed, result.failed) == (0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change, kept",
     [
@@ -173,6 +178,7 @@ def test_rows_are_reused_only_if_the_answers_cannot_differ(
     assert client.run(resnet18, samples, output, **change).resumed == kept
 
 
+@pytest.mark.slow
 def test_rows_are_not_reused_after_the_model_file_changes(samples, tmp_path, output):
     interrupt(save_script(Small(), tmp_path / "m.pt"), samples, output, after_rows=4)
     result = client.run(save_script(Small(classes=6), tmp_path / "m.pt"), samples, output)
@@ -196,7 +202,9 @@ def test_state_from_a_newer_release_is_refused_and_left_alone(resnet18, samples,
     assert client.run(resnet18, samples, output).resumed == 4
 
 
-@pytest.mark.parametrize("files, said", [("blobs/??/*", "corrupt"), ("log.sqlite", "database")])
+@pytest.mark.parametrize(
+    "files, said", [("blobs/??/*", "corrupt or gone"), ("log.sqlite", "database")]
+)
 def test_damaged_state_is_named_and_gives_no_output(resnet18, samples, output, files, said):
     interrupt(resnet18, samples, output, after_rows=4)
     for file in Path(f"{output}.shoal/node").glob(files):

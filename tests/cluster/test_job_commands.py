@@ -70,6 +70,7 @@ def test_inputs_of_every_kind_keep_their_order(trio, tiny, swatches, expected, t
     assert tops(rows) == [expected[index % 7].top for index in range(1010)]
 
 
+@pytest.mark.slow
 def test_a_job_keeps_the_versions_of_files_and_model_that_it_began_with(
     trio, brake, tiny, swatches, expected, tmp_path
 ):
@@ -180,6 +181,7 @@ def test_uploads_are_freed_once_their_rows_succeed_and_the_rest_with_the_job(tri
     wait_for(lambda: not replicas(trio.folder, bad))
 
 
+@pytest.mark.slow
 def test_int8_is_calibrated_once_for_all_nodes_even_on_stored_images(trio, tiny, swatches):
     trio.client.store.put(swatches, "int8")
     done = trio.shoal("job", "submit", tiny, "store://int8", "--precision", "int8", "--wait")
@@ -187,6 +189,7 @@ def test_int8_is_calibrated_once_for_all_nodes_even_on_stored_images(trio, tiny,
     assert "in int8" in trio.shoal("job", "show", trio.client.jobs.ls()[-1].id).stdout
 
 
+@pytest.mark.slow
 def test_an_added_model_can_be_checked_by_its_name(trio, tiny, swatches):
     trio.client.models.add("checked", tiny)
     check = trio.json("model", "check", "checked", swatches, "--limit", "5", "--precision", "fp32")

@@ -76,6 +76,7 @@ def test_two_jobs_outlive_workers_nodes_leaders_and_the_whole_cluster(
     assert_exact(cluster, jobs[1], expected, 1000)
 
 
+@pytest.mark.slow
 def test_three_of_seven_die_at_once_under_a_job_on_stored_images(
     cluster, brake, tiny, swatches, expected
 ):
@@ -89,6 +90,7 @@ def test_three_of_seven_die_at_once_under_a_job_on_stored_images(
     assert_exact(cluster, job, expected, 3000)
 
 
+@pytest.mark.slow
 def test_a_killed_upload_waits_visibly_and_the_same_command_resumes_it(
     cluster, tiny, swatches, expected, tmp_path
 ):

@@ -50,6 +50,7 @@ def as_git_url(source):
     return f"git+file://{source}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
 def test_an_installed_shoal_classifies(package, source, resnet18, samples, tmp_path):
     home = tmp_path / "venv"

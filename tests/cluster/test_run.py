@@ -33,6 +33,7 @@ def small_model(tmp_path_factory):
     return save_script(Small(classes=3), tmp_path_factory.mktemp("model") / "small.pt")
 
 
+@pytest.mark.slow
 def test_resnet50_labels_real_photos(samples, tmp_path):
     summary = shoal_json("run", "ResNet50", samples, "-o", tmp_path / "out.csv")
     assert summary.keys() >= SUMMARY and (summary["total"], summary["done"]) == (4, 4)
@@ -56,6 +57,7 @@ def test_a_full_stdout_is_one_line_of_error(resnet18, samples):
     assert done.returncode == 1 and done.stderr.endswith("No space left on device\n")
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(resnet18, crops, tmp_path):
     ours, theirs = pty.openpty()
     command = [SHOAL, "run", resnet18, crops, "--limit", "60", "-o", tmp_path / "o.csv"]
@@ -149,6 +151,7 @@ def test_mistakes_are_named_before_any_work(resnet18, samples, tmp_path, argumen
     assert "Traceback" not in done.stderr and sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_unreachable_weights_are_named_and_debug_shows_the_traceback(samples, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -159,6 +162,7 @@ def test_unreachable_weights_are_named_and_debug_shows_the_traceback(samples, tm
     assert "--weights FILE" in done.stderr and "Traceback" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_model_file_with_labels_and_embeddings(small_model, samples, tmp_path):
     (tmp_path / "labels.txt").write_text("ant\nbee\ncow\n")
     options = "--input-size", "96x64", "--mean", "0.5", "--std", "0.5,0.5,0.5", "--embeddings"
@@ -172,12 +176,14 @@ def test_a_model_file_with_labels_and_embeddings(small_model, samples, tmp_path)
     assert unnamed["embedding"] == row["embedding"]
 
 
+@pytest.mark.slow
 def test_a_torch_worker_runs_what_does_not_convert(samples, tmp_path):
     done = shoal("run", save_script(Unconvertible(), tmp_path / "m.pt"), samples, "--json")
     assert json.loads(done.stdout)["engine"] == "torch"
     assert "OpenVINO cannot run this model" in done.stderr
 
 
+@pytest.mark.slow
 def test_int8_is_calibrated_on_some_images_and_measured_on_others(crops, undisturbed):
     arguments = "run", "resnet18", crops, "--limit", "30", "--precision", "int8", "--json"
     done = shoal(*arguments)
@@ -190,6 +196,7 @@ def test_int8_is_calibrated_on_some_images_and_measured_on_others(crops, undistu
     assert "Preparing" not in shoal(*arguments).stderr
 
 
+@pytest.mark.slow
 def test_model_check_compares_with_plain_pytorch(samples, tmp_path):
     (tmp_path / "bad.jpg").touch()
     check = shoal_json("model", "check", "resnet18", tmp_path, samples, "--precision=fp32", code=3)

@@ -35,6 +35,7 @@ def test_three_of_seven_die_at_once_and_the_store_repairs_itself(cluster, conten
     assert "Store: 40 files, 2.5 MB; 10.2 MB with replicas" in cluster.shoal("top").stdout
 
 
+@pytest.mark.slow
 def test_corruption_is_read_around_and_repaired_and_a_lost_file_is_named(
     cluster, contents, tmp_path
 ):
@@ -69,6 +70,7 @@ def test_corruption_is_read_around_and_repaired_and_a_lost_file_is_named(
     assert store.check(deep=True).lost == 0
 
 
+@pytest.mark.slow
 def test_a_hung_node_is_passed_over_and_data_moves_off_those_that_go(cluster, contents, tmp_path):
     cluster.up(5)
     store = cluster.client.store

@@ -27,6 +27,7 @@ def test_every_input_of_every_job_gets_exactly_its_own_row(seed):
     assert simulate(run_job_seed(seed))["rows"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scenario", [run_seed, run_store_seed, run_job_seed])
 def test_a_seed_replays_exactly(scenario):
     first, again, other = (simulate(scenario(seed)) for seed in (0, 0, 8))

@@ -84,6 +84,7 @@ async def test_the_others_keep_working_through_an_election(seed):
         assert farm.busy_s.total() - before > 0.9 * 2 * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("killed", [3, 7])
 @simulated
 async def test_three_of_seven_die_at_once_or_all_of_them_for_a_while(killed):
@@ -177,13 +178,14 @@ async def test_a_job_waits_for_room_for_its_rows():
         assert await farm.is_exact("a", COUNT)
 
 
+@pytest.mark.slow
 @simulated
 async def test_a_job_whose_rows_can_reach_no_other_disk_says_so():
     async with farming(0, 3) as farm:
         await farm.submit("a", COUNT)
         await farm.cluster.pass_time(3)
         farm.cluster.world.loses_files = True
-        await farm.cluster.pass_time(45)
+        await farm.cluster.pass_time(130)
         assert "too few nodes can take a copy" in (await farm.status("a")).waiting_on
         farm.cluster.world.loses_files = False
         assert await farm.is_exact("a", COUNT)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from shoal.actors.inference.resources import WorkerPlan
 from shoal.actors.membership.messages import MEMBERSHIP, InspectGossip, ListMembers
 from shoal.bus import Address
 from tests.sim.cluster import started
@@ -116,7 +117,9 @@ async def test_a_node_joins_through_any_one_address_and_rejoins_when_that_is_gon
 @simulated
 async def test_slots_and_load_reach_every_node():
     async with started(0, 10) as cluster:
-        cluster["n7"].load = lambda: 7.5
+        await (machine := cluster["n7"]).crash()
+        machine.plan, machine.load = WorkerPlan(4, 1), lambda: 7.5
+        machine.boot()
         await cluster.pass_time(12)
         records = [machine.swim.view.get("n7") for machine in cluster.running]
         assert {(record.slots, record.load) for record in records} == {(4, 7.5)}

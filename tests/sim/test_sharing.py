@@ -48,6 +48,7 @@ async def test_rates_follow_the_weights_whatever_the_costs_and_the_nodes(nodes, 
         assert farm.loads == len(ids) * nodes * workers and not farm.recomputed
 
 
+@pytest.mark.slow
 @simulated
 async def test_the_setting_shares_time_instead_and_follows_a_cost_that_changes():
     async with farming(0, 3) as farm:
@@ -62,6 +63,7 @@ async def test_the_setting_shares_time_instead_and_follows_a_cost_that_changes()
             assert spread(before.values(), farm.busy_s.values(), (1, 1)) < 0.05
 
 
+@pytest.mark.slow
 @simulated
 async def test_more_models_than_a_worker_keeps_still_share_evenly_and_are_seldom_loaded():
     async with farming(0, 1) as farm:
@@ -73,6 +75,7 @@ async def test_more_models_than_a_worker_keeps_still_share_evenly_and_are_seldom
         assert (farm.loads - loads) * LOAD_S < 0.2 * 300
 
 
+@pytest.mark.slow
 @simulated
 async def test_on_a_large_cluster_workers_seldom_switch():
     async with farming(0, 5, 8) as farm:
@@ -140,6 +143,7 @@ async def test_a_slow_nodes_last_batches_are_done_by_others():
         assert await farm.is_exact("a", 600) and farm.cluster.now - began < 12
 
 
+@pytest.mark.slow
 @simulated
 async def test_batches_go_where_their_images_are_and_the_copies_are_freed():
     async with farming(0, 10) as farm:

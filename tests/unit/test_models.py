@@ -138,6 +138,7 @@ def test_timms_inception_has_its_own_recipe(tmp_path):
     assert network.recipe.mean == (0.5, 0.5, 0.5) and network.labels[281] == "tabby"
 
 
+@pytest.mark.slow
 def test_torchvisions_inception_keeps_its_input_transform(prepare, tmp_path):
     module = torchvision.models.inception_v3(transform_input=True, init_weights=False)
     module.fc = torch.nn.Linear(2048, 4)
@@ -148,6 +149,7 @@ def test_torchvisions_inception_keeps_its_input_transform(prepare, tmp_path):
     assert_matches(ready.model, module, transform)
 
 
+@pytest.mark.slow
 def test_torchvisions_published_weights_come_from_its_cache(prepare, tmp_path, monkeypatch):
     weights = torchvision.models.ResNet18_Weights.DEFAULT
     module = torchvision.models.resnet18().eval()
