@@ -34,6 +34,8 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 NODES = 3
 ROUNDS = 3
 ENDLESS = 30_000
+# Of the 1,000 photos, for the parts that run many jobs to their end.
+SOME = 300
 SETTLING_S, MINUTE_S, WINDOW_S, SAMPLE_S = 5, 60, 10, 0.25
 
 scratch = tempfile.TemporaryDirectory(prefix="shoal-benchmark-")
@@ -125,10 +127,10 @@ def first_rows(report):
         "loaded before": [],
         "converted, but not in the store": [],
     }
-    for _ in range(5):
+    for _ in range(ROUNDS):
         for models, kinds in [(["resnet50"], [*times][:2]), ([], [*times][2:])]:
             with cluster_with("resnet18", *models) as cluster:
-                until_rows(cluster, cluster.submit("resnet18", count=ENDLESS), 500)
+                until_rows(cluster, cluster.submit("resnet18", count=ENDLESS), 100)
                 for kind in kinds:
                     times[kind].append(time_to_rows("resnet50"))
     for kind, took in times.items():
@@ -141,14 +143,14 @@ def first_rows(report):
 
 
 def together(report):
-    def run_all(*groups):
+    def run_all(*groups, limit=SOME):
         for models in groups:
-            for id in [cluster.submit(model) for model in models]:
+            for id in [cluster.submit(model, limit=limit) for model in models]:
                 cluster.client.jobs.wait(id)
 
     for other in ("inception_v3", "resnet18"):
         with cluster_with("resnet50", other) as cluster:
-            run_all(["resnet50", other])
+            run_all(["resnet50", other], limit=30)
             apart, at_once = [], []
             for _ in range(ROUNDS):
                 apart.append(timed(run_all, ["resnet50"], [other]))
@@ -165,8 +167,9 @@ def against_run(report):
         shoal("job", "results", "a", "-o", output)
 
     output, alone, ours = Path(scratch.name, "rows.csv"), [], []
-    run(command := [SHOAL, "run", "resnet50", photos(), "-o", output])
-    for _ in range(5):
+    command = [SHOAL, "run", "resnet50", photos(), "-o", output]
+    run([*command, "--limit", 1])
+    for _ in range(ROUNDS):
         alone.append(seconds(command))
         with new_cluster(NODES) as cluster:
             ours.append(timed(on_the_cluster))
@@ -202,7 +205,7 @@ def failures(report):
         for _ in range(5 if victim == "the leader" else ROUNDS):
             (diary := Path(scratch.name, "opened")).unlink(missing_ok=True)
             with planted("diary", DIARY=str(diary)), cluster_with("resnet50") as cluster:
-                until_rows(cluster, job := cluster.submit("resnet50"), 200)
+                until_rows(cluster, job := cluster.submit("resnet50", limit=SOME), 50)
                 leader = cluster.leader
                 batches.append(cluster.client.stats()[0].batch_size)
                 until_rows(cluster, job, cluster.rows()[job] + 1)

@@ -77,5 +77,6 @@ def small_disk(tmp_path):
     with ExitStack() as closing:
         (disk := tmp_path / "disk").mkdir()
         run("mount", "-t", "tmpfs", "-o", "size=30m", "shoal-test", disk)
-        closing.callback(run, "umount", disk)
+        # The workers of a killed node may have its files open for a moment more.
+        closing.callback(run, "umount", "--lazy", disk)
         yield disk
