@@ -170,12 +170,12 @@ class Dispatch:
             yield queued / slots
             if not (ready := [b for b in self.backlogs.values() if b.size and station.may_take(b)]):
                 break
-            backlog, turn = self.share.choose(ready, all_slots, station.warm)
+            backlog, turn = self.share.choose(ready, all_slots, station)
             size = self._batch_size(backlog, station, turn, all_slots)
             if batch := backlog.take(station.name, size, next(self._numbers)):
                 lease = self._lease(station, backlog, batch, now)
                 lease.price = self.share.price(backlog, station.name)
-                self.share.charge(backlog, lease.price * batch.count)
+                self.share.charge(backlog, lease.price * batch.count, station)
                 queued, queued_s = queued + 1, queued_s + _seconds(lease, station)
         for lease in station.due[:slots]:
             lease.started_at = min(lease.started_at, now)
@@ -183,7 +183,9 @@ class Dispatch:
     def _batch_size(self, backlog: Backlog, to: Station, turn: float | None, slots: int) -> int:
         job, cost = backlog.job, backlog.cost
         seconds = SHARED_BATCH_S if turn else BATCH_S
-        natural = seconds / cost.on(to.name) if cost.is_known else FIRST_BATCH_SIZE
+        # Among other jobs, a batch of unknown cost could hold them up for seconds.
+        first = 1 if turn else FIRST_BATCH_SIZE
+        natural = seconds / cost.on(to.name) if cost.is_known else first
         size = self._table.batch_size(job) or max(1, round(min(natural, turn or natural)))
         self.batch_sizes[job.spec.model] = min(size, job.pages[0].count)
         # Batches shrink towards the end, so that the workers finish together.
@@ -228,7 +230,7 @@ class Dispatch:
 
     def _recall(self, station: Station, lease: Lease, now: float) -> None:
         if lease.left:
-            self._refund(lease, lease.left)
+            self._refund(station, lease, lease.left)
             lease.recalled_at = now
             self._touch(station)
 
@@ -237,11 +239,11 @@ class Dispatch:
         if lease.twin:
             lease.twin.twin = None
         else:
-            self._refund(lease, lease.backlog.give_back(lease.batch.span))
+            self._refund(station, lease, lease.backlog.give_back(lease.batch.span))
 
-    def _refund(self, lease: Lease, inputs: int) -> None:
+    def _refund(self, station: Station, lease: Lease, inputs: int) -> None:
         if inputs and lease.price and self.backlogs.get(lease.batch.job) is lease.backlog:
-            self.share.charge(lease.backlog, -inputs * lease.price)
+            self.share.charge(lease.backlog, -inputs * lease.price, station)
         lease.price = 0
 
     def _touch(self, station: Station) -> None:

@@ -9,9 +9,14 @@ from collections.abc import Sequence
 
 from .backlog import Backlog
 from .messages import WARM_MODELS
+from .stations import Station
+
+# A node commits its rows in lumps. Over more slots than this those even out, and a node may keep to
+# one job. With fewer they would show in the rates, unless each lump has its share of every job.
+FEW_SLOTS = 8
 
 # The following are in seconds of the whole cluster's progress.
-# A turn. Two jobs' rows drift apart by a few of these, or by one on a lone slot.
+# A turn. Two jobs' rows drift apart by a few of these.
 TURN_S = 0.15
 # How far ahead a job may get because a node is at it already.
 STICKINESS_S = 0.07
@@ -37,9 +42,9 @@ class FairShare:
         return (backlog.cost.on(node) if self._by_time else 1) / backlog.job.weight
 
     def choose(
-        self, ready: Sequence[Backlog], slots: int, warm: Sequence[str]
+        self, ready: Sequence[Backlog], slots: int, station: Station
     ) -> tuple[Backlog, float | None]:
-        """`warm` are a node's models, the latest last. Also gives the inputs for a turn."""
+        """For one of the cluster's `slots`. Also gives the inputs for a turn."""
         top = max(backlog.job.priority for backlog in ready)
         rivals = [backlog for backlog in ready if backlog.job.priority == top]
         # How fast the tags rise.
@@ -48,27 +53,50 @@ class FairShare:
             self._tags[rival.job.id] = max(self._tag(rival), self._clock - CREDIT_S * speed)
         # Of equals the newest, which has waited for its first rows.
         chosen = min(reversed(rivals), key=self._tag)
-        self._clock = max(self._clock, lowest := self._tag(chosen))
+        self._clock = max(self._clock, self._tag(chosen))
         if len(rivals) == 1:
+            station.leads.clear()
             return chosen, None
-        is_crowded = len({rival.job.spec.model for rival in rivals}) > WARM_MODELS
-        lead_s = CROWDED_TURN_S * len(rivals) / slots if is_crowded else 0
-        near = [r for r in rivals if self._tag(r) <= lowest + max(lead_s, STICKINESS_S) * speed]
-        for model in reversed(warm if chosen.cost.is_known else ()):
-            if same := [rival for rival in near if rival.job.spec.model == model]:
-                chosen = min(same, key=self._tag)
-                break
-        return chosen, max(lead_s / 4, TURN_S * max(1, 2 / slots)) * speed / self.price(
-            chosen, None
-        )
+        turn = TURN_S * speed
+        if len({rival.job.spec.model for rival in rivals}) > WARM_MODELS:
+            lead = CROWDED_TURN_S * len(rivals) / slots * speed
+            chosen = self._warmest(rivals, max(lead, STICKINESS_S * speed), station) or chosen
+            turn = max(turn, lead / 4)
+        elif slots > FEW_SLOTS:
+            chosen = self._warmest(rivals, STICKINESS_S * speed, station) or chosen
+        else:
+            step = max(turn, *(self.price(rival, station.name) for rival in rivals))
+            chosen = self._furthest_behind(rivals, (slots + 1) * step, station)
+        return chosen, turn / self.price(chosen, None)
 
-    def charge(self, backlog: Backlog, amount: float) -> None:
+    def charge(self, backlog: Backlog, amount: float, station: Station) -> None:
         """Or, with a negative amount, refund."""
         tag = self._tags[backlog.job.id] = self._tag(backlog) + amount
         self._clock = min(self._clock, tag) if amount < 0 else self._clock
+        if backlog.job.id in station.leads:
+            station.leads[backlog.job.id] += amount
 
     def forget(self, job: str) -> None:
         self._tags.pop(job, None)
 
     def _tag(self, backlog: Backlog) -> float:
         return self._tags.get(backlog.job.id, self._clock)
+
+    def _near(self, rivals: Sequence[Backlog], lead: float) -> list[Backlog]:
+        lowest = min(map(self._tag, rivals))
+        return [rival for rival in reversed(rivals) if self._tag(rival) <= lowest + lead]
+
+    def _warmest(self, rivals: Sequence[Backlog], lead: float, station: Station) -> Backlog | None:
+        if min(reversed(rivals), key=self._tag).cost.is_known:
+            near = self._near(rivals, lead)
+            for model in reversed(station.warm):
+                if same := [rival for rival in near if rival.job.spec.model == model]:
+                    return min(same, key=self._tag)
+        return None
+
+    def _furthest_behind(self, rivals: Sequence[Backlog], lead: float, station: Station) -> Backlog:
+        """On this node."""
+        ids = [rival.job.id for rival in rivals]
+        least = min((station.leads[id] for id in ids if id in station.leads), default=0)
+        station.leads = {id: min(lead, station.leads.get(id, least) - least) for id in ids}
+        return min(self._near(rivals, lead), key=lambda rival: station.leads[rival.job.id])

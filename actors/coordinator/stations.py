@@ -43,6 +43,8 @@ class Station:
     leases: dict[int, Lease] = field(default_factory=dict)
     # The models that it was dealt last, the latest last.
     warm: list[str] = field(default_factory=list)
+    # By job: how far ahead of the others it is here, in the units of `FairShare`.
+    leads: dict[str, float] = field(default_factory=dict)
 
     @property
     def name(self) -> str:

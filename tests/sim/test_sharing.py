@@ -48,6 +48,16 @@ async def test_rates_follow_the_weights_whatever_the_costs_and_the_nodes(nodes, 
         assert farm.loads == len(ids) * nodes * workers and not farm.recomputed
 
 
+@simulated
+async def test_rates_are_even_on_a_few_nodes_that_do_only_a_few_images_a_second():
+    async with farming(1, 3) as farm:
+        await farm.submit("a", 1000, 0.25)
+        await farm.submit("b", 1000, 0.35)
+        await farm.cluster.pass_time(5)
+        samples = await progress(farm, "ab", 30)
+        assert all(spread(a, b, (1, 1)) < 0.1 for a, b in zip(samples, samples[10:], strict=False))
+
+
 @pytest.mark.slow
 @simulated
 async def test_the_setting_shares_time_instead_and_follows_a_cost_that_changes():
