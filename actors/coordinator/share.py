@@ -16,7 +16,7 @@ from .stations import Station
 FEW_SLOTS = 8
 
 # The following are in seconds of the whole cluster's progress.
-# A turn. Two jobs' rows drift apart by a few of these.
+# A turn. Two jobs' rows drift apart by a few of these, or by one on a lone slot.
 TURN_S = 0.15
 # How far ahead a job may get because a node is at it already.
 STICKINESS_S = 0.07
@@ -57,7 +57,7 @@ class FairShare:
         if len(rivals) == 1:
             station.leads.clear()
             return chosen, None
-        turn = TURN_S * speed
+        turn = TURN_S * max(1, 2 / slots) * speed
         if len({rival.job.spec.model for rival in rivals}) > WARM_MODELS:
             lead = CROWDED_TURN_S * len(rivals) / slots * speed
             chosen = self._warmest(rivals, max(lead, STICKINESS_S * speed), station) or chosen
