@@ -223,7 +223,9 @@ class Manager(Actor):
             for key, kit in self._kits.items()
             if kit in in_use or now < kit.used_at + MEMORY_S or kit.obstacle(now)
         }
-        self._supplies.keep_only(held, self._kits.values())
+        # A worker may begin a piece before it hears of its halt, and must find the files.
+        in_hand = (p.batch for hand in self._roster.hands.values() for p in hand.pieces.values())
+        self._supplies.keep_only({*held, *in_hand}, self._kits.values())
         pids = {
             hand.current.batch: self._crew.processes[worker].child.pid
             for worker, hand in self._roster.hands.items()
