@@ -51,7 +51,12 @@ def under_way(process, output):
 
 
 @pytest.mark.parametrize(
-    "number, code", [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 130)]
+    "number, code",
+    [
+        (signal.SIGKILL, -9),
+        pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, 130, marks=pytest.mark.slow),
+    ],
 )
 def test_a_killed_run_leaves_no_child_and_resumes(
     resnet18, crops, undisturbed, output, number, code

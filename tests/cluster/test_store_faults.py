@@ -15,6 +15,7 @@ def contents(tmp_path):
     return write_tree(tmp_path / "in", SIZES)
 
 
+@pytest.mark.slow
 def test_three_of_seven_die_at_once_and_the_store_repairs_itself(cluster, contents, tmp_path):
     cluster.up(7)
     store = cluster.client.store

@@ -32,7 +32,9 @@ def spread(first, last, weights):
     return max(rates) / min(rates) - 1
 
 
-@pytest.mark.parametrize("nodes, workers", [(1, 1), (3, 1), (3, 2)])
+@pytest.mark.parametrize(
+    "nodes, workers", [(1, 1), (3, 1), pytest.param(3, 2, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("weights", [(1, 1), (3, 1), (1, 2, 1)], ids=str)
 @simulated
 async def test_rates_follow_the_weights_whatever_the_costs_and_the_nodes(nodes, workers, weights):
