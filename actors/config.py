@@ -31,6 +31,7 @@ NAME_RULE = "a node's name is up to 63 letters, digits, - and _, and begins with
 _ADDRESS = re.compile(r"([a-z0-9_](?:[a-z0-9_.-]{0,251}[a-z0-9])?)(?::([0-9]{1,5}))?")
 
 Workers = Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
+WorkerPort = Annotated[int, Meta(ge=1, le=65536 - MAX_WORKERS)]
 TableT = TypeVar("TableT", bound=Record)
 
 
@@ -78,6 +79,7 @@ class NodeEntry(Record, frozen=True):
     workers: Workers | None = None
     data_dir: Annotated[str, Meta(pattern=r"^[^\x00]{1,1000}$")] | None = None
     guest: bool = False
+    worker_port: WorkerPort | None = None
 
     @property
     def place(self) -> Place:
@@ -91,6 +93,7 @@ class ClusterConfig(Record, frozen=True):
     bind: str | None = None
     workers: Workers | None = None
     replace_after_s: Annotated[float, Meta(ge=2, le=10**7)] = REPLACE_AFTER_S
+    worker_port: WorkerPort | None = None
     nodes: dict[str, NodeEntry] = msgspec.field(default_factory=dict)
 
     def find(self, name: str) -> str | None:

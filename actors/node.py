@@ -68,6 +68,7 @@ class NodeConfig:
     slots: int = 0
     # For each worker.
     threads: int = 1
+    worker_port: int | None = None
     is_guest: bool = False
     replace_after_s: float = REPLACE_AFTER_S
 
@@ -121,7 +122,10 @@ class Node:
             node.start_keeping(log, saved, blobs, config.replace_after_s, limits, not is_embedded)
         node.start_fetching(blobs, StagingFolder(data.staging, blobs))
         if config.slots:
-            node.start_computing(WorkerPlan(config.slots, config.threads, traits=traits()))
+            plan = WorkerPlan(
+                config.slots, config.threads, 0, traits(), config.bind, config.worker_port
+            )
+            node.start_computing(plan)
         return node
 
     def start_keeping(

@@ -28,6 +28,7 @@ class Context:
         self.random = random
         self.crashed: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self.epoch = post.epoch
+        self.is_closing = False
         self._post = post
         self._host = host
         # Dicts, not sets: a seeded run must end things in the same order every time.
@@ -42,6 +43,10 @@ class Context:
     def introduce(self, peer: str, endpoints: Endpoints) -> None:
         """Say where a peer listens now, for every actor of this process."""
         self._post.introduce(peer, endpoints)
+
+    def listen(self, host: str, port: int) -> int:
+        """Let peers dial this process, which so far has only dialled. Returns the port."""
+        return self._post.listen(host, port)
 
     def problem(self, peer: str, is_file: bool = False) -> Problem | None:
         return self._post.problem(peer, is_file)
@@ -151,6 +156,7 @@ class Context:
         return child
 
     async def close(self) -> None:
+        self.is_closing = True
         for end in self._subscription_ends:
             end()
         self._subscription_ends.clear()

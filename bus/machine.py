@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -23,6 +24,8 @@ from .world import Child, Exit, Launch
 THREADS = 8
 CHILD_ACTOR = "main"
 LOG_TAIL_BYTES = 16 << 10
+# Of children that have ended.
+OLD_LOGS = 100
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +60,7 @@ class Machine:
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(THREADS, "shoal-offload")
         self._births = itertools.count(1)
+        self._old_logs: deque[Path] = deque()
 
     def now(self) -> float:
         return self._loop.time()
@@ -69,10 +73,18 @@ class Machine:
 
     def spawn(self, launch: Launch) -> Child:
         assert self._parent, "only a process that listens can have children"
-        return Process(f"{launch.kind}-{next(self._births)}", launch, self._parent)
+        child = Process(f"{launch.kind}-{next(self._births)}", launch, self._parent)
+        child.exited.add_done_callback(lambda _: self._retire_log(Path(child.log)))
+        return child
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+
+    def _retire_log(self, log_file: Path) -> None:
+        self._old_logs.append(log_file)
+        if len(self._old_logs) > OLD_LOGS:
+            with suppress(OSError):
+                self._old_logs.popleft().unlink()
 
 
 class Process:
@@ -83,6 +95,7 @@ class Process:
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[Exit] = self._loop.create_future()
         self._log = parent.log_folder / f"{name}.log"
+        self.log = str(self._log)
         birth = Birth(
             peer=self.address.peer,
             entry=launch.entry,

@@ -52,7 +52,7 @@ class Post:
         self.dropped: Counter[str] = Counter()
         self.sent_bytes: Counter[type[Message]] = Counter()
         self.epoch = epoch
-        self.introduce = transport.introduce
+        self.introduce, self.listen = transport.introduce, transport.listen_for_messages
         self._transport = transport
         self._host = host
         # A random start keeps a restarted peer from taking a late reply for its own.

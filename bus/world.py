@@ -43,6 +43,9 @@ class Transport(Protocol):
 
     def introduce(self, peer: str, endpoints: Endpoints) -> None: ...
 
+    def listen_for_messages(self, host: str, port: int) -> int:
+        """Returns the port; 0 takes a free one. Raises `Refused`."""
+
     def send(
         self, peer: str, frames: list[bytes], *, is_reply: bool, is_file: bool = False
     ) -> None: ...
@@ -84,6 +87,8 @@ class Exit:
 class Child(Protocol):
     address: Address
     pid: int
+    # The file that has its output.
+    log: str
     exited: asyncio.Future[Exit]
 
     def kill(self) -> None: ...

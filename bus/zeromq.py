@@ -1,8 +1,9 @@
 """The real network: ROUTER/DEALER for messages, XPUB/SUB for events, all under CURVE.
 
 A process that listens has a ROUTER and an XPUB. It reaches a peer on a DEALER if it knows where
-that peer listens, and otherwise on the connection that the peer opened, so a worker or a client
-needs no port. Everything is TCP: an ipc path is short, and a second bind steals it silently.
+that peer listens, and otherwise on the connection that the peer opened, so a client needs no port,
+nor does a worker until gateways are to dial it. Everything is TCP: an ipc path is short, and a
+second bind steals it silently.
 
 Files have a second ROUTER and their own DEALERs, on another of ZeroMQ's threads. So a heartbeat
 never waits in a queue behind a chunk, nor for one to be encrypted.
@@ -40,7 +41,7 @@ class ZeroMQTransport:
         self._directory: dict[str, Endpoints] = {}
         self._links: dict[tuple[str, Lane], Link] = {}
         self._listeners: dict[str, Watched] = {}
-        self._monitors: list[HandshakeWatch] = []
+        self._monitors: dict[Socket, HandshakeWatch] = {}
 
     def attach(self, receiver: Receiver) -> None:
         self._receiver = receiver
@@ -53,10 +54,6 @@ class ZeroMQTransport:
         file_port: int = 0,
     ) -> Endpoints:
         """Port 0 takes a free one."""
-        authenticator = new_socket(self._context, zmq.REP)
-        authenticator.bind(AUTHENTICATOR_ENDPOINT)
-        self._listeners["keys"] = Watched(authenticator, self._authenticate)
-
         publisher = self._new_socket(zmq.XPUB, "events")
         publisher.xpub_verbose = 1  # report every subscription, not only a topic's first
         self._listeners["events"] = Watched(publisher, self._on_subscription)
@@ -67,6 +64,11 @@ class ZeroMQTransport:
             self._bind(self._new_router("files"), host, file_port),
         )
         return own
+
+    def listen_for_messages(self, host: str, port: int) -> int:
+        known = self._listeners.get("messages")
+        router = known.socket if known else self._new_router("messages")
+        return int(self._bind(router, host, port).rpartition(":")[2])
 
     def introduce(self, peer: str, endpoints: Endpoints) -> None:
         """Say where a peer listens. It is dialled when first needed."""
@@ -112,7 +114,7 @@ class ZeroMQTransport:
         for link in self._links.values():
             link.close()
         while self._monitors:
-            self._monitors.pop().close()
+            self._monitors.popitem()[1].close()
         for listener in self._listeners.values():
             listener.close()
         self._links.clear()
@@ -120,8 +122,13 @@ class ZeroMQTransport:
         self._context.term()
 
     def _bind(self, socket: Socket, host: str, port: int) -> str:
-        self._key.lock_listener(socket)
-        self._monitors.append(HandshakeWatch(socket, self._on_failed_handshake))
+        if "keys" not in self._listeners:
+            authenticator = new_socket(self._context, zmq.REP)
+            authenticator.bind(AUTHENTICATOR_ENDPOINT)
+            self._listeners["keys"] = Watched(authenticator, self._authenticate)
+        if socket not in self._monitors:
+            self._key.lock_listener(socket)
+            self._monitors[socket] = HandshakeWatch(socket, self._on_failed_handshake)
         try:
             socket.bind(f"tcp://{host}:{port or '*'}")
         except zmq.ZMQError as error:

@@ -12,7 +12,9 @@ from .options import (
     command_group,
     engine_options,
     everywhere,
+    kind_option,
     model_options,
+    picture_options,
     row_options,
     with_options,
 )
@@ -29,7 +31,7 @@ Wait = Annotated[bool, Option("--wait", help="Stay until the job ends.")]
 
 @app.command()
 @everywhere
-@with_options(row_options, model_options, engine_options)
+@with_options(row_options, kind_option, picture_options, model_options, engine_options)
 def submit(
     ctx: typer.Context,
     model: Annotated[

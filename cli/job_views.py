@@ -76,6 +76,7 @@ def job_report(job: JobDetails) -> RenderableType:
         "Rows": f"{_progress(job)}; {job.failed:,} failed",
         "Rate": f"{job.rate:,.1f} images/s" * bool(job.rate)
         + f", with {job.share:.0%} of the workers' time; ETA {eta(job.eta_s)}" * bool(job.eta_s),
+        "Pictures": job.pictures,
         "Terms": terms(job),
         "Fallback": ", ".join(f"{node} used {used}" for node, used in job.fallbacks.items()),
         **{f"Not on {node}": reason for node, reason in job.obstacles.items()},
@@ -141,21 +142,26 @@ def stats_table(models: list[ModelStats]) -> RenderableType:
 
 def model_table(models: list[ModelInfo]) -> RenderableType:
     rows = (
-        (it.name, str(it.version), it.source, f"{it.classes:,}", _weights(it), _when(it.added_at))
+        (it.name, str(it.version), it.source, _gives(it), _weights(it), _when(it.added_at))
         for it in models
     )
-    heads = "name~", "version>", "source~", "classes>", "weights", "added"
+    heads = "name~", "version>", "source~", "gives", "weights", "added"
     return _table(
         heads, rows, "No model has been added. Jobs can also name one as `shoal run` does."
     )
 
 
+def _gives(model: ModelInfo) -> str:
+    return "pictures" if model.kind == "image" else f"{model.classes:,} classes"
+
+
 def model_report(model: ModelInfo) -> RenderableType:
+    steps = preprocessing_facts(model.preprocessing).items()
     facts = {
         "Model": f"{model.name}, version {model.version}, added {_when(model.added_at)}",
-        "Source": f"{model.source}, {model.classes:,} classes",
+        "Source": f"{model.source}, which gives {_gives(model)}",
         "Weights": _weights(model) + f", SHA-256 {model.sha256}" * bool(model.sha256),
-        **preprocessing_facts(model.preprocessing),
+        **{name: fact for name, fact in steps if model.kind != "image" or name == "Normalise"},
         "Batch size": str(model.batch_size or "automatic"),
     }
     return fact_table(facts)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from . import cluster, config, demo, job, model, node, run, store, work
+from . import cluster, config, demo, job, model, node, online, run, store, work
 from .options import everywhere
 from .terminal import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_USAGE, Terminal
 
@@ -20,7 +20,8 @@ app = typer.Typer(
 app.command()(run.run)
 for command in (cluster.up, cluster.down, cluster.init, cluster.top, cluster.doctor):
     app.command()(command)
-app.command()(work.stats)
+for command in (online.serve, online.predict, work.stats):
+    app.command()(command)
 app.add_typer(job.app, name="job")
 app.add_typer(node.app, name="node")
 app.add_typer(store.app, name="store")

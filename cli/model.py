@@ -12,6 +12,7 @@ from .options import (
     command_group,
     engine_options,
     everywhere,
+    kind_option,
     model_options,
     with_options,
     worker_options,
@@ -25,22 +26,21 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's name on t
 
 @app.command()
 @everywhere
-@with_options(model_options)
+@with_options(kind_option, model_options)
 def add(
     ctx: typer.Context,
     name: Name,
     model: Model,
-    kind: Annotated[str, typer.Option(metavar="KIND", help="What it does.")] = "classify",
     **options: Any,
 ) -> None:
     """Put a model, with its weights and labels, on the cluster; again, as a new version."""
     from .progress import showing_progress
 
+    options["kind"] = options["kind"] or "classify"
     with showing_progress(ctx.obj) as show:
-        added = cluster_of(ctx).models.add(
-            name, model, kind=kind.lower(), on_progress=show, **options
-        )
-    said = f"Added {added.name}, version {added.version}, with {added.classes:,} classes."
+        added = cluster_of(ctx).models.add(name, model, on_progress=show, **options)
+    gives = "which makes pictures" if added.kind == "image" else f"with {added.classes:,} classes"
+    said = f"Added {added.name}, version {added.version}, {gives}."
     ctx.obj.result(asdict(added), plain(said))
 
 

@@ -117,6 +117,29 @@ def engine_options(
 ) -> None: ...
 
 
+def kind_option(
+    kind: Annotated[
+        Literal["classify", "image"] | None,
+        Option(
+            help="classify (the default), or image for image-to-image.",
+            metavar="NAME",
+            case_sensitive=False,
+        ),
+    ] = None,
+) -> None: ...
+
+
+def picture_options(
+    pictures: Annotated[
+        str | None,
+        Option(
+            help="With --kind image, where the output goes: a folder, or for a job store://PREFIX.",
+            metavar="PLACE",
+        ),
+    ] = None,
+) -> None: ...
+
+
 def worker_options(
     workers: Annotated[
         int | None, Option(help="Processes; by default one a core or GPU.", metavar="N")

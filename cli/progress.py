@@ -17,7 +17,7 @@ _STAGES = {
     "listing": "Listing",
     "uploading": "Uploading",
     "preparing": "Preparing the model",
-    "running": "Classifying",
+    "running": "Running",
     "writing": "Writing",
     "comparing": "Running plain PyTorch",
 }

@@ -10,7 +10,9 @@ from .options import (
     Model,
     engine_options,
     everywhere,
+    kind_option,
     model_options,
+    picture_options,
     row_options,
     with_options,
     worker_options,
@@ -25,7 +27,9 @@ _SUMMARY_FIELDS = (
 
 
 @everywhere
-@with_options(row_options, model_options, engine_options, worker_options)
+@with_options(
+    row_options, kind_option, picture_options, model_options, engine_options, worker_options
+)
 def run(
     ctx: typer.Context,
     model: Model,
@@ -41,7 +45,7 @@ def run(
     ] = None,
     **options: Any,
 ) -> None:
-    """Classify images on this machine. If it is interrupted, the same command resumes."""
+    """Run a model on this machine. If it is interrupted, the same command resumes."""
     from .. import client
     from . import views
     from .progress import showing_progress
@@ -65,7 +69,7 @@ def run(
     summary = {name: getattr(result, name) for name in _SUMMARY_FIELDS}
     summary["calibration"] = result.calibration and asdict(result.calibration)
     if result.rows and terminal.as_json:
-        summary["rows"] = [row.as_dict(embeddings) for row in result.rows]
+        summary["rows"] = [row.as_dict(embeddings, bool(result.pictures)) for row in result.rows]
     all_failed = result.failed == result.total
     if not (all_failed and terminal.as_json):
         terminal.result(summary, views.row_table(result.rows) if result.rows else None)

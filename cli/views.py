@@ -1,40 +1,49 @@
 """Results, laid out for a person."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..client import ModelCheck, Prediction, Preprocessing, Row, RunResult
+from ..client import ModelCheck, Predicted, Prediction, Preprocessing, Row, RunResult
 from .terminal import plain
 
 SHOWN_DISAGREEMENTS = 5
 
 
-def row_table(rows: list[Row]) -> Table:
-    table = Table(
-        Column("path", overflow="fold"),
+def row_table(rows: Sequence[Row] | Sequence[Predicted]) -> Table:
+    answers = [
         Column("label", overflow="fold"),
         Column("score", justify="right", no_wrap=True),
         Column("next best", overflow="fold"),
+    ]
+    if any(row.output for row in rows):
+        answers = [Column("picture", overflow="fold")]
+    table = Table(
+        Column("path", overflow="fold"),
+        *answers,
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,
     )
     for row in rows:
+        path = plain(row.path or "")
         if row.error:
-            table.add_row(plain(row.path), plain(f"error: {row.error}", "red"))
+            table.add_row(path, plain(f"error: {row.error}", "red"))
+        elif row.output:
+            table.add_row(path, plain(row.output))
         else:
             score = "" if row.score is None else f"{row.score:.3f}"
             others = plain(", ".join(map(_guess, (row.top or [])[1:])), "dim")
-            table.add_row(plain(row.path), plain(row.label or "", "bold"), score, others)
+            table.add_row(path, plain(row.label or "", "bold"), score, others)
     return table
 
 
 def run_summary(result: RunResult) -> RenderableType:
-    counts = [f"{result.done - result.failed:,} of {counted(result.total, 'image')} classified"]
+    verb = "transformed" if result.pictures else "classified"
+    counts = [f"{result.done - result.failed:,} of {counted(result.total, 'image')} {verb}"]
     counts += [f"{result.failed:,} failed"] * bool(result.failed)
     counts += [f"{result.resumed:,} kept from an earlier run"] * bool(result.resumed)
     headline = f"{', '.join(counts)}, in {result.seconds:,.1f} s ({result.rate:,.1f} images/s)"
@@ -46,8 +55,7 @@ def run_summary(result: RunResult) -> RenderableType:
         skipped = ", ".join(f"{count:,} {reason}" for reason, count in result.skipped.items())
         lines.append(plain(f"Skipped: {skipped}"))
     lines += _errors(result.first_errors, result.failed)
-    if result.output:
-        lines.append(plain(f"Wrote {result.output}"))
+    lines += (plain(f"Wrote {path}") for path in (result.pictures, result.output) if path)
     return Group(*lines)
 
 

@@ -24,6 +24,8 @@ from .jobs.results import (
     Written,
 )
 from .nodes import NodeInfo, NodeReport
+from .online.predicting import Predicted, Predictor
+from .online.serving import Server
 from .options import Options
 from .recovery import Recovery
 from .results import (
@@ -76,7 +78,9 @@ __all__ = [
     "NodeReport",
     "Options",
     "Overview",
+    "Predicted",
     "Prediction",
+    "Predictor",
     "Preprocessing",
     "Progress",
     "PutResult",
@@ -84,6 +88,7 @@ __all__ = [
     "Removal",
     "Row",
     "RunResult",
+    "Server",
     "ShoalError",
     "Store",
     "StoreCheck",

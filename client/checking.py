@@ -55,6 +55,8 @@ def compare(
     observer: Observer,
     added: tuple[ModelOrder, Preparation] | None = None,
 ) -> ModelCheck:
+    if (added[0].kind if added else options.kind) == "image":
+        raise UsageError("`model check` compares labels, and an image-to-image model gives none")
     with public_errors():
         job = LocalJob(model, inputs, options, observer, set(), added)
         with run_folder(None) as folder, embedded_node(folder.node_data) as node:
@@ -75,7 +77,8 @@ def compare(
                 ),
             )
     theirs = [
-        to_row(0, "", answer, job.labels) for answer in decode_answers(reference.answers.data)
+        to_row(0, file, answer, job.labels)
+        for file, answer in zip(page.files, decode_answers(reference.answers.data), strict=True)
     ]
     pairs = [(a.path, a.top, b.top) for a, b in zip(good, theirs, strict=True) if a.top and b.top]
     prepared, recipe = settings.model, settings.model.recipe

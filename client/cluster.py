@@ -1,12 +1,15 @@
 """The entry point for Python programs."""
 
 import math
+import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 from ..actors.folders import ClusterFolder
+from ..actors.serving.messages import PoolTerms
 from ..actors.settings.messages import SETTINGS, ChangeSetting, ReadSettings, SettingChanged
 from ..actors.settings.table import SettingTable
 from ..bus import Refused
@@ -21,8 +24,13 @@ from .jobs import figures
 from .jobs.api import Jobs
 from .jobs.models import Models
 from .jobs.results import ModelStats, WorkerInfo
+from .listing import Inputs, as_arguments
 from .nodes import NodeInfo, NodeReport, list_nodes, listing, node_logs, show_node
-from .options import PathLike
+from .online import predicting, serving
+from .online.frontage import Plan, open_frontage
+from .options import Options, PathLike
+from .preparing import Observer
+from .results import Progress
 from .running import run
 from .service import service_unit
 from .store.api import Store
@@ -162,6 +170,62 @@ class Cluster:
     def workers(self) -> list[WorkerInfo]:
         with self._connect() as line:
             return figures.workers(line)
+
+    def serve(
+        self,
+        models: PathLike | Sequence[PathLike],
+        *,
+        host: str = "127.0.0.1",
+        port: int = 8080,
+        min_workers: int = 1,
+        max_workers: int | None = None,
+        token_file: PathLike | None = None,
+        max_queue: int = 128,
+        batch_share: float = 0.1,
+        idle_timeout_s: float = 30.0,
+        start_timeout_s: float = 60.0,
+        calibration: Inputs | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+        **options: Any,
+    ) -> AbstractContextManager[serving.Server]:
+        """Answers HTTP requests within the `with` block, and at its end finishes those in flight.
+
+        `Options` lists the other arguments. Notes may come from another thread.
+        """
+        timeouts_s = idle_timeout_s, start_timeout_s
+        terms = serving.pool_terms(min_workers, max_workers, batch_share, *timeouts_s)
+        plan = Plan(as_arguments(models), Options(**options), terms, serving.LEASE_S, calibration)
+        door = serving.Door(host, port, token_file, max_queue)
+        observer = Observer(on_progress, self._on_note)
+        return serving.serve(self._files, self.timeout_s, plan, door, observer)
+
+    def predict(
+        self,
+        model: PathLike,
+        images: predicting.Images,
+        output: PathLike | None = None,
+        **options: Any,
+    ) -> list[predicting.Predicted]:
+        """A result for each image, ahead of any job. See `predictor` and `Predictor.predict`."""
+        images = predicting.as_images(images)
+        with self.predictor(model, **options) as predictor:
+            return predictor.predict(images, output)
+
+    @contextmanager
+    def predictor(
+        self,
+        model: PathLike,
+        *,
+        calibration: Inputs | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+        **options: Any,
+    ) -> Iterator[predicting.Predictor]:
+        """For many calls, each of which then costs little more than its images."""
+        terms = PoolTerms(min_workers=0, idle_timeout_s=predicting.LEASE_S)
+        plan = Plan([os.fspath(model)], Options(**options), terms, predicting.LEASE_S, calibration)
+        observer = Observer(on_progress, self._on_note)
+        with open_frontage(self._files, self.timeout_s, plan, observer) as frontage:
+            yield predicting.Predictor(frontage)
 
     def doctor(self) -> Diagnosis:
         return diagnose(self._files, self.timeout_s)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent import futures
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
 from random import Random
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from ..bus import (
     Context,
     Endpoints,
     Epoch,
+    Fatal,
     NoReply,
     Refused,
     Request,
@@ -30,7 +31,9 @@ from ..bus import (
 )
 from ..bus.machine import Machine
 from ..bus.message import ReplyT
+from ..bus.supervisor import describe
 from ..bus.zeromq import ZeroMQTransport
+from .embedded import EmbeddedNode
 from .errors import public_errors
 from .loops import on_own_loop
 
@@ -43,6 +46,7 @@ TICK_S = 0.25
 LISTENER = "listener"
 
 T = TypeVar("T")
+ActorT = TypeVar("ActorT", bound=Actor)
 
 
 class Listener(Actor):
@@ -64,19 +68,22 @@ class Connection:
         config: ClusterConfig,
         timeout_s: float,
         closing: AsyncExitStack,
+        embedded: EmbeddedNode | None = None,
     ) -> None:
         self.folder, self.config, self.timeout_s = folder, config, timeout_s
         # Set by each event on a node that is followed.
         self.heard = threading.Event()
         self._loop = asyncio.get_running_loop()
         name = f"client.{secrets.token_hex(8)}"
-        self._transport = ZeroMQTransport(name, folder.key())
+        self._transport = ZeroMQTransport(name, embedded.key if embedded else folder.key())
         runtime = Runtime(name, self._transport, Machine(), Random(), Epoch(follows_newest=True))
         runtime.start(LISTENER, lambda ctx: Listener(ctx, self.heard))
         closing.push_async_callback(runtime.stop)
         self.ctx = runtime.context(LISTENER)
         closing.push_async_callback(self.ctx.close)
-        self.caller = Caller(self.ctx, _seeds(folder, config))
+        self.caller = Caller(self.ctx, embedded.seeds if embedded else _seeds(folder, config))
+        self._runtime, self._failure = runtime, futures.Future[BaseException]()
+        runtime.failed.add_done_callback(lambda failed: self._failure.set_result(failed.result()))
         self._followed: set[str] = set()
         for name, entry in config.nodes.items():
             if entry.guest and entry.address:
@@ -88,9 +95,29 @@ class Connection:
     def start(self, work: Coroutine[Any, Any, T]) -> futures.Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def finish(self, running: futures.Future[T], on_tick: Callable[[], None]) -> T:
+    def call(self, function: Callable[[], T]) -> T:
+        """On the loop."""
+        return self.run(_calling(function))
+
+    def start_actor(self, name: str, make: Callable[[Context], ActorT]) -> ActorT:
+        """It is not restarted; `require_life` raises once it has crashed."""
+
+        def make_known(ctx: Context) -> ActorT:
+            made.set_result(make(ctx))
+            return made.result()
+
+        made: futures.Future[ActorT] = futures.Future()
+        self.call(lambda: self._runtime.start(name, make_known, max_restarts=0))
+        return self.finish(made)
+
+    def require_life(self, wait_s: float = 0) -> None:
+        if futures.wait([self._failure], wait_s).done:
+            raise Fatal(describe(self._failure.result())) from self._failure.result()
+
+    def finish(self, running: futures.Future[T], on_tick: Callable[[], None] = lambda: None) -> T:
         try:
             while not futures.wait([running], TICK_S).done:
+                self.require_life()
                 on_tick()
             return running.result()
         finally:
@@ -141,22 +168,22 @@ class Connection:
         return views
 
     def peers(self) -> dict[str, Endpoints]:
-        return self.run(_calling(self.caller.peers.copy))
+        return self.call(self.caller.peers.copy)
 
     def why_silent(self, node: str) -> str:
-        return self.run(_calling(lambda: self.caller.why_silent(node)))
+        return self.call(lambda: self.caller.why_silent(node))
 
     def refusal(self) -> str | None:
         """Why we are turned away, if some node does that."""
-        return self.run(_calling(self._refusal))
+        return self.call(self._refusal)
 
     def follow_events(self, node: str) -> None:
         if node not in self._followed:
             self._followed.add(node)
-            self.run(_calling(lambda: self.ctx.subscribe(Address(node, JOURNAL), EVENTS_TOPIC)))
+            self.call(lambda: self.ctx.subscribe(Address(node, JOURNAL), EVENTS_TOPIC))
 
     def hears_events(self, node: str) -> bool:
-        return self.run(_calling(lambda: self._transport.hears_events(node)))
+        return self.call(lambda: self._transport.hears_events(node))
 
     def polls(self) -> Iterator[None]:
         """Turns for checking a condition, until the timeout."""
@@ -225,6 +252,11 @@ def connect(folder: ClusterFolder, timeout_s: float) -> Iterator[Connection]:
         config = folder.config()
         with on_own_loop(lambda closing: Connection(folder, config, timeout_s, closing)) as line:
             yield line
+
+
+def connect_to_node(node: EmbeddedNode, timeout_s: float) -> AbstractContextManager[Connection]:
+    folder, config = ClusterFolder(node.data_folder), ClusterConfig()
+    return on_own_loop(lambda closing: Connection(folder, config, timeout_s, closing, node))
 
 
 def _seeds(folder: ClusterFolder, config: ClusterConfig) -> dict[str, Endpoints]:

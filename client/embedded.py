@@ -22,7 +22,7 @@ from .folders import cache_folder
 from .loops import on_own_loop
 
 if TYPE_CHECKING:
-    from ..actors.node import Node
+    from ..actors.node import Node, NodeConfig
 
 
 class UnusableNode(ShoalError):
@@ -32,8 +32,9 @@ class UnusableNode(ShoalError):
 class EmbeddedNode:
     """Its methods block, and are for any thread but the node's."""
 
-    def __init__(self, node: "Node") -> None:
-        self._node = node
+    def __init__(self, node: "Node", config: "NodeConfig") -> None:
+        self._node, self.key, self.data_folder = node, config.key, config.data.path
+        self.seeds = {config.name: node.me.endpoints}
         self._loop = asyncio.get_running_loop()
         self._ctx = node.runtime.context("client")
 
@@ -64,15 +65,16 @@ class EmbeddedNode:
 
 
 @contextmanager
-def embedded_node(data_folder: Path) -> Iterator[EmbeddedNode]:
+def embedded_node(data_folder: Path, slots: int = 0, threads: int = 1) -> Iterator[EmbeddedNode]:
     from ..actors.node import Node, NodeConfig  # slow, and most commands run no node
 
     # The key is never stored, so only this process and its children can use the node.
-    config = NodeConfig("local", ClusterKey.generate(), DataFolder(data_folder), cache_folder())
+    key, data = ClusterKey.generate(), DataFolder(data_folder)
+    config = NodeConfig("local", key, data, cache_folder(), slots=slots, threads=threads)
 
     def open_node(closing: AsyncExitStack) -> EmbeddedNode:
         try:
-            return EmbeddedNode(Node.open(config, closing))
+            return EmbeddedNode(Node.open(config, closing), config)
         except OSError as error:
             raise UnusableNode(f"cannot use {data_folder}: {error.strerror}") from error
         except Fatal as error:

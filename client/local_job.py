@@ -16,9 +16,10 @@ from ..actors.coordinator.messages import (
     RetryJob,
     SubmitJob,
 )
-from ..actors.inference.messages import JOB_KIND, ModelOrder
+from ..actors.inference.messages import ModelOrder
 from ..actors.inference.resources import free_memory_bytes, plan_workers, usable_cores
 from ..bus import pack
+from .destinations import destination_for
 from .embedded import EmbeddedNode
 from .errors import ShoalError, UsageError
 from .listing import Inputs, Listing, as_arguments
@@ -45,13 +46,14 @@ class LocalJob:
         added: tuple[ModelOrder, Preparation] | None = None,
     ) -> None:
         """Checks all that can be checked without a node. `added` is a model from a cluster."""
-        self.listing = Listing(as_arguments(inputs), own_files)
-        if not self.listing.arguments:
+        if not (arguments := as_arguments(inputs)):
             raise UsageError("name at least one input")
         self._order, self._preparation = added or (
             model_order(model, options),
             Preparation(os.fspath(model), options, observer),
         )
+        self.destination = place = destination_for(self._order.kind, options, has_store=False)
+        self.listing = Listing(arguments, own_files | (place.own_files if place else set()))
         self._options = options
         self._observer = observer
 
@@ -65,7 +67,9 @@ class LocalJob:
             self._observer.progress(Progress("listing", total))
 
         self._node = node
-        self.pages = store_pages(node, islice(self.listing, self._options.limit), on_count)
+        inputs = islice(self.listing.rooted(), self._options.limit)
+        named = self.destination.name(inputs) if self.destination else inputs
+        self.pages = store_pages(node, (file for _, file in named), on_count)
         self.total = sum(page.count for page in self.pages)
         if not self.total:
             raise self.listing.emptiness()
@@ -76,7 +80,10 @@ class LocalJob:
             files = (file for page in read_pages(self._node, self.pages) for file in page.files)
             order = replace(order, sample=encode_sample(draw_sample(files)))
         ready = self._preparation.ready(order, self.total, self._node)
-        self.settings = self._preparation.settings(ready.model, waits=False)
+        if self.destination:
+            self.destination.make()
+        pictures = self.destination.prefix if self.destination else ""
+        self.settings = self._preparation.settings(ready.model, waits=False, pictures=pictures)
         cores, free_bytes = usable_cores(), free_memory_bytes()
         self.plan = plan_workers(ready.model, ready.gpus, self._options.workers, cores, free_bytes)
         self.labels = self._preparation.labels(ready)
@@ -84,9 +91,11 @@ class LocalJob:
     def submit(self, scratch: Path) -> int:
         """Returns how many rows an earlier run has left for it."""
         id = job_id(self.settings, self.labels, self.pages)
-        on_gpu = self.settings.model.device == "cuda"
+        on_gpu = self.settings.model.device == "cuda" and not self.destination
         batch_size = self._options.batch_size or (GPU_INPUTS_PER_BATCH if on_gpu else None)
-        self._spec = JobSpec(id, JOB_KIND, pack(self.settings), self.pages, batch_size, model="run")
+        self._spec = JobSpec(
+            id, self._order.kind, pack(self.settings), self.pages, batch_size, model="run"
+        )
         if (job := self._node.ask(COORDINATOR, SubmitJob(self._spec))).failed:
             # The cause may have passed, as when a drive is mounted again.
             self._node.ask(COORDINATOR, RetryJob(id, job.attempt + 1))
@@ -113,4 +122,4 @@ class LocalJob:
                 raise ShoalError(job.error or "the job was cancelled")
 
     def rows(self) -> Iterator[Row]:
-        return read_rows(self._node, self._spec, self.labels)
+        return read_rows(self._node, self._spec, self.labels, self.settings.pictures)

@@ -10,7 +10,9 @@ from typing import Literal
 from ..actors.inference.messages import (
     DEFAULT_IMAGE_TIMEOUT_S,
     DEFAULT_MAX_PIXELS,
+    ModelKind,
     ModelOrder,
+    ModelSource,
     Overrides,
 )
 from ..actors.inference.models.names import parse_model
@@ -27,6 +29,7 @@ _RANGES = {
     "batch_size": (1, MAX_BATCH_SIZE),
 }
 _CHOICES = {
+    "kind": (None, "classify", "image"),
     "precision": ("auto", "fp32", "bf16", "int8"),
     "device": ("auto", "cpu", "cuda"),
     "interpolation": (None, "nearest", "bilinear", "bicubic", "lanczos"),
@@ -36,8 +39,12 @@ MAX_INPUT_SIDE = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keyword arguments of `run`, `check_model` and `submit`, named after their options."""
+    """The keyword arguments of `run`, `submit`, `serve` and others, named after their options."""
 
+    # By default "classify", or what an added model was added as.
+    kind: Literal["classify", "image"] | None = None
+    # Where an image-to-image model's pictures go: a folder, or on a cluster store://PREFIX.
+    pictures: PathLike | None = None
     top_k: int = 5
     precision: Literal["auto", "fp32", "bf16", "int8"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -88,7 +95,20 @@ def overrides_of(options: Options) -> Overrides:
 def model_order(model: PathLike, options: Options) -> ModelOrder:
     weights = as_path(options.weights) if options.weights else None
     source = parse_model(os.fspath(model), weights, overrides_of(options), bool(options.embeddings))
-    return ModelOrder(source, options.precision, options.device)
+    if options.kind == "image" and source.library not in ("export", "torchscript"):
+        raise UsageError(f"{model} gives labels; --kind image takes a .pt2 or TorchScript file")
+    return order_for(source, options, options.kind or "classify")
+
+
+def order_for(source: ModelSource, options: Options, kind: ModelKind) -> ModelOrder:
+    names = "labels", "embeddings", "crop", "interpolation"
+    unfit = [f"--{name}" for name in names if getattr(options, name)]
+    unfit += ["--precision int8"] * (options.precision == "int8")
+    if kind == "image" and unfit:
+        raise UsageError(f"{unfit[0]} is for classifiers, and not for an image-to-image model")
+    if kind != "image" and options.pictures is not None:
+        raise UsageError("--pictures is for an image-to-image model; see --kind image")
+    return ModelOrder(source, options.precision, options.device, kind=kind)
 
 
 def _floats(values: Sequence[float] | None) -> tuple[float, ...] | None:

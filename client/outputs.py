@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Self, TextIO
 
 from ..actors.durable import publish
+from ..actors.inference.messages import Classification
 from .errors import ShoalError, UsageError
 from .results import Row
 
@@ -24,6 +25,11 @@ PARQUET_GROUP_WIDE_ROWS = 500
 class Columns:
     top_k: int
     embeddings: bool
+    pictures: bool = False
+
+    @classmethod
+    def of(cls, job: Classification) -> Self:
+        return cls(job.top_k, job.model.source.embeddings, job.model.kind == "image")
 
 
 class WholeFile:
@@ -65,6 +71,7 @@ class Output(WholeFile):
 def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:
     ranks = ["", *(f"_{rank}" for rank in range(2, columns.top_k + 1))]
     ranked = [name + rank for rank in ranks for name in ("label", "class_index", "score")]
+    ranked = ["output", "width", "height"] if columns.pictures else ranked
     # A name that is not UTF-8 keeps its bytes, so that the path still opens.
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         writer = csv.writer(file)
@@ -75,6 +82,7 @@ def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:
             cells = [row.index, _inert(row.path, "./"), row.status, _inert(row.error or "", "'")]
             for item in row.top or ():
                 cells += _inert(item.label, "'"), item.class_index, item.score
+            cells += [row.output, row.width, row.height] * bool(row.output)
             cells += [""] * (4 + len(ranked) - len(cells))
             if columns.embeddings:
                 cells.append(json.dumps(_shortened(row.embedding)) if row.embedding else "")
@@ -104,7 +112,7 @@ def _open_json(path: Path) -> TextIO:
 
 
 def _as_json(row: Row, columns: Columns) -> str:
-    record = row.as_dict(columns.embeddings)
+    record = row.as_dict(columns.embeddings, columns.pictures)
     if columns.embeddings and row.embedding:
         record["embedding"] = _shortened(row.embedding)
     return json.dumps(record, ensure_ascii=False)
@@ -122,9 +130,11 @@ def _write_parquet(path: Path, rows: Iterator[Row], columns: Columns) -> None:
     ranked = [("label", pa.string()), ("class_index", pa.int64()), ("score", pa.float64())]
     texts = [(name, pa.string()) for name in ("path", "status", "error")]
     embedding = [("embedding", pa.list_(pa.float32()))] * columns.embeddings
+    picture = [("output", pa.string()), ("width", pa.int64()), ("height", pa.int64())]
+    extras = embedding + picture * columns.pictures
     top = "top", pa.list_(pa.struct(ranked))
     schema = pa.schema(
-        [("index", pa.int64()), *texts, *ranked, top, *embedding, ("path_bytes", pa.binary())]
+        [("index", pa.int64()), *texts, *ranked, top, *extras, ("path_bytes", pa.binary())]
     )
     is_wide = columns.embeddings or columns.top_k > 20
     size = PARQUET_GROUP_WIDE_ROWS if is_wide else PARQUET_GROUP_ROWS
@@ -138,6 +148,7 @@ def _for_parquet(row: Row, columns: Columns) -> dict[str, Any]:
     raw = os.fsencode(row.path)
     path = raw.decode(errors="backslashreplace")
     return row.as_dict(columns.embeddings) | {
+        "output": row.output and os.fsencode(row.output).decode(errors="backslashreplace"),
         "path": path,
         "path_bytes": None if path == row.path else raw,
     }

@@ -1,5 +1,6 @@
 """Getting a model ready for a job, on this machine: converted, checked, and with its labels."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Preparation:
                 node = closing.enter_context(embedded_node(folder.node_data))
             return node.ask(LIBRARY, request)
 
-    def settings(self, model: PreparedModel, waits: bool) -> Classification:
+    def settings(self, model: PreparedModel, waits: bool, pictures: str = "") -> Classification:
         for note in _notes(model):
             self._observer.note(note)
         return Classification(
@@ -72,10 +73,13 @@ class Preparation:
             image_timeout_s=self._options.image_timeout_s,
             batch_size=self._options.batch_size,
             waits=waits,
+            pictures=os.fsencode(pictures),
         )
 
     def labels(self, ready: ModelReady) -> list[str]:
         classes = ready.model.classes
+        if ready.model.kind == "image":
+            return []
         if self.own_labels:
             if len(self.own_labels) != classes:
                 raise ShoalError(

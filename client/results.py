@@ -23,8 +23,12 @@ class Row:
     score: float | None
     top: list[Prediction] | None
     embedding: list[float] | None = None
+    # Of an image-to-image model: the picture's path or store:// name, and its size.
+    output: str | None = None
+    width: int | None = None
+    height: int | None = None
 
-    def as_dict(self, with_embedding: bool = False) -> dict[str, Any]:
+    def as_dict(self, with_embedding: bool = False, with_picture: bool = False) -> dict[str, Any]:
         """The row as a JSON file holds it."""
         names = "index", "path", "status", "error", "label", "class_index", "score"
         record = {name: getattr(self, name) for name in names}
@@ -32,6 +36,8 @@ class Row:
             {"label": item.label, "class_index": item.class_index, "score": item.score}
             for item in self.top
         ]
+        if with_picture or self.output:
+            record |= {"output": self.output, "width": self.width, "height": self.height}
         return record | {"embedding": self.embedding} if with_embedding else record
 
 
@@ -71,6 +77,8 @@ class RunResult:
     first_errors: list[Row]
     output: Path | None
     rows: list[Row] | None  # only without an output
+    # The folder of an image-to-image model's pictures.
+    pictures: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ from .rows import read_answers
 
 def job_id(settings: Classification, labels: Sequence[str], pages: Sequence[Page]) -> str:
     deciding = settings.model.fingerprint, settings.top_k, settings.exact, settings.max_pixels
-    return f"{_hash([deciding, labels])}-{_hash(pages)}"
+    return f"{_hash([deciding, settings.pictures or labels])}-{_hash(pages)}"
 
 
 def inherit_rows(node: EmbeddedNode, spec: JobSpec, scratch: Path) -> int:
@@ -85,7 +85,9 @@ def _answers_by_file(node: EmbeddedNode, job: JobSpec) -> Iterator[tuple[bytes, 
 
 def _files(node: EmbeddedNode, job: JobSpec) -> Iterator[bytes]:
     for page in read_pages(node, job.pages):
-        yield from (locate(page.base, file.path) + b"\0" + file.stamp for file in page.files)
+        for file in page.files:
+            target = (file.target or "").encode()
+            yield b"\0".join([locate(page.base, file.path), target, file.stamp])
 
 
 def _commit_run(node: EmbeddedNode, job: str, answers: Iterator[tuple[int, Answer]]) -> None:

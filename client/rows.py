@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from ..actors.coordinator.messages import COORDINATOR, JobSpec, ListRows
-from ..actors.inference.blobs import Answer, decode_answers
+from ..actors.inference.blobs import Answer, InputFile, decode_answers
+from ..actors.serving.messages import shortened
 from .embedded import EmbeddedNode
 from .manifest import read_pages
 from .results import Prediction, Row
@@ -23,22 +24,35 @@ def read_answers(node: EmbeddedNode, job: str) -> Iterator[tuple[int, Answer]]:
         start = segments[-1].first + segments[-1].count
 
 
-def read_rows(node: EmbeddedNode, spec: JobSpec, labels: Sequence[str]) -> Iterator[Row]:
+def read_rows(
+    node: EmbeddedNode, spec: JobSpec, labels: Sequence[str], pictures: bytes
+) -> Iterator[Row]:
     files = (file for page in read_pages(node, spec.pages) for file in page.files)
     for file, (index, answer) in zip(files, read_answers(node, spec.id), strict=True):
-        yield to_row(index, os.fsdecode(file.path), answer, labels)
+        yield to_row(index, file, answer, labels, pictures)
 
 
-def to_row(index: int, path: str, answer: Answer, labels: Sequence[str]) -> Row:
+def to_row(
+    index: int, file: InputFile, answer: Answer, labels: Sequence[str], pictures: bytes = b""
+) -> Row:
+    path = os.fsdecode(file.path)
     if answer.error:
         return Row(index, path, "error", answer.error, None, None, None, None)
-    top = [
-        # The engine's floats have no more digits than this.
-        Prediction(labels[class_index], class_index, float(f"{score:.7g}"))
-        for class_index, score in zip(answer.classes, answer.scores, strict=True)
-    ]
+    if answer.size:
+        output = f"{os.fsdecode(pictures)}{file.target}"
+        return Row(index, path, "ok", None, None, None, None, None, None, output, *answer.size)
+    top = predictions(answer.classes, answer.scores, labels)
     embedding = None if answer.embedding is None else array("f", answer.embedding).tolist()
     if not top:  # a model with no classifier
         return Row(index, path, "ok", None, None, None, None, top, embedding)
     best = top[0]
     return Row(index, path, "ok", None, best.label, best.class_index, best.score, top, embedding)
+
+
+def predictions(
+    classes: Sequence[int], scores: Sequence[float], labels: Sequence[str]
+) -> list[Prediction]:
+    return [
+        Prediction(labels[index], index, shortened(score))
+        for index, score in zip(classes, scores, strict=True)
+    ]

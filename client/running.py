@@ -5,10 +5,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from ..actors.inference.messages import PreparedModel
 from ..bus import Refused
+from .destinations import destination_for
 from .embedded import UnusableNode, embedded_node
 from .errors import ShoalError, public_errors
 from .folders import as_path
@@ -34,7 +36,7 @@ def run(
     on_note: Callable[[str], None] | None = None,
     **options: Any,
 ) -> RunResult:
-    """Classify the inputs, and write a row for each to `output`.
+    """Run the model on the inputs, and write a row for each to `output`.
 
     Without an output the rows are returned, and more than `max_rows` inputs are refused. With one,
     the same call resumes an interrupted run. An input that fails gets an error row and raises
@@ -42,6 +44,7 @@ def run(
     """
     began = time.monotonic()
     checked, observer = Options(**options), Observer(on_progress, on_note)
+    destination_for(checked.kind or "classify", checked, has_store=False)  # before -o is faulted
     file = None if output is None else Output(as_path(output))
     own_files = {os.path.realpath(p) for p in (file.path, state_path(file.path))} if file else set()
     tally = _Tally()
@@ -61,7 +64,7 @@ def run(
                 observer.progress(Progress("writing", status.total, status.done, status.failed))
                 rows = tally.count(job.rows())
                 if file:
-                    file.write(rows, Columns(job.settings.top_k, checked.embeddings), folder.draft)
+                    file.write(rows, Columns.of(job.settings), folder.draft)
                 kept_rows = None if file else list(rows)
             folder.worth_keeping = False
     seconds, prepared = time.monotonic() - began, job.settings.model
@@ -82,6 +85,7 @@ def run(
         first_errors=tally.errors,
         output=file.path if file else None,
         rows=kept_rows,
+        pictures=Path(job.destination.prefix) if job.destination else None,
     )
 
 

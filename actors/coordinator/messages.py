@@ -367,6 +367,8 @@ class WorkerState(Record, frozen=True, array_like=True):
     state: Literal["starting", "idle", "working"]
     model: str | None
     served: int
+    # Its file, on its node.
+    log: str = ""
 
 
 class Orders(Message, frozen=True):

@@ -1,6 +1,7 @@
-"""The blobs that a classification job stores: pages of inputs, their answers, and its labels."""
+"""The blobs that an inference job stores: pages of inputs, their answers, and its labels."""
 
 from collections.abc import Iterable
+from hashlib import sha256
 from typing import TypeVar
 
 import msgspec
@@ -29,6 +30,8 @@ class InputFile(Record, frozen=True, array_like=True, omit_defaults=True, gc=Fal
     error: str | None = None
     # Where in the page the user's order has it, if the page is sorted by where its blobs are.
     place: int | None = None
+    # The name of the picture that is made from it, within the job's folder or prefix.
+    target: str | None = None
 
 
 class InputPage(Record, frozen=True, omit_defaults=True):
@@ -38,23 +41,32 @@ class InputPage(Record, frozen=True, omit_defaults=True):
     roots: tuple[bytes, ...] = ()
     # Never stored. A node that sees none of these files does not have the job's folder.
     witnesses: tuple[bytes, ...] = ()
+    # Never stored. The folder in which pictures wait to be put in the store.
+    outbox: bytes = b""
 
     def part(self, offset: int, count: int) -> "InputPage":
         return replace(self, files=self.files[offset : offset + count])
 
+    def in_outbox(self, target: str) -> bytes:
+        return b"%s/out-%s" % (self.outbox, sha256(target.encode()).hexdigest().encode())
 
-class Answer(Record, frozen=True, array_like=True):
+
+class Answer(Record, frozen=True, array_like=True, omit_defaults=True):
     """A row, less its input's name and its classes' names."""
 
     error: str | None = None
     classes: tuple[int, ...] = ()
     scores: tuple[float, ...] = ()
     embedding: bytes | None = None  # little-endian float32
+    # The width and height of the picture that was made.
+    size: tuple[int, int] | None = None
+    # Never stored: it goes to a file of its own.
+    png: bytes | None = None
 
     @property
     def size_bytes(self) -> int:
         """No less than what it takes when encoded."""
-        return 32 + 4 * len(self.error or "") + 14 * len(self.classes) + len(self.embedding or b"")
+        return 48 + 4 * len(self.error or "") + 14 * len(self.classes) + len(self.embedding or b"")
 
 
 def encode_page(page: InputPage) -> bytes:

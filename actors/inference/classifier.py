@@ -2,24 +2,19 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
-from .blobs import MISSING, Answer, InputFile, InputPage
+from .blobs import Answer, InputPage
+from .decoding import SLOW_DECODE_S, Decoder
 from .engines import Engine, Outputs, Pending
 from .messages import Classification, PreparedModel
-from .preprocess import load_pixels
-from .presence import Presence
-from .sources import BadImage, ServerBusy, Unreadable, is_url, locate
+from .preprocess import Input, load_pixels
 
-MAX_REASON_CHARS = 300
 PATIENCE_STEPS = 10
-SLOW_DECODE_S = 1.0
-# Downloads that are under way at once, so that the engine does not wait for a server.
-URL_THREADS = 8
 
 
 class Classifier:
@@ -27,9 +22,7 @@ class Classifier:
         self._settings = settings
         self._engine = engine
         self._threads = threads
-        # Threads start only when they are needed.
-        self._decoders = ThreadPoolExecutor(threads, "decode")
-        self._downloaders = ThreadPoolExecutor(max(threads, URL_THREADS), "download")
+        self._decoder = Decoder(partial(_pixels, settings), threads, settings.waits)
 
     def warm_up(self) -> float:
         """Prove that the model runs before any image can be blamed.
@@ -43,69 +36,34 @@ class Classifier:
         decoding_s = (in_flight - 1) / self._threads * SLOW_DECODE_S
         return PATIENCE_STEPS * (time.monotonic() - began) + decoding_s
 
-    def classify(self, page: InputPage) -> Iterator[list[Answer]]:
-        """The answers in order, one step of the engine at a time.
+    def run(self, page: InputPage) -> Iterator[list[Answer]]:
+        """The answers in order, one step of the engine at a time. Raises `SourceGone`."""
+        decoded = self._decoder.files(page, 2 * self._engine.batch_size)
+        return self._steps(decoded, self._settings.top_k)
 
-        The next step is started before the last is collected, which keeps a GPU busy.
-        Raises `SourceGone`.
-        """
-        decoded = self._decode_ahead(page)
+    def answer(self, images: Sequence[bytes], top_k: int) -> Iterator[list[Answer]]:
+        """As `run`, for the content of requests."""
+        return self._steps(self._decoder.contents(images), top_k)
+
+    def _steps(self, decoded: Iterator[np.ndarray | Answer], top_k: int) -> Iterator[list[Answer]]:
+        """The next step is started before the last is collected, which keeps a GPU busy."""
+
+        def collect(items: list[np.ndarray | Answer], pending: Pending | None) -> list[Answer]:
+            computed = iter(rank(pending(), self._settings.model, top_k) if pending else ())
+            return [item if isinstance(item, Answer) else next(computed) for item in items]
+
         steps: deque[tuple[list[np.ndarray | Answer], Pending | None]] = deque()
         while items := list(islice(decoded, self._engine.batch_size)):
             pixels = [item for item in items if not isinstance(item, Answer)]
             steps.append((items, self._engine.start(pixels) if pixels else None))
             if len(steps) > self._engine.steps_ahead:
-                yield self._collect(*steps.popleft())
+                yield collect(*steps.popleft())
         while steps:
-            yield self._collect(*steps.popleft())
-
-    def _decode_ahead(self, page: InputPage) -> Iterator[np.ndarray | Answer]:
-        presence, has_urls = Presence(page), any(is_url(file.path) for file in page.files)
-        if self._threads == 1 and not has_urls:
-            yield from (self._decode(page, file, presence) for file in page.files)
-            return
-        pool = self._downloaders if has_urls else self._decoders
-        futures = ((f, pool.submit(self._decode, page, f, presence)) for f in page.files)
-        depth = 2 * max(self._engine.batch_size, self._threads, URL_THREADS * has_urls)
-        ahead: deque[tuple[InputFile, Future[np.ndarray | Answer]]] = deque(islice(futures, depth))
-        try:
-            while ahead:
-                file, future = ahead.popleft()
-                while not wait([future], SLOW_DECODE_S).done:
-                    presence.require_unless(file, future.done)
-                yield future.result()
-                ahead.extend(islice(futures, 1))
-        finally:
-            for _, future in ahead:
-                future.cancel()
-
-    def _decode(self, page: InputPage, file: InputFile, presence: Presence) -> np.ndarray | Answer:
-        if file.error:
-            return Answer(file.error)
-        job, location = self._settings, locate(page.base, file.path)
-        try:
-            try:
-                return load_pixels(location, job.model.recipe, job.max_pixels, job.exact)
-            except Unreadable:
-                if not job.waits or file.stamp == MISSING:
-                    raise
-            presence.require(file)
-            # Its source may have come back just now.
-            return load_pixels(location, job.model.recipe, job.max_pixels, job.exact)
-        except BadImage as error:
-            if job.waits and isinstance(error, ServerBusy):
-                presence.blame_source(file, str(error))
-            return failure(error)
-
-    def _collect(self, items: list[np.ndarray | Answer], pending: Pending | None) -> list[Answer]:
-        model, top_k = self._settings.model, self._settings.top_k
-        computed = iter(rank(pending(), model, top_k) if pending else ())
-        return [item if isinstance(item, Answer) else next(computed) for item in items]
+            yield collect(*steps.popleft())
 
 
-def failure(error: BadImage) -> Answer:
-    reason = " ".join(str(error).split())[:MAX_REASON_CHARS]
-    return Answer(reason.encode(errors="backslashreplace").decode())
+def _pixels(job: Classification, source: Input) -> np.ndarray:
+    return load_pixels(source, job.model.recipe, job.max_pixels, job.exact)
 
 
 def _probabilities(logits: np.ndarray) -> np.ndarray:

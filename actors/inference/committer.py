@@ -6,14 +6,16 @@ jobs, goes as one block, and small batches cost no more than large ones.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ...bus import Bulk, Context, Refused, Unavailable
+from ...bus import Bulk, Context, Refused, Request, Unavailable
+from ...bus.message import ReplyT
 from ..coordinator.messages import BlockCommitted, CommitRows, JobRows, Run, Timing
-from ..replication.messages import REGISTRAR, STORE, PutBlob, ReleaseBlobs, owners_under
+from ..replication.messages import REGISTRAR, STORE, PutBlob, PutFiles, ReleaseBlobs, owners_under
 from .blobs import ANSWER_BYTES, join_answers
 from .kits import Kit
 from .liaison import Liaison
@@ -22,6 +24,7 @@ from .roster import Piece
 GATHER_S = 0.5
 # So that a block's entry fits the log.
 MAX_PARTS, MAX_ROWS = 400, 20_000
+PICTURES_AT_ONCE = 200
 
 
 class Part(NamedTuple):
@@ -81,16 +84,30 @@ class Committer:
 
     async def _commit(self, parts: Sequence[Part]) -> None:
         blob = parts[0].answers if len(parts) == 1 else join_answers(p.answers for p in parts)
-        request = PutBlob(Bulk(blob), tuple(dict.fromkeys(part.kit.job for part in parts)))
-        stored = None
-        while not stored:
-            try:
-                stored = await self._ctx.ask(self._ctx.local(STORE), request)
-            except Unavailable as error:  # it has waited already, and the nodes may yet return
-                self._on_delay(parts, str(error))
+        pictures = _pictures(parts)
+        while some := tuple(islice(pictures, PICTURES_AT_ONCE)):
+            await self._store(PutFiles(some), parts)
+        owners = tuple(dict.fromkeys(part.kit.job for part in parts))
+        stored = await self._store(PutBlob(Bulk(blob), owners), parts)
         block = BlockCommitted(stored.digest, _rows(parts), self._ctx.address.peer)
         if unknown := (await self._liaison.ask(CommitRows(block))).unknown:
             await self._liaison.ask(ReleaseBlobs(tuple(map(owners_under, unknown))), REGISTRAR)
+
+    async def _store(self, request: Request[ReplyT], parts: Sequence[Part]) -> ReplyT:
+        while True:
+            try:
+                return await self._ctx.ask(self._ctx.local(STORE), request)
+            except Unavailable as error:  # it has waited already, and the nodes may yet return
+                self._on_delay(parts, str(error))
+
+
+def _pictures(parts: Sequence[Part]) -> Iterator[tuple[str, bytes]]:
+    """Those that must be in the store before their rows are: each name, and where it waits."""
+    for kit, piece, _, failed, _ in parts:
+        if kit.settings and (prefix := kit.settings.store_prefix) is not None:
+            for place, file in enumerate(piece.page.files):
+                if file.target and place not in failed:
+                    yield prefix + file.target, piece.page.in_outbox(file.target)
 
 
 def _rows(parts: Sequence[Part]) -> tuple[JobRows, ...]:

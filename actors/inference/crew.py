@@ -1,7 +1,7 @@
 """A node's worker processes: started when there is work, and ended when stuck or long idle."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
@@ -16,6 +16,7 @@ TICK_S = 0.5
 LOAD_TIMEOUT_S = 300.0
 # Its memory is then worth more than its next start.
 IDLE_TIMEOUT_S = 120.0
+IDLE = "was idle"
 
 
 @dataclass
@@ -29,6 +30,10 @@ class Process:
     model: str | None = None
     served: int = 0
     halted: set[int] = field(default_factory=set)
+    # The served models that it has been given; whether one is loaded; whether it has requests.
+    duties: list[str] = field(default_factory=list)
+    is_open: bool = False
+    is_answering: bool = False
 
 
 class Crew:
@@ -37,7 +42,7 @@ class Crew:
         ctx: Context,
         plan: WorkerPlan,
         roster: Roster,
-        on_death: Callable[[str, str], Awaitable[None]],
+        on_death: Callable[[str, Process, str], Awaitable[None]],
         on_free_slot: Callable[[], None],
     ) -> None:
         """`on_death` gets the worker and the cause. Its slot stays empty until that returns."""
@@ -49,16 +54,25 @@ class Crew:
 
     def hire(self) -> None:
         while self._free_slots and self._roster.needs_worker():
-            slot = self._free_slots.pop(0)
-            settings = WorkerSettings(self._ctx.address, self._plan.threads, self._plan.gpu(slot))
-            entry, environment = f"{__package__}.worker:Worker", child_environment(settings.threads)
-            child = self._ctx.spawn(Launch("worker", entry, settings, environment))
-            self.processes[child.address.peer] = Process(child, slot)
-            self._roster.hands[child.address.peer] = Hand()
-            self._ctx.start_task(self._attend(child.address.peer))
-        if self.processes and not self._is_watching:
-            self._is_watching = True
-            self._ctx.start_task(self._watch())
+            self._start_one()
+
+    def enlist(self, taken: Container[str]) -> str | None:
+        """A worker for a served model: one that serves none, or a new one, or else any other."""
+        others = [w for w, it in self.processes.items() if w not in taken and not it.verdict]
+        best = min(others, key=lambda worker: len(self.processes[worker].duties), default=None)
+        if self._free_slots and (best is None or self.processes[best].duties):
+            return self._start_one()
+        return best
+
+    def release(self, worker: str) -> None:
+        """It serves no model now, and stays only if it has run batches."""
+        if not self._roster.hands[worker].last_ticket:
+            self.dismiss(worker, IDLE)
+
+    def dismiss(self, worker: str, verdict: str) -> None:
+        if (process := self.processes.get(worker)) and not process.verdict:
+            process.verdict = verdict
+            process.child.kill()
 
     def halt_the_unwanted(self) -> None:
         for worker, ticket in self._roster.unwanted():
@@ -74,12 +88,27 @@ class Crew:
             WorkerState(
                 process.child.pid,
                 _state(process, hand),
-                process.model,
+                ", ".join(dict.fromkeys([*process.duties, *_batch_model(process, hand)])) or None,
                 process.served,
+                process.child.log,
             )
             for worker, process in self.processes.items()
             if (hand := self._roster.hands[worker])
         )
+
+    def _start_one(self) -> str:
+        slot = self._free_slots.pop(0)
+        settings = WorkerSettings(self._ctx.address, self._plan.threads, self._plan.gpu(slot))
+        entry, environment = f"{__package__}.worker:Worker", child_environment(settings.threads)
+        child = self._ctx.spawn(Launch("worker", entry, settings, environment))
+        worker = child.address.peer
+        self.processes[worker] = Process(child, slot)
+        self._roster.hands[worker] = Hand()
+        self._ctx.start_task(self._attend(worker))
+        if not self._is_watching:
+            self._is_watching = True
+            self._ctx.start_task(self._watch())
+        return worker
 
     async def _halt(self, child: Child, ticket: int) -> None:
         with suppress(ChildDied):
@@ -88,7 +117,7 @@ class Crew:
     async def _attend(self, worker: str) -> None:
         ending = await asyncio.shield(self.processes[worker].child.exited)
         process = self.processes.pop(worker)
-        await self._on_death(worker, process.verdict or f"crashed: {ending}")
+        await self._on_death(worker, process, process.verdict or f"crashed: {ending}")
         self._free_slots.append(process.slot)
         self._on_free_slot()
 
@@ -102,13 +131,21 @@ class Crew:
                 limit_s = LOAD_TIMEOUT_S if hand.is_loading and not is_idle else limit_s
                 # Ticks are counted, not read off the clock: time suspended is no worker's fault.
                 process.silent_s += TICK_S
-                if process.silent_s > limit_s + DELIVER_EVERY_S + TICK_S and not process.verdict:
-                    process.verdict = f"hung for {limit_s:.0f} s" if hand.current else "was idle"
-                    process.child.kill()
+                process.silent_s *= bool(hand.current or not process.duties)
+                if process.silent_s > limit_s + DELIVER_EVERY_S + TICK_S:
+                    self.dismiss(worker, f"hung for {limit_s:.0f} s" if hand.current else IDLE)
         self._is_watching = False
 
 
+def _batch_model(process: Process, hand: Hand) -> list[str]:
+    return [process.model] if process.model and (hand.pieces or not process.duties) else []
+
+
 def _state(process: Process, hand: Hand) -> Literal["starting", "idle", "working"]:
+    if process.is_answering:
+        return "working"
+    if process.duties and not (process.is_open or hand.pieces):
+        return "starting"
     if process.has_started and not hand.pieces:
         return "idle"
     return "starting" if hand.is_loading and not process.served else "working"

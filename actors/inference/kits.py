@@ -1,4 +1,4 @@
-"""What a node knows of one job: which of its models to run, and what stands in the way. Pure."""
+"""What a node knows of a job or a served model: the variant to run, and any obstacle. Pure."""
 
 import math
 from collections.abc import Collection
@@ -6,7 +6,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from ...bus import pack, unpack
-from ..coordinator.messages import JobSpec, Obstacle
+from ..coordinator.messages import Obstacle
 from .messages import Classification, Shipment, Variant
 
 FIRST_TRIAL_S, LONGEST_TRIAL_S = 1.0, 5.0
@@ -29,8 +29,8 @@ class Kit:
         self._reason: str | None = None
         self._trial_at, self._pause_s = 0.0, FIRST_TRIAL_S
 
-    def learn(self, spec: JobSpec, traits: Collection[str]) -> None:
-        given, self.model = unpack(spec.settings), spec.model
+    def learn(self, settings: bytes, model: str, traits: Collection[str]) -> None:
+        given, self.model = unpack(settings), model
         if isinstance(given, Classification):
             given = Shipment(given, (Variant(given.model, ()),), None)
         assert isinstance(given, Shipment)

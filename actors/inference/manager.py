@@ -2,7 +2,8 @@
 
 `supplies.py` fetches what a batch needs, `crew.py` keeps the workers, `roster.py` says which of
 them has what, and `committer.py` commits what they deliver. What stands in a job's way on this node
-is reported, and its batches go back; the other jobs carry on.
+is reported, and its batches go back; the other jobs carry on. `reception.py` lends the same workers
+to gateways.
 """
 
 import asyncio
@@ -20,12 +21,14 @@ from ..coordinator.messages import (
     Timing,
 )
 from ..oversight.messages import note
+from ..serving.messages import KeepWorkers, Staffing
 from .blobs import Answer, encode_answers, encode_page
 from .committer import Committer, Part
-from .crew import Crew
+from .crew import IDLE, Crew, Process
 from .kits import Kit
 from .liaison import Liaison
 from .messages import Deliver, GiveBack, Loaded, Pull, Work
+from .reception import Reception
 from .resources import WorkerPlan
 from .roster import Hand, Piece, Roster
 from .supplies import Supplies
@@ -47,6 +50,9 @@ class Manager(Actor):
         self._supplies = Supplies(ctx, self._liaison, plan.traits)
         self._committer = Committer(ctx, self._liaison, self._on_committed, self._on_delay)
         self._crew = Crew(ctx, plan, self._roster, self._on_death, self._react)
+        self._reception = Reception(
+            ctx, plan, self._crew, self._roster, self._supplies, self._liaison.report_soon
+        )
         self._kits: dict[tuple[str, int], Kit] = {}
         self._changed = asyncio.Event()
 
@@ -68,6 +74,10 @@ class Manager(Actor):
             self.ctx.start_task(self._fetch(batch))
         if not before or not all(map(self._roster.wants, before)):
             self._wind_down()
+
+    @handles(KeepWorkers)
+    async def _on_demands(self, request: KeepWorkers) -> Staffing:
+        return await self._reception.keep_workers(request)
 
     @handles(Pull)
     async def _on_pull(self, pull: Pull) -> Work:
@@ -171,12 +181,14 @@ class Manager(Actor):
         for kit in dict.fromkeys(part.kit for part in parts if part.kit.waits):
             self._obstruct(kit, f"its rows cannot be stored: {problem}")
 
-    async def _on_death(self, worker: str, cause: str) -> None:
-        hand = self._roster.hands[worker]
-        unloaded = (hand.current or self._roster.next_piece()) if hand.is_loading else None
+    async def _on_death(self, worker: str, process: Process, cause: str) -> None:
+        hand, unloaded = self._roster.hands[worker], None
+        has_other_cause = self._reception.bury(worker, process, cause) or cause == IDLE
+        if hand.is_loading and not has_other_cause:
+            unloaded = hand.current or (None if hand.has_served else self._roster.next_piece())
         if hand.pieces or unloaded:
             note(self.ctx, f"a worker {cause}", is_warning=True)
-        if hopeless := self._roster.bury(worker):
+        if hopeless := self._roster.bury(worker, has_other_cause):
             answer = Answer(f"two fresh workers failed on this image alone; the last {cause}")
             kit = self._kit(hopeless.batch)
             self._committer.add(Part(kit, hopeless, encode_answers([answer]), (0,), Timing()))
@@ -225,7 +237,7 @@ class Manager(Actor):
         }
         # A worker may begin a piece before it hears of its halt, and must find the files.
         in_hand = (p.batch for hand in self._roster.hands.values() for p in hand.pieces.values())
-        self._supplies.keep_only({*held, *in_hand}, self._kits.values())
+        self._supplies.keep_only({*held, *in_hand}, [*self._kits.values(), *self._reception.kits])
         pids = {
             hand.current.batch: self._crew.processes[worker].child.pid
             for worker, hand in self._roster.hands.items()

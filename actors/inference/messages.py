@@ -1,4 +1,4 @@
-"""Models and classification jobs, as clients, the manager and its children see them."""
+"""Models and their jobs, as clients, the manager and its children see them."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from ..replication.messages import BlobRef
 LIBRARY = "library"
 # Only the leader's answers.
 REGISTRY = "registry"
-JOB_KIND = "classify"
+CONVERTED_FORMAT = 1
 DEFAULT_MAX_PIXELS = 200_000_000
 DEFAULT_IMAGE_TIMEOUT_S = 30.0
 # A busy worker delivers after the first image that ends this long after its last delivery.
@@ -18,6 +18,7 @@ DELIVER_EVERY_S = 1.5
 Precision = Literal["fp32", "bf16", "fp16", "int8"]
 Device = Literal["cpu", "cuda"]
 Fit = Literal["center", "squash", "border"]
+ModelKind = Literal["classify", "image"]
 
 
 class Recipe(Record, frozen=True):
@@ -32,6 +33,21 @@ class Recipe(Record, frozen=True):
     # One for each channel, on a scale of 0 to 1.
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+
+class Canvas(Record, frozen=True):
+    """The pictures that an image-to-image model takes. Sizes are (height, width)."""
+
+    # How many times larger its output is. Without one, it cannot be given padding or tiles.
+    scale: int | None
+    # Each side is a multiple of this, and within these.
+    multiple: int
+    least: tuple[int, int]
+    most: tuple[int, int]
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.least == self.most
 
 
 class Overrides(Record, frozen=True):
@@ -66,6 +82,7 @@ class ModelOrder(Record, frozen=True):
     # For a cluster, whose hardware is not this machine's.
     has_bf16: bool | None = None
     for_torch: bool = False
+    kind: ModelKind = "classify"
 
 
 class Calibration(Record, frozen=True):
@@ -96,6 +113,11 @@ class PreparedModel(Record, frozen=True):
     tuned: bool
     notes: tuple[str, ...]
     calibration: Calibration | None = None
+    canvas: Canvas | None = None
+
+    @property
+    def kind(self) -> ModelKind:
+        return "image" if self.canvas else "classify"
 
 
 class ModelReady(Message, frozen=True):
@@ -141,7 +163,7 @@ class ConverterSettings(Message, frozen=True):
 
 
 class Classification(Message, frozen=True):
-    """The settings of a job of this kind."""
+    """How to run a model, of either kind. The name is stored, and so stays."""
 
     model: PreparedModel
     top_k: int
@@ -152,6 +174,13 @@ class Classification(Message, frozen=True):
     batch_size: int | None
     # For a source of inputs that has gone, or a store that is full. Otherwise those are errors.
     waits: bool = False
+    # Where an image-to-image model's pictures go: a folder or a store:// prefix, with its slash.
+    pictures: bytes = b""
+
+    @property
+    def store_prefix(self) -> str | None:
+        scheme, _, prefix = self.pictures.partition(b"://")
+        return prefix.decode() if scheme == b"store" else None
 
 
 class Variant(Record, frozen=True):
@@ -182,6 +211,7 @@ class Converted(Message, frozen=True):
     order: ModelOrder
     has_gpu: bool
     variants: tuple[Variant, ...]
+    format: int = CONVERTED_FORMAT
 
 
 class Registered(Record, frozen=True):
@@ -198,7 +228,7 @@ class Registered(Record, frozen=True):
     classes: int
     recipe: Recipe
     added_at: float
-    kind: str = "classify"
+    kind: ModelKind = "classify"
     version: int = 0
     converted: BlobRef | None = None
 

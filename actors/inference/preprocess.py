@@ -5,6 +5,8 @@ they round. The fast mode scales only the part that is kept, which rounds a few 
 and first reduces a much larger picture cheaply.
 """
 
+from io import BytesIO
+
 import numpy as np
 from PIL import Image
 
@@ -19,18 +21,22 @@ REDUCE_MARGIN = 3.0
 MAX_SCALED_PIXELS = 16_000_000
 
 
-def load_picture(location: bytes, max_pixels: int, enough_px: int | None = None) -> Image.Image:
-    with open_input(location) as file:
+# A path or a URL; or the content of a request.
+Input = bytes | BytesIO
+
+
+def load_picture(source: Input, max_pixels: int, enough_px: int | None = None) -> Image.Image:
+    with source if isinstance(source, BytesIO) else open_input(source) as file:
         try:
             return decode(file, max_pixels, enough_px)
         except OSError as error:
             raise Unreadable(f"cannot read the file: {error.strerror or error}") from None
 
 
-def load_pixels(location: bytes, recipe: Recipe, max_pixels: int, exact: bool) -> np.ndarray:
+def load_pixels(source: Input, recipe: Recipe, max_pixels: int, exact: bool) -> np.ndarray:
     """Height x width x channels, uint8. Raises `BadImage`."""
     enough_px = None if exact else JPEG_MARGIN * max(recipe.resize)
-    return fit(load_picture(location, max_pixels, enough_px), recipe, exact)
+    return fit(load_picture(source, max_pixels, enough_px), recipe, exact)
 
 
 def fit(picture: Image.Image, recipe: Recipe, exact: bool) -> np.ndarray:

@@ -22,8 +22,8 @@ RECHECK_S = 10.0
 
 
 class SourceGone(Exception):
-    def __init__(self, what: bytes, why: str) -> None:
-        super().__init__(f"cannot read {what.decode(errors='backslashreplace')}: {why}")
+    def __init__(self, what: bytes, why: str, verb: str = "read") -> None:
+        super().__init__(f"cannot {verb} {what.decode(errors='backslashreplace')}: {why}")
 
 
 class Presence:

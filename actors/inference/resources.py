@@ -25,6 +25,12 @@ class WorkerPlan:
     threads: int  # each
     gpus: int = 0
     traits: tuple[str, ...] = ()
+    # Where those that answer online requests listen. Without a port, each takes a free one.
+    bind: str = "127.0.0.1"
+    first_port: int | None = None
+
+    def port(self, slot: int) -> int:
+        return self.first_port + slot if self.first_port else 0
 
     def gpu(self, slot: int) -> int:
         """Where they have not been counted, the worker goes round them itself."""

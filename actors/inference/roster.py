@@ -45,6 +45,17 @@ class Hand:
     loaded_job: str | None = None
     # That of the last piece that it took.
     latest_job: str | None = None
+    # Whether gateways have been told of it, so that a request may be what kills it.
+    has_served: bool = False
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.last_ticket == 0 and not self.has_served
+
+    def open_desk(self) -> bool:
+        """Says whether it may take requests, which it may not while an image is on trial."""
+        self.has_served |= not any(piece.needs_fresh_worker for piece in self.pieces.values())
+        return self.has_served
 
     @property
     def current(self) -> Piece | None:
@@ -121,7 +132,7 @@ class Roster:
         return next(iter(self._for_fresh or self._queue), None)
 
     def needs_worker(self) -> bool:
-        fresh = sum(hand.last_ticket == 0 for hand in self.hands.values())
+        fresh = sum(hand.is_fresh for hand in self.hands.values())
         return (
             len(self._for_fresh) > fresh or len(self._queue) + len(self._for_fresh) > self._idle()
         )
@@ -131,7 +142,7 @@ class Roster:
         if ticket <= hand.last_ticket:
             return hand.pieces.get(ticket)
         # No worker gets a piece in reserve while another has none.
-        if hand.last_ticket == 0 and self._for_fresh:
+        if hand.is_fresh and self._for_fresh:
             hand.pieces[ticket] = self._for_fresh.popleft()
         elif len(self._queue) > (self._idle() if hand.pieces else 0):
             hand.pieces[ticket] = self._queue.pop(self._best_place(hand))
@@ -165,13 +176,16 @@ class Roster:
         if not self._unsaved[piece.batch]:
             del self._unsaved[piece.batch]
 
-    def bury(self, worker: str) -> Piece | None:
+    def bury(self, worker: str, has_other_cause: bool = False) -> Piece | None:
         """Take back a dead worker's pieces. Returns the image to give up on, if there is one."""
         hand = self.hands.pop(worker)
         pieces = list(hand.pieces.values())
         if pieces and not hand.is_loading:
             suspect = pieces.pop(0)
-            strikes = suspect.strikes + (1 in hand.pieces)  # only a worker's first piece counts
+            # Only a worker's first piece counts.
+            strikes = suspect.strikes + (
+                1 in hand.pieces and not (hand.has_served or has_other_cause)
+            )
             if suspect.count > 1:
                 pieces[:0] = [suspect.part(at, 1) for at in range(hand.delivered, suspect.count)]
             elif strikes < STRIKES_TO_FAIL:

@@ -41,7 +41,8 @@ class Supplies:
         """Raises `Refused`, as `inputs` does."""
         async with self._turns[kit]:
             if not kit.settings:
-                kit.learn(await self._liaison.ask(DescribeJob(kit.job)), self._traits)
+                spec = await self._liaison.ask(DescribeJob(kit.job))
+                kit.learn(spec.settings, spec.model, self._traits)
             while not kit.packed and kit.variants:
                 folder = await self._model(variant := kit.variants[0])
                 if kit.variants[:1] == [variant]:
@@ -57,13 +58,18 @@ class Supplies:
         elif kit.waits and not kit.has_seen_files and any(map(_is_local, page.files)):
             local = [locate(page.base, file.path) for file in whole.files if _is_local(file)]
             page = replace(page, witnesses=tuple(local[:: max(1, len(local) // WITNESSES)]))
-        if not (files := {file.blob.digest.hex(): file.blob for file in page.files if file.blob}):
+        files = {file.blob.digest.hex(): file.blob for file in page.files if file.blob}
+        needs_outbox = kit.settings and kit.settings.store_prefix is not None
+        if not (files or needs_outbox):
             return page
         async with self._lanes:
             try:
                 staged = await self._ask_store(StageBlobs(_folder(batch), tuple(files.items())))
             finally:
                 self._staged.add(batch)
+        page = replace(page, outbox=staged.path) if needs_outbox else page
+        if not files:
+            return page
         folder, lost = os.path.join(staged.path, b""), dict(staged.lost)
 
         def as_staged(file: InputFile) -> InputFile:
@@ -71,7 +77,8 @@ class Supplies:
                 return file
             why = lost.get(file.blob.digest)
             path = folder + file.blob.digest.hex().encode()
-            return InputFile(path, b"", error=why and f"cannot read the file: {why}")
+            error = why and f"cannot read the file: {why}"
+            return InputFile(path, b"", error=error, target=file.target)
 
         return replace(page, files=tuple(map(as_staged, page.files)), roots=(*page.roots, folder))
 

@@ -1,7 +1,8 @@
 """A worker process. It pulls its next work while it computes, so that it never waits for any.
 
 It goes on only once the manager has its last answers. So if it dies, the manager knows which
-images it had reached; and if the manager hears nothing, the worker is stuck.
+images it had reached; and if the manager hears nothing, the worker is stuck. It may also
+answer online requests (`desk.py`), which go ahead of that work (`turns.py`).
 """
 
 import asyncio
@@ -12,9 +13,18 @@ from typing import NamedTuple
 
 from ...bus import Actor, Bulk, Context, Done, handles, unpack
 from ..coordinator.messages import WARM_MODELS, Timing
+from ..serving.messages import (
+    Attend,
+    Attendance,
+    GivePart,
+    Infer,
+    Inferred,
+    Knock,
+    PayloadPart,
+    TakePart,
+)
 from .blobs import ANSWER_BYTES, Answer, InputPage, decode_page, encode_answers, failures
-from .classifier import Classifier
-from .engines import open_engine
+from .desk import Desk
 from .messages import (
     DELIVER_EVERY_S,
     Classification,
@@ -27,6 +37,8 @@ from .messages import (
     WorkerSettings,
 )
 from .presence import Presence, SourceGone
+from .runners import Runner, open_runner
+from .turns import Turns
 
 WORK_HELD = 2
 # Of the models' files. One model is kept whatever its size.
@@ -34,7 +46,7 @@ WARM_BYTES = 1 << 30
 
 
 class Warm(NamedTuple):
-    classifier: Classifier
+    runner: Runner
     allowance_s: float
     size_bytes: int
 
@@ -84,16 +96,18 @@ class Worker(Actor):
         # By their settings, the latest last.
         self._warm: dict[bytes, Warm] = {}
         self._announced: tuple[str, bytes] | None = None
+        self._turns = Turns(ctx)
+        self._desk = Desk(ctx, self._turns, self.open, self.step)
 
     async def start(self) -> None:
         self.ctx.start_task(self._pull())
         self.ctx.start_task(self._compute())
 
-    def open_classifier(self, job: Classification) -> tuple[Classifier, float]:
-        """Blocks. Also returns its allowance of time."""
-        engine = open_engine(job.model, self._settings.threads, self._settings.gpu, job.batch_size)
-        classifier = Classifier(job, engine, self._settings.threads)
-        return classifier, classifier.warm_up()
+    async def open(self, job: Classification) -> tuple[Runner, float]:
+        return await self.ctx.offload(open_runner, job, self._settings.threads, self._settings.gpu)
+
+    async def step(self, steps: Iterator[list[Answer]]) -> list[Answer]:
+        return await self.ctx.offload(steps.__next__)
 
     def require_source(self, page: InputPage) -> None:
         """Blocks."""
@@ -105,7 +119,29 @@ class Worker(Actor):
     @handles(Halt)
     def _halt(self, request: Halt) -> Done:
         self._halted.add(request.ticket)
+        self._turns.wake()
         return Done()
+
+    @handles(Attend)
+    async def _attend(self, request: Attend) -> Attendance:
+        return await self._desk.attend(request)
+
+    @handles(Knock)
+    def _on_knock(self, _: Knock) -> Done:
+        return Done()
+
+    @handles(Infer)
+    async def _infer(self, request: Infer) -> Inferred:
+        return await self._desk.infer(request)
+
+    @handles(GivePart)
+    def _give_part(self, part: GivePart) -> Done:
+        self._desk.keep_part(part.token, False, part.number, part.content.data)
+        return Done()
+
+    @handles(TakePart)
+    def _take_part(self, part: TakePart) -> PayloadPart:
+        return PayloadPart(Bulk(self._desk.take_part(part.token, True, part.number)))
 
     async def _pull(self) -> None:
         for ticket in itertools.count(1):
@@ -137,9 +173,10 @@ class Worker(Actor):
         if self._announced != (loaded := (work.job, work.settings)):
             self._announced = loaded
             await self.ctx.ask(self._settings.manager, Loaded(self._name, ticket, warm.allowance_s))
-        stint = Stint(warm.classifier.classify(page), self.ctx.now)
-        if await self._deliver(ticket, stint, len(page.files)) < len(page.files):
-            return GiveBack(self._name, ticket, stint.unreadable)
+        stint = Stint(warm.runner.run(page), self.ctx.now)
+        with self._turns.with_batch():
+            if await self._deliver(ticket, stint, len(page.files)) < len(page.files):
+                return GiveBack(self._name, ticket, stint.unreadable)
         return None
 
     async def _load(self, settings: bytes) -> Warm:
@@ -151,21 +188,25 @@ class Worker(Actor):
                 self._warm and size_bytes + sum(it[2] for it in self._warm.values()) > WARM_BYTES
             ):
                 del self._warm[next(iter(self._warm))]
-            warm = Warm(*await self.ctx.offload(self.open_classifier, job), size_bytes)
+            warm = Warm(*await self.open(job), size_bytes)
         self._warm[settings] = warm
         return warm
 
     async def _deliver(self, ticket: int, stint: Stint, count: int) -> int:
         """Returns how many answers it has delivered."""
 
+        def is_halted() -> bool:
+            return ticket in self._halted
+
         def should_pause() -> bool:
-            return ticket in self._halted or self.ctx.now() >= deadline
+            return is_halted() or self.ctx.now() >= deadline or self._turns.must_batch_yield()
 
         offset = 0
-        while offset < count and (stint.ready or not (stint.is_over or ticket in self._halted)):
+        while offset < count and (stint.ready or not (stint.is_over or is_halted())):
             if not stint.ready:
-                deadline = self.ctx.now() + DELIVER_EVERY_S
-                await self.advance(stint, should_pause)
+                async with self._turns.for_batch(is_halted):
+                    deadline = self.ctx.now() + DELIVER_EVERY_S
+                    await self.advance(stint, should_pause)
             answers, timing = stint.take()
             if answers:
                 blob, failed = Bulk(encode_answers(answers)), failures(answers)

@@ -81,6 +81,12 @@ class StageBlobs(Request[Staged], frozen=True):
     files: tuple[tuple[str, BlobRef], ...]
 
 
+class PutFiles(Request[Done], frozen=True):
+    """Give each name the content of a file on this node, unless it has that already."""
+
+    files: tuple[tuple[str, bytes], ...]
+
+
 class Unstage(Request[Done], frozen=True):
     # Empty for all of them.
     folder: str

@@ -1,6 +1,7 @@
 """The store for a node's own actors: blobs that fit a message, and files for its children."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 
@@ -19,11 +20,13 @@ from .messages import (
     LocateBlobs,
     Pulse,
     PutBlob,
+    PutFiles,
     StageBlobs,
     Staged,
     Stored,
     Unstage,
 )
+from .sources import Source, batches
 from .staging import Staging
 from .storage import BlobStorage
 from .upload import Parcel, upload
@@ -82,6 +85,19 @@ class Store(Actor):
         await upload(self._line, [Parcel(None, blob, content, request.owners)])
         return Stored(blob.digest)
 
+    @handles(PutFiles)
+    async def _put_files(self, request: PutFiles) -> Done:
+        def fail(path: str, why: str) -> None:
+            raise Refused(f"cannot read {path}: {why}")
+
+        groups = batches(_sources(request), lambda _: None, fail)
+        while group := await self.ctx.offload(next, groups, None):
+            receipt = await upload(self._line, list(group.values()), skips_unchanged=True)
+            for path, version in zip(group, receipt.versions, strict=True):
+                if isinstance(version, str):
+                    fail(path, version)
+        return Done()
+
     @handles(GetBlob)
     async def _get(self, request: GetBlob) -> Blob:
         if (content := await self.ctx.offload(self._own_copy, request.digest)) is not None:
@@ -128,3 +144,11 @@ class Store(Actor):
 
     async def _ask_registrar(self, request: Request[ReplyT]) -> ReplyT:
         return await self._caller.ask_leader(REGISTRAR, request, FOR_EVER_S)
+
+
+def _sources(request: PutFiles) -> Iterator[Source]:
+    for name, path in request.files:
+        try:
+            yield Source(os.fsdecode(path), name, os.path.getsize(path))
+        except OSError as error:
+            raise Refused(f"cannot read {os.fsdecode(path)}: {error.strerror}") from error

@@ -210,6 +210,7 @@ def _details(connection: Connection, job: Job) -> JobDetails:
         in_place=shipment.in_place,
         fallbacks=status.remarks,
         obstacles=status.obstacles,
+        pictures=os.fsdecode(shipment.settings.pictures) or None,
     )
 
 

@@ -11,11 +11,11 @@ from ...actors.replication.assembly import Draft
 from ...actors.replication.download import download
 from ...actors.replication.line import Line
 from ...actors.replication.messages import MAX_BATCH_FILES, BlobRef, Holder, LocateBlobs
+from ...actors.replication.sources import Source, parcel_of
 from ...actors.replication.store import Buffer
 from ...actors.replication.upload import Parcel, upload
 from ..errors import ShoalError
 from ..store.landing import Landing
-from ..store.sources import Source, parcel_of
 
 Located = dict[BlobRef, tuple[Holder, ...]]
 

@@ -34,7 +34,7 @@ def all_jobs(connection: Connection, only_open: bool = False) -> list[JobStatus]
 
 def workers(connection: Connection) -> list[WorkerInfo]:
     return [
-        WorkerInfo(node.node, worker.pid, worker.state, worker.model, worker.served)
+        WorkerInfo(node.node, worker.pid, worker.state, worker.model, worker.served, worker.log)
         for node in workforce(connection)
         for worker in node.workers
     ]

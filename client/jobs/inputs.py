@@ -121,7 +121,7 @@ def going_round(first: Iterator[Rooted], again: Callable[[], Iterator[Rooted]]) 
         inputs = again()
 
 
-def listing_with_store(arguments: Iterable[str], session: Session) -> Listing:
+def listing_with_store(arguments: Iterable[str], session: Session, own_files: set[str]) -> Listing:
     async def next_page(pages: AsyncIterator[FilePage]) -> FilePage | None:
         return await anext(pages, None)
 
@@ -137,4 +137,4 @@ def listing_with_store(arguments: Iterable[str], session: Session) -> Listing:
                 elif selection.is_one or is_wanted(file.name, skipped):
                     yield InputFile(f"{SCHEME}{file.name}".encode(), b"", file.blob)
 
-    return Listing(arguments, set(), in_store)
+    return Listing(arguments, own_files, in_store)

@@ -22,7 +22,7 @@ from ...actors.inference.models.names import short_name
 from ...bus import pack
 from ..checking import check_model, checking_options, compare
 from ..connection import Connection
-from ..errors import ShoalError, UsageError
+from ..errors import ShoalError
 from ..listing import Inputs
 from ..options import Options, PathLike
 from ..preparing import Observer
@@ -57,8 +57,7 @@ class Models:
         The options are `weights`, `labels` and those of preprocessing; see `Options`.
         """
         check_model_name(name)
-        if kind != "classify":
-            raise UsageError(f"--kind must be classify; {kind} models cannot be run yet")
+        options["kind"] = kind
         checked, observer = Options(**options), Observer(on_progress, self._on_note)
         with self._connect() as connection:
             shipping = Shipping(connection, os.fspath(model), checked, observer, None)
@@ -76,6 +75,7 @@ class Models:
                 classes=prepared.classes,
                 recipe=prepared.recipe,
                 added_at=time.time(),
+                kind=prepared.kind,
                 converted=converted.blob,
             )
             session = Session(connection)
@@ -115,14 +115,14 @@ class Models:
         text, observer, added = os.fspath(model), Observer(on_progress, self._on_note), None
         if not (short_name(text) or ":" in text or os.path.isfile(os.path.expanduser(text))):
             with suppress(ShoalError), self._connect() as connection:
-                added = find_registered(connection, text)
+                added = find_registered(connection, text.partition("@")[0])
         if not added:
             return check_model(
                 text, inputs, on_progress=on_progress, on_note=self._on_note, **options
             )
         checked = checking_options(options)
         with self._connect() as connection:
-            shipping = Shipping(connection, text, checked, observer, added)
+            shipping = Shipping(connection, text, checked, observer, _require(connection, text))
             order = shipping.local_order()
         return compare(text, inputs, checked, observer, (order, shipping.preparation))
 

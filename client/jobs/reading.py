@@ -1,6 +1,5 @@
 """Reading a job's rows from the cluster, a thousand or so at a time."""
 
-import os
 import time
 from bisect import bisect_right
 from collections import defaultdict
@@ -168,7 +167,8 @@ class JobReader:
         start, page = self._starts[number], self._pages[number]
         file = page.files[index - start]
         index = index if file.place is None else start + file.place
-        return Found(to_row(index, os.fsdecode(file.path), answer, self._labels), file, page.base)
+        row = to_row(index, file, answer, self._labels, self.shipment.settings.pictures)
+        return Found(row, file, page.base)
 
     def _read(self, digests: Sequence[bytes], what: str) -> list[bytes]:
         return self._session.run(blobs.read_all(self._session.line, digests, what))

@@ -46,9 +46,12 @@ def page(job: JobDetails, digest: Digest, pictures: Mapping[int, str]) -> Iterat
     yield f"<title>{_text(job.name)}: Shoal report</title>"
     yield f"<h1>{_text(job.name)}</h1>"
     part = f" of {job.total:,} so far; the job is {job.state}" * (job.state != "done")
+    made = (
+        f"Pictures: {_text(job.pictures)}" if job.pictures else f"Labels: {len(digest.labels):,}."
+    )
     yield (
         f"<p>{_text(job.model)} in {job.precision}. Rows: {digest.rows:,}{part}. "
-        f"Errors: {digest.failed:,}. Labels: {len(digest.labels):,}.</p>"
+        f"Errors: {digest.failed:,}. {made}</p>"
     )
     if digest.labels:
         yield "<h2>Labels</h2>"

@@ -45,6 +45,8 @@ class JobDetails(JobInfo):
     # By node, up to ten: the precision that it has used instead; why it takes none of the job.
     fallbacks: dict[str, str]
     obstacles: dict[str, str]
+    # The folder or store:// prefix of an image-to-image job.
+    pictures: str | None
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,10 @@ class WorkerInfo:
     pid: int
     state: Literal["starting", "idle", "working"]
     model: str | None
-    # Images.
+    # Images, of jobs and of requests.
     served: int
+    # Its file, on its node.
+    log: str
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
 
+from ...actors.durable import require_format
 from ...actors.inference.blobs import decode_labels, encode_labels
 from ...actors.inference.messages import (
+    CONVERTED_FORMAT,
     REGISTRY,
     Converted,
     ListModels,
+    ModelKind,
     ModelOrder,
     ModelReady,
     PreparedModel,
@@ -26,7 +29,7 @@ from ...bus import Bulk, Refused, unpack
 from ..connection import Connection
 from ..errors import ShoalError, UsageError
 from ..folders import cache_folder
-from ..options import Options, model_order, overrides_of
+from ..options import Options, model_order, order_for, overrides_of
 from ..preparing import Observer, Preparation
 from ..store.session import Session
 from . import blobs
@@ -41,6 +44,7 @@ class Cargo:
     # Its blobs: those to upload, and those that the store has for an added model.
     parcels: list[Parcel]
     stored: list[BlobRef]
+    labels: list[str]
 
 
 def find_registered(connection: Connection, text: str) -> Registered | None:
@@ -86,6 +90,10 @@ class Shipping:
                 raise
             raise ShoalError(f"{error} Added: {', '.join(it.name for it in added[:10])}.") from None
 
+    @property
+    def kind(self) -> ModelKind:
+        return self._order.kind
+
     def local_order(self) -> ModelOrder:
         """With an added model's weights fetched into the cache."""
         if not (self._registered and (weights := self._registered.weights)):
@@ -95,7 +103,9 @@ class Shipping:
             raise ShoalError(f"cannot fetch the weights of {self.label}: {why}")
         return replace(self._order, source=replace(self._order.source, file=os.fsencode(path)))
 
-    def pack(self, traits: Sequence[Collection[str]], sample: bytes | None = None) -> Cargo:
+    def pack(
+        self, traits: Sequence[Collection[str]], sample: bytes | None = None, pictures: str = ""
+    ) -> Cargo:
         """`traits` are those of each node that computes."""
         has_bf16 = any("bf16" in its for its in traits) if traits else None
         has_gpu = self._order.device == "auto" and any("cuda" in its for its in traits)
@@ -108,22 +118,26 @@ class Shipping:
             local = replace(order, source=self.local_order().source)
             ready, variants = self._convert(local, has_gpu, parcels)
             made = Converted(order, has_gpu, tuple(variants))
-        parcels.append(
-            labels := blobs.parcel_of_bytes(encode_labels(self.preparation.labels(ready)))
-        )
-        settings = self.preparation.settings(made.variants[0].model, waits=True)
+        names = self.preparation.labels(ready)
+        parcels.append(labels := blobs.parcel_of_bytes(encode_labels(names)))
+        settings = self.preparation.settings(made.variants[0].model, waits=True, pictures=pictures)
         version = self._registered.version if self._registered else None
-        return Cargo(Shipment(settings, made.variants, labels.blob, version), made, parcels, stored)
+        shipment = Shipment(settings, made.variants, labels.blob, version)
+        return Cargo(shipment, made, parcels, stored, names)
 
     def _convert(
         self, order: ModelOrder, has_gpu: bool, parcels: list[Parcel]
     ) -> tuple[ModelReady, list[Variant]]:
         variants = []
         if order.device == "cuda" or (has_gpu and order.precision != "int8"):
+            allows_half = order.precision == "bf16" or (order.precision, order.kind) == (
+                "auto",
+                "classify",
+            )
             ready = self.preparation.ready(
                 replace(order, device="cpu", precision="fp32", has_bf16=None, for_torch=True)
             )
-            files, half = _files(ready, parcels), ["bf16"] * (order.precision != "fp32")
+            files, half = _files(ready, parcels), ["bf16"] * allows_half
             for precision in (*half, "fp32"):
                 model = replace(ready.model, device="cuda", precision=precision)
                 variants.append(Variant(model, files, ("cuda",)))
@@ -141,18 +155,21 @@ class Shipping:
             return None
         made = unpack(self._read(self._registered.converted))
         assert isinstance(made, Converted)
+        require_format(made.format, CONVERTED_FORMAT, f"the model {self.label}")
         return made
 
     def _order_for(self, model: Registered) -> ModelOrder:
         options = self._options
         if options.weights:
             raise UsageError(f"{model.name} has its weights; `shoal model add` adds a new version")
+        if options.kind not in (None, model.kind):
+            raise UsageError(f"{model.name} was added with --kind {model.kind}")
         if model.labels and not options.labels:
             self.preparation.own_labels = decode_labels(self._read(model.labels))
         changes = {key: value for key, value in asdict(overrides_of(options)).items() if value}
         overrides = replace(model.source.overrides, **changes)
         source = replace(model.source, overrides=overrides, embeddings=options.embeddings)
-        return ModelOrder(source, options.precision, options.device)
+        return order_for(source, options, model.kind)
 
     def _read(self, blob: BlobRef) -> bytes:
         return self._session.run(blobs.read_all(self._session.line, [blob.digest], self.label))[0]

@@ -25,12 +25,12 @@ from ...actors.coordinator.messages import (
     SubmitJob,
 )
 from ...actors.inference.blobs import InputFile
-from ...actors.inference.messages import JOB_KIND
 from ...bus import Refused, Unavailable, pack
 from ..connection import Connection
+from ..destinations import Destination, destination_for
 from ..errors import ShoalError, UsageError
 from ..folders import cache_folder
-from ..listing import Rooted
+from ..listing import Listing, Rooted
 from ..manifest import draw_sample, encode_sample
 from ..options import Options
 from ..preparing import Observer
@@ -76,24 +76,22 @@ class Submission:
     def __init__(self, connection: Connection, order: Order, observer: Observer) -> None:
         self._connection, self._order, self._observer = connection, order, observer
         self._session = Session(connection)
+        self._destination: Destination | None = None
 
     def run(self) -> str:
         """Returns the job's id."""
         connection, order = self._connection, self._order
         registered = find_registered(connection, order.model)
         shipping = Shipping(connection, order.model, order.options, self._observer, registered)
-        listing = listing_with_store(order.arguments, self._session)
-        inputs = self._limited(listing.rooted())
-        if not (first := next(inputs, None)):
-            raise listing.emptiness()
-        inputs = chain([first], inputs)
-        if order.count:
-            inputs = islice(going_round(inputs, self._list_again), order.count)
+        self._destination = destination = destination_for(shipping.kind, order.options, True)
+        inputs = self._inputs(listing := self._listing())
         in_place = self._is_one_host() if order.in_place is None else order.in_place
         nodes = [node for node in workforce(connection) if node.slots]
         sample = self._sample() if order.options.precision == "int8" else None
-        cargo = shipping.pack([node.traits for node in nodes], sample)
-        spec = self._spec(shipping.label, pack(replace(cargo.shipment, in_place=in_place)))
+        cargo = shipping.pack(
+            [node.traits for node in nodes], sample, destination.prefix if destination else ""
+        )
+        spec = self._spec(shipping, pack(replace(cargo.shipment, in_place=in_place)))
         pages, room = 0, Room(connection)
         if job := self._deserted(spec.origin):
             self._observer.note(f"Resuming job {job.name}, which has {job.total:,} inputs so far.")
@@ -120,11 +118,35 @@ class Submission:
             self._observer.note(f"Skipped: {skipped}")
         return job.id
 
+    def _inputs(self, listing: Listing) -> Iterator[Rooted]:
+        inputs = self._limited(listing.rooted())
+        if not (first := next(inputs, None)):
+            raise listing.emptiness()
+        inputs = chain([first], inputs)
+        if count := self._order.count:
+            inputs = islice(going_round(inputs, self._list_again), count)
+        return self._with_targets(inputs, self._destination) if self._destination else inputs
+
     def _limited(self, inputs: Iterator[Rooted]) -> Iterator[Rooted]:
         return islice(inputs, self._order.options.limit)
 
     def _list_again(self) -> Iterator[Rooted]:
-        return self._limited(listing_with_store(self._order.arguments, self._session).rooted())
+        return self._limited(self._listing().rooted())
+
+    def _listing(self) -> Listing:
+        own_files = self._destination.own_files if self._destination else set()
+        return listing_with_store(self._order.arguments, self._session, own_files)
+
+    def _with_targets(self, inputs: Iterator[Rooted], destination: Destination) -> Iterator[Rooted]:
+        if not (destination.is_store or self._order.in_place or self._is_one_host()):
+            raise UsageError(
+                f"the nodes are on other machines, which may not have {destination.prefix}.\n"
+                "Use --pictures store://PREFIX; or --in-place, if they all mount that folder."
+            )
+        named = destination.name(inputs, self._order.arguments)
+        first = next(named)
+        destination.make()
+        return chain([first], named)
 
     def _is_one_host(self) -> bool:
         connection = self._connection
@@ -144,18 +166,18 @@ class Submission:
         here = (InputFile(os.fsencode(paths[f.blob]), b"") if f.blob else f for f in sample)
         return encode_sample(list(here))
 
-    def _spec(self, model: str, settings: bytes) -> JobSpec:
+    def _spec(self, shipping: Shipping, settings: bytes) -> JobSpec:
         order = self._order
         arguments = [*map(os.fsencode, order.arguments)]
         facts = socket.gethostname(), os.getcwdb(), arguments, order.name, order.count, settings
         return JobSpec(
             id=secrets.token_hex(5),
-            kind=JOB_KIND,
+            kind=shipping.kind,
             settings=settings,
             pages=(),
             batch_size=order.options.batch_size,
             name=order.name or "",
-            model=model,
+            model=shipping.label,
             weight=float(order.weight),
             priority=int(order.priority),
             is_open=True,

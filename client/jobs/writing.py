@@ -39,7 +39,7 @@ def results_to(output: PathLike) -> Callable[[Connection, JobStatus, Observer], 
     def write(connection: Connection, job: JobStatus, observer: Observer) -> Written:
         reader, count = JobReader(connection, job.id), Count(job.done, observer)
         settings, rows = reader.shipment.settings, (f.row for f in count.of(reader.in_order()))
-        file.write(rows, Columns(settings.top_k, settings.model.source.embeddings), _draft(file))
+        file.write(rows, Columns.of(settings), _draft(file))
         return Written(job.id, file.path, count.rows, count.failed, max(job.total, count.rows))
 
     return write

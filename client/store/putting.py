@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 
 from ...actors.replication.messages import REPLICAS
+from ...actors.replication.sources import Source, batches, files_under
 from ...actors.replication.upload import Parcel, Receipt, upload
 from ...bus import Refused, task_group
 from ..errors import ShoalError
 from .results import FileFailure, PutResult
 from .selecting import as_stored, checked_name
 from .session import Allowance, Session
-from .sources import Source, batches, files_under
 
 BATCHES_IN_FLIGHT = 3
 COUNTED_PER_TURN = 1000

@@ -44,7 +44,7 @@ class Engine:
     def __init__(self, worker, model):
         self.worker, self.name, self.cost_s = worker, model.source.name, float(model.reason)
 
-    def classify(self, page):
+    def run(self, page):
         worker, farm = self.worker, self.worker.farm
         worker.cost_s = self.cost_s * farm.slowness.get(worker.node, 1)
         farm.switches += worker.model not in (None, self.name)
@@ -61,13 +61,26 @@ class Engine:
             else:
                 yield [Answer(None, (int(content),), (1.0,))]
 
+    def answer(self, images, top_k):
+        """Each step comes with the time that it takes."""
+        farm, peer = self.worker.farm, self.worker.ctx.address.peer
+        for image in images:
+            farm.answered[peer] += 1
+            if image == b"crash":
+                farm.cluster.world.children[peer].kill(-11)
+            answer = (
+                Answer(None, (int(image),), (1.0,)) if image.isdigit() else Answer("not an image")
+            )
+            yield [answer], 10_000 if image in (b"crash", b"hang") else self.cost_s
+
 
 class TimedWorker(Worker):
     def __init__(self, ctx, settings, farm):
         super().__init__(ctx, settings)
         self.farm, self.node, self.model, self.cost_s = farm, settings.manager.peer, None, 0
 
-    def open_classifier(self, job):
+    async def open(self, job):
+        await self.ctx.sleep(self.farm.load_s)
         if (self.node, job.model.source.name) in self.farm.unloadable or job.model.device == "cuda":
             raise OSError("it is damaged")
         self.farm.loads += 1
@@ -77,10 +90,10 @@ class TimedWorker(Worker):
         if b"/share/" in page.roots and self.node in self.farm.blind:
             raise SourceGone(b"/share/", "it is empty")
 
-    async def _load(self, settings):
-        if settings not in self._warm:
-            await self.ctx.sleep(LOAD_S)
-        return await super()._load(settings)
+    async def step(self, steps):
+        answers, cost_s = next(steps)
+        await self.ctx.sleep(cost_s)
+        return answers
 
     async def advance(self, stint, should_pause):
         while not (stint.is_over or should_pause()):
@@ -91,6 +104,22 @@ class TimedWorker(Worker):
                 stint.ready.append((stint.ready.pop()[0], self.cost_s))
 
 
+def shipment_of(name, cost_s):
+    """Packed; and the parcel of its weights."""
+    files = (("model.bin", (weights := blobs.parcel_of_bytes(name.encode())).blob),)
+    facts = {"source": ModelSource("timm", name), "reason": str(cost_s), "fingerprint": name}
+    variants = [
+        Variant(prepared_model(**facts, **how), files, needs)
+        for how, needs in [
+            ({"device": "cuda", "precision": "bf16"}, ("cuda",)),
+            ({"precision": "bf16"}, ("bf16",)),
+            ({}, ()),
+        ]
+    ]
+    settings = Classification(variants[0].model, 1, False, 10**6, 30.0, None, waits=True)
+    return pack(Shipment(settings, tuple(variants), None)), weights
+
+
 class Farm:
     """A cluster with workers, a client, and a diary of what was computed."""
 
@@ -99,6 +128,7 @@ class Farm:
         self.computed, self.by_node, self.busy_s = Counter(), Counter(), Counter()
         self.slowness, self.blind, self.unloadable = {}, set(), set()
         self.loads = self.switches = 0
+        self.load_s, self.answered = LOAD_S, Counter()
         self.pages = {}
         for machine in cluster.machines.values():
             machine.plan = WorkerPlan(workers, 1, traits=("bf16",)) if workers else None
@@ -111,22 +141,7 @@ class Farm:
     async def submit(self, id, inputs, cost_s=0.03, stored=False, page_size=1000, **terms):
         """`inputs` is a count, or their contents. The job's id is its model's name too."""
         inputs = [b"%d" % n for n in range(inputs)] if isinstance(inputs, int) else inputs
-        source = ModelSource("timm", id)
-        files = (("model.bin", (weights := blobs.parcel_of_bytes(id.encode())).blob),)
-        variants = [
-            Variant(
-                prepared_model(source=source, reason=str(cost_s), fingerprint=id, **how),
-                files,
-                needs,
-            )
-            for how, needs in [
-                ({"device": "cuda", "precision": "bf16"}, ("cuda",)),
-                ({"precision": "bf16"}, ("bf16",)),
-                ({}, ()),
-            ]
-        ]
-        settings = Classification(variants[0].model, 1, False, 10**6, 30.0, None, waits=True)
-        shipment = pack(Shipment(settings, tuple(variants), None))
+        shipment, weights = shipment_of(id, cost_s)
         terms |= {"name": id, "model": id, "is_open": True, "claims_inputs": True}
         await self.ask(SubmitJob(JobSpec(id, "classify", shipment, (), **terms)))
         await blobs.keep(self.client.line, [weights], id)

@@ -12,11 +12,17 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tests.sim.chaos import run_seed
 from tests.sim.job_chaos import run_job_seed
+from tests.sim.online_chaos import run_online_seed
 from tests.sim.store_chaos import run_store_seed
 from tests.sim.world import simulate
 
 SEEDS_AT_A_TIME = 50
-SCENARIOS = {"log": run_seed, "store": run_store_seed, "jobs": run_job_seed}
+SCENARIOS = {
+    "log": run_seed,
+    "store": run_store_seed,
+    "jobs": run_job_seed,
+    "online": run_online_seed,
+}
 
 
 def attempt(seed, scenario):

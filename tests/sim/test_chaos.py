@@ -4,6 +4,7 @@ import pytest
 
 from tests.sim.chaos import run_seed
 from tests.sim.job_chaos import run_job_seed
+from tests.sim.online_chaos import run_online_seed
 from tests.sim.planted import BUGS, JOB_BUGS, STORE_BUGS
 from tests.sim.soak import attempt
 from tests.sim.store_chaos import run_store_seed
@@ -27,8 +28,13 @@ def test_every_input_of_every_job_gets_exactly_its_own_row(seed):
     assert simulate(run_job_seed(seed))["rows"]
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_every_request_gets_its_own_answer_or_a_refusal_and_the_pool_heals(seed):
+    assert simulate(run_online_seed(seed))["answers"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", [run_seed, run_store_seed, run_job_seed])
+@pytest.mark.parametrize("scenario", [run_seed, run_store_seed, run_job_seed, run_online_seed])
 def test_a_seed_replays_exactly(scenario):
     first, again, other = (simulate(scenario(seed)) for seed in (0, 0, 8))
     assert first == again and first["trace"] != other["trace"]

@@ -34,10 +34,10 @@ SETTINGS = pack(Classification(prepared_model(), 1, False, 10**6, 30.0, None))
 class ReadsTheName(Worker):
     """Answers an input named 7 with class 7, and dies or hangs on those named so."""
 
-    def open_classifier(self, job):
+    async def open(self, job):
         return self, 0.1
 
-    def classify(self, page):
+    def run(self, page):
         for file in page.files:
             if file.path == b"crash":
                 raise MemoryError("poisoned")
@@ -47,7 +47,7 @@ class ReadsTheName(Worker):
 
 
 class CannotOpen(Worker):
-    def open_classifier(self, job):
+    async def open(self, job):
         raise OSError("the weights are gone")
 
 

@@ -95,6 +95,9 @@ class Wire:
     def introduce(self, peer, endpoints):
         self.reachable.add(peer)
 
+    def listen_for_messages(self, host, port):
+        return 1
+
     def arrive(self, sender, deliver):
         if self.is_open:
             world = self.world
@@ -179,7 +182,7 @@ class Host:
 
 
 class Child:
-    pid = 0
+    pid, log = 0, ""
 
     def __init__(self, world, peer, launch):
         self.world, self.address = world, Address(peer, "main")

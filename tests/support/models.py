@@ -1,6 +1,8 @@
 """Small real networks, which convert and run in moments."""
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 
@@ -43,6 +45,56 @@ class Branching(Small):
         features = self.body(images)
         signs = [1.0 if image.mean().item() >= 0 else -1.0 for image in images]
         return self.head(features * torch.tensor(signs)[:, None])
+
+
+class Enlarger(nn.Module):
+    """Super-resolution: it doubles each side, and adds a little detail of its own."""
+
+    def __init__(self, channels=3, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.detail = nn.Sequential(
+            nn.Conv2d(channels, 8, 5, padding=2),
+            nn.ReLU(),
+            nn.Conv2d(8, 4 * channels, 3, padding=1),
+            nn.PixelShuffle(2),
+        )
+        self.eval()
+
+    def forward(self, images):
+        return nn.functional.interpolate(images, scale_factor=2.0) + 0.2 * self.detail(images)
+
+
+class Hourglass(nn.Module):
+    """As a U-Net, it takes only sides that are multiples of 4."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.down, self.up = nn.Conv2d(3, 4, 4, stride=4), nn.ConvTranspose2d(4, 3, 4, stride=4)
+        self.eval()
+
+    def forward(self, images):
+        return images + 0.2 * self.up(self.down(images).relu())
+
+
+class Mirror(nn.Module):
+    """It takes one size alone, since it adds a map of that size."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("white", torch.ones(1, 3, 40, 48))
+        self.eval()
+
+    def forward(self, images):
+        return self.white - images
+
+
+def through(module, picture):
+    """What plain PyTorch makes of a picture."""
+    with torch.inference_mode():
+        levels = module(torch.tensor(np.asarray(picture)).permute(2, 0, 1)[None] / 255)[0]
+    return Image.fromarray((levels * 255).round().clip(0, 255).byte().permute(1, 2, 0).numpy())
 
 
 def save_script(module, path, size=(224, 224), channels=3):

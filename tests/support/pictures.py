@@ -1,5 +1,6 @@
 """Pictures to test with."""
 
+import io
 from pathlib import Path
 from random import Random
 
@@ -32,6 +33,16 @@ def write_crops(folder, count):
 def distance(a, b):
     """The mean difference of two pictures, in grey levels."""
     return np.abs(np.asarray(a, float) - np.asarray(b, float)).mean()
+
+
+def levels_apart(one, other):
+    assert one.size == other.size
+    return np.abs(np.asarray(one, int) - np.asarray(other, int)).max()
+
+
+def as_png(picture):
+    picture.save(png := io.BytesIO(), "PNG", compress_level=1)
+    return png.getvalue()
 
 
 def write_swatches(folder, count):

@@ -49,7 +49,7 @@ def answers_of(model, threads=1):
     job = Classification(model, 5, True, 10**8, 30.0, None)
     classifier = Classifier(job, open_engine(model, threads, 0, None), threads)
     page = InputPage(b"/", tuple(InputFile(os.fsencode(path), b"") for path in sample_photos()))
-    return [answer for step in classifier.classify(page) for answer in step]
+    return [answer for step in classifier.run(page) for answer in step]
 
 
 def plain(function, transform):

@@ -8,6 +8,7 @@ import numpy as np
 from ..messages import PreparedModel
 
 # The logits, then the features if they were asked for; float32, with a row for each image.
+# Or one array of pictures, channels first.
 Outputs = list[np.ndarray]
 Pending = Callable[[], Outputs]
 

@@ -27,11 +27,13 @@ class OpenVinoEngine:
         core = ov.Core()
         graph = core.read_model(os.path.join(os.fsdecode(model.folder), MODEL_FILE))
         self._request = core.compile_model(graph, "CPU", settings).create_infer_request()
-        self.batch_size: int = graph.input().shape[0]
+        self.batch_size: int = graph.input().partial_shape[0].get_length()
+        self._makes_pictures = bool(model.canvas)
 
     def start(self, pixels: Sequence[np.ndarray]) -> Pending:
         results = self._request.infer([as_batch(pixels, self.batch_size)], share_inputs=True)
         outputs = [
-            output.reshape(self.batch_size, -1)[: len(pixels)] for output in results.to_tuple()
+            (output if self._makes_pictures else output.reshape(self.batch_size, -1))[: len(pixels)]
+            for output in results.to_tuple()
         ]
         return lambda: outputs

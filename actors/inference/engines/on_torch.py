@@ -32,7 +32,7 @@ class TorchEngine:
             else torch.device("cpu")
         )
         weights = os.path.join(model.folder, WEIGHTS_FILE.encode())
-        network = load_network(replace(model.source, file=weights), device)
+        network = load_network(replace(model.source, file=weights), device, model.kind)
         return cls(network, model, (batch_size or GPU_BATCH_SIZE) if on_gpu else CPU_BATCH_SIZE)
 
     def __init__(self, network: Network, model: PreparedModel, batch_size: int) -> None:

@@ -102,6 +102,6 @@ class ModelCache:
         tools = ["openvino", "torch", "torchvision", "timm", *["nncf"] * bool(order.sample)]
         source = replace(order.source, file=None)
         facts = [FORMAT, source, weights_digest, target, order.sample, [*map(version, tools)]]
-        facts += ["torch"] * order.for_torch
+        facts += ["torch"] * order.for_torch + ["image"] * (order.kind == "image")
         key = hashlib.sha256(msgspec.msgpack.encode(facts)).hexdigest()[:32]
         return Entry(self._root / "models" / key, order.source)

@@ -7,23 +7,29 @@ import torch
 
 from ..engines.on_openvino import MODEL_FILE
 from ..engines.quiet_openvino import ov
-from ..messages import Recipe
+from ..messages import Canvas, Recipe
+from .canvases import probe_sizes
 from .network import Network
 
 
-def convert(network: Network) -> Any:
+def convert(network: Network, canvas: Canvas | None = None) -> Any:
     """The graph for one image at a time, unless the model insists on more.
 
     On a CPU that is as fast as a larger batch, and no answer can depend on its batch-mates.
     """
     example = network.example(1)
     module: Any = network.module
+    shape, free = list(example.shape), None
+    if canvas and not canvas.is_fixed:
+        example = example.new_zeros(*shape[:2], *probe_sizes(canvas.multiple)[0])
+        shape[2:] = -1, -1
+        free = [dict.fromkeys([2, 3], torch.export.Dim.AUTO)]
     if isinstance(module, torch.fx.GraphModule):
-        module = torch.export.export(module, (example,))
+        module = torch.export.export(module, (example,), dynamic_shapes=free)
     graph = ov.convert_model(module, example_input=example)
     for unused in graph.get_results()[1 + network.embeddings :]:
         graph.remove_result(unused)
-    graph.reshape(list(example.shape))
+    graph.reshape(shape)
     return graph
 
 

@@ -1,7 +1,8 @@
 """Models saved whole, by torch.export or as TorchScript.
 
 Such a file names no classes and no preprocessing, so the usual ImageNet recipe is assumed until
-the user says otherwise. Its features are whatever goes into its last linear layer.
+the user says otherwise. Its features are whatever goes into its last linear layer. An
+image-to-image model is assumed to take and give levels from 0 to 1.
 """
 
 import os
@@ -9,10 +10,11 @@ import zipfile
 from typing import Any, BinaryIO
 
 import torch
+from msgspec.structs import replace
 from torch.export.passes import move_to_device_pass
 
 from ....bus import Refused
-from ..messages import ModelSource, Recipe
+from ..messages import ModelKind, ModelSource, Recipe
 from .network import Network, brief, resize_for
 
 USUAL_SIZE = 224, 224
@@ -34,7 +36,7 @@ _IN_TRAINING = "it was saved in training mode; call model.eval() before saving i
 _NO_FEATURES = "it has no linear layer, so --embeddings cannot tell what its features are"
 
 
-def load(source: ModelSource, device: torch.device) -> Network:
+def load(source: ModelSource, device: torch.device, kind: ModelKind) -> Network:
     assert source.file
     name = os.fsdecode(source.file)
     loader = _load_export if source.library == "export" else _load_torchscript
@@ -44,14 +46,21 @@ def load(source: ModelSource, device: torch.device) -> Network:
     except _Unfit as error:
         raise Refused(f"cannot use {name}: {error}") from error
     except Exception as error:
-        kind = "a .pt2" if source.library == "export" else "a TorchScript"
+        form = "a .pt2" if source.library == "export" else "a TorchScript"
         # Any other archive, such as one from torch.save, lacks this member.
         cause = "" if "constants.pkl" in str(error) else f": {brief(error)}"
         raise Refused(
-            f"{name} is not {kind} model{cause}.\n"
+            f"{name} is not {form} model{cause}.\n"
             "Save a model with torch.export.save as .pt2, or pass a state dict with --weights."
         ) from error
-    if not (source.overrides.mean and source.overrides.std):
+    if kind == "image":
+        channels = len(network.recipe.mean)
+        network.recipe = replace(network.recipe, mean=(0.0,) * channels, std=(1.0,) * channels)
+        network.makes_pictures = True
+        if source.library == "export":
+            # Most are exported at one size, but work at any. The probes find out.
+            network.module.validate_inputs = False  # type: ignore[assignment]
+    elif not (source.overrides.mean and source.overrides.std):
         network.notes.append(
             "A model file does not say how to normalise images, so ImageNet's values are assumed; "
             "--mean and --std set others."
@@ -82,7 +91,9 @@ def _load_export(file: BinaryIO, embeddings: bool, device: torch.device) -> Netw
     if embeddings:
         _expose_export_features(module)
     recipe = _usual_recipe((height or USUAL_SIZE[0], width or USUAL_SIZE[1]), channels or 3)
-    network = Network(module, embeddings, recipe, fixed_batch=batch)
+    network = Network(
+        module, embeddings, recipe, fixed_batch=batch, knows_size=bool(height and width)
+    )
     bounds = None if batch else program.range_constraints.get(shapes[0][0].node.expr)
     if bounds and bounds.upper.is_Integer:
         network.max_batch = int(bounds.upper)

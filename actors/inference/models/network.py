@@ -30,6 +30,9 @@ class Network:
     has_classifier: bool = True
     fixed_batch: int | None = None
     max_batch: int = sys.maxsize
+    makes_pictures: bool = False
+    # Whether `recipe.size` is the model's own or the user's, and no guess.
+    knows_size: bool = False
     notes: list[str] = field(default_factory=list)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
@@ -43,9 +46,14 @@ class Network:
         return (pixels.float() / 255).sub(mean).div(std).permute(0, 3, 1, 2)
 
     def run(self, images: torch.Tensor) -> list[torch.Tensor]:
-        """Each output as float32, with one row for each image."""
+        """Each output as float32, with one row or picture for each image."""
         with torch.inference_mode():
             outputs = _as_list(self.module(images))[: 1 + self.embeddings]
+        if self.makes_pictures:
+            shape = list(outputs[0].shape)
+            if len(shape) != 4 or shape[0] != len(images) or shape[1] not in (1, 3, 4):
+                raise ValueError(f"it gives {shape}, not batch x 1, 3 or 4 x height x width")
+            return [outputs[0].float()]
         for output in outputs:
             if output.dim() < 2 or len(output) != len(images) or output[0].squeeze().dim() > 1:
                 raise ValueError(f"it gives {list(output.shape)}, not one row for each image")

@@ -20,6 +20,7 @@ from ..engines.on_torch import CPU_BATCH_SIZE, WEIGHTS_FILE, TorchEngine
 from ..messages import ModelReady, Precision, PreparedModel, PrepareModel
 from . import calibration, conversion, winograd
 from .cache import ModelCache, file_digest, source_digest
+from .canvases import PictureProbes, survey
 from .loading import load_network
 from .network import Network, brief
 from .probes import Probes, probe
@@ -34,11 +35,11 @@ def prepare(request: PrepareModel, cache: ModelCache, threads: int) -> ModelRead
     device = torch.device(target.device)
     network = None
     if (digest := source_digest(source)) is None:
-        network = load_network(source, device)
+        network = load_network(source, device, order.kind)
         digest = _network_digest(network)
     entry = cache.entry(order, target, digest)
     if not entry.read():
-        network = network or load_network(source, device)
+        network = network or load_network(source, device, order.kind)
         with entry.drafting() as draft:
             if not entry.read():  # another process may have built it while we waited
                 model = _build(request, network, target, draft, threads)
@@ -53,7 +54,7 @@ def _build(
 ) -> PreparedModel:
     if not (network.has_classifier or network.embeddings):
         raise Refused("this model has no classifier; it can only give --embeddings")
-    probes = probe(network)
+    probes = survey(network) if network.makes_pictures else probe(network)
     model = PreparedModel(
         folder=os.fsencode(draft),
         source=request.order.source,
@@ -63,12 +64,13 @@ def _build(
         device=target.device,
         precision=target.precision,
         recipe=network.recipe,
-        classes=probes.expected[0].shape[1] if network.has_classifier else 0,
+        classes=probes.classes if network.has_classifier else 0,
         gives_probabilities=probes.are_probabilities,
         size_bytes=0,
         fixed_batch=network.fixed_batch,
         tuned=False,
         notes=(*network.notes, *probes.notes(), *filter(None, [target.note])),
+        canvas=probes.canvas if isinstance(probes, PictureProbes) else None,
     )
     if target.device == "cuda" or request.order.for_torch:
         return _for_torch(replace(model, reason="the engine for CUDA"), network, probes, draft)
@@ -91,12 +93,12 @@ def _for_openvino(
     model: PreparedModel,
     request: PrepareModel,
     network: Network,
-    probes: Probes,
+    probes: Probes | PictureProbes,
     draft: Path,
     threads: int,
 ) -> PreparedModel:
-    graph = conversion.convert(network)
-    if model.precision == "fp32":
+    graph = conversion.convert(network, model.canvas)
+    if model.precision == "fp32" and not model.canvas:
         with suppress(ValueError, RuntimeError):  # the plain graph may still do
             conversion.save(winograd.rewrite(graph), network.recipe, draft)
             probes.check(OpenVinoEngine(model, threads), "fp32")
@@ -119,7 +121,7 @@ def _for_openvino(
 
 
 def _for_torch(
-    model: PreparedModel, network: Network, probes: Probes, draft: Path
+    model: PreparedModel, network: Network, probes: Probes | PictureProbes, draft: Path
 ) -> PreparedModel:
     for leftover in draft.iterdir():
         leftover.unlink()

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ....bus import Refused
 from ..engines import Engine, Outputs
-from ..messages import Precision, Recipe
+from ..messages import Precision
 from .network import Network, brief
 
 # The error, as a share of the outputs' own spread. A wrong conversion is off by about 1.
@@ -22,6 +22,10 @@ _PATTERNS = [(3, 0, 255), (8, 0, 255), (24, 0, 255), (64, 60, 200), (6, 0, 70), 
 class Probes:
     pixels: list[np.ndarray]
     expected: Outputs
+
+    @property
+    def classes(self) -> int:
+        return int(self.expected[0].shape[1])
 
     @property
     def are_probabilities(self) -> bool:
@@ -47,7 +51,7 @@ class Probes:
 
 def probe(network: Network) -> Probes:
     """Also finds out whether the model runs at all, and whether it takes batches."""
-    pixels = _pictures(network.recipe)
+    pixels = made_up_pictures(network.recipe.size, len(network.recipe.mean))
     try:
         expected = run_plain(network, pixels)
     except (MemoryError, torch.OutOfMemoryError) as error:
@@ -59,7 +63,7 @@ def probe(network: Network) -> Probes:
         height, width = network.recipe.size
         raise Refused(
             f"the model does not classify a {height} x {width} image: {brief(error)}.\n"
-            "--input-size must be a size that it takes."
+            "--input-size must be a size that it takes; one that gives pictures needs --kind image."
         ) from error
     if not all(np.isfinite(output).all() for output in expected):
         raise Refused("the model's outputs are not finite numbers; its weights may be damaged")
@@ -77,11 +81,11 @@ def run_engine(engine: Engine, pixels: list[np.ndarray]) -> Outputs:
     return [np.concatenate(parts) for parts in zip(*steps, strict=True)]
 
 
-def _pictures(recipe: Recipe) -> list[np.ndarray]:
-    random, (height, width) = np.random.default_rng(0), recipe.size
+def made_up_pictures(size: tuple[int, int], channels: int) -> list[np.ndarray]:
+    random, (height, width) = np.random.default_rng(0), size
     pictures = []
     for cells, low, high in _PATTERNS:
         blots = Image.fromarray(random.integers(low, high, (cells, cells, 3), np.uint8))
         smooth = np.asarray(blots.resize((width, height), Image.Resampling.BICUBIC))
-        pictures.append(smooth[..., : len(recipe.mean)])
+        pictures.append(smooth[..., :channels])
     return pictures

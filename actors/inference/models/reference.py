@@ -7,7 +7,8 @@ import torch
 
 from ....bus import Bulk
 from ..blobs import Answer, decode_page, encode_answers
-from ..classifier import failure, rank
+from ..classifier import rank
+from ..decoding import failure
 from ..messages import Reference, RunReference
 from ..preprocess import fit, load_picture
 from ..sources import BadImage, locate

@@ -24,7 +24,8 @@ def choose_target(order: ModelOrder, gpus: int, gpu_has_bf16: bool) -> Target:
     if order.device == "cuda" and not gpus:
         raise Refused("PyTorch finds no CUDA device on this machine; use --device cpu")
     device: Device = "cuda" if gpus and order.device != "cpu" else "cpu"
-    if wanted == "fp32":
+    # Half precision, which seldom changes a label, shows as noise in a picture.
+    if wanted == "fp32" or (wanted, order.kind) == ("auto", "image"):
         return Target(device, "fp32")
     on_cpu = cpu_has_bf16() if order.has_bf16 is None else order.has_bf16
     if gpu_has_bf16 if device == "cuda" else on_cpu:

@@ -8,10 +8,10 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-from ...actors.replication.messages import MAX_BATCH_FILES, BlobRef
-from ...actors.replication.names import fault_of
-from ...actors.replication.upload import Parcel
-from ...actors.replication.wire import CHUNK_BYTES
+from .messages import MAX_BATCH_FILES, BlobRef
+from .names import fault_of
+from .upload import Parcel
+from .wire import CHUNK_BYTES
 
 # A batch ends when its small files, which are kept in memory, take this much; or all of them this.
 HELD_BYTES = 8 << 20

@@ -1,0 +1,113 @@
+"""Finding out which sizes an image-to-image model takes, by trying them: its file does not say."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....bus import Refused
+from ..engines import Engine
+from ..messages import Canvas, Precision
+from .network import Network, brief
+from .probes import made_up_pictures, run_plain
+
+# A layer of 64 channels then takes 270 MB.
+TILE_PX = 1024
+SIDES = 1, 2, 4, 8, 16, 32, 64, 128
+# The root of the mean squared error, as a share of that of the output itself.
+TOLERANCE = {"fp32": 0.001, "fp16": 0.05, "bf16": 0.05}
+
+Size = tuple[int, int]
+# A picture, and what plain PyTorch makes of it.
+Trial = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class PictureProbes:
+    canvas: Canvas
+    trials: list[Trial]
+
+    classes = 0
+    are_probabilities = False
+
+    def notes(self) -> Iterator[str]:
+        if self.canvas.is_fixed:
+            how = "cut into tiles of" if self.canvas.scale else "scaled to"
+            yield "The model takes one size, so pictures are {} {} x {}.".format(
+                how, *self.canvas.most
+            )
+
+    def check(self, engine: Engine, precision: Precision) -> None:
+        """Raises `ValueError` if the engine's pictures are off."""
+        for pixels, expected in self.trials:
+            got = engine.start([pixels])()[0]
+            if got.shape != expected.shape:
+                raise ValueError("its pictures have other sizes than plain PyTorch's")
+            error = np.linalg.norm(got - expected) / (np.linalg.norm(expected) or 1)
+            if not error <= TOLERANCE[precision]:
+                raise ValueError(f"its {precision} outputs are {error:.1%} off plain PyTorch's")
+
+
+def probe_sizes(multiple: int) -> list[Size]:
+    """Odd multiples, which a model that needs a greater one gets wrong."""
+
+    def odd(side: int) -> int:
+        return (side // multiple | 1) * multiple
+
+    return [(odd(67), odd(101)), (odd(259), odd(75))]
+
+
+def survey(network: Network) -> PictureProbes:
+    """Prefers sizes at which the output is a whole multiple of the input, and then any size."""
+    fault, working = "", []
+    for canvas, sizes in _candidates(network):
+        try:
+            trials = [_try(network, size) for size in sizes]
+        except Exception as error:
+            fault = brief(error)
+            continue
+        working.append((canvas, trials))
+        if _scale(trials) and (network.knows_size or not canvas.is_fixed):
+            working = working[-1:]
+            break
+    if not working:
+        raise Refused(
+            f"the model does not turn a picture into a picture: {fault}.\n"
+            "If it takes only one size, give that with --input-size."
+        )
+    canvas, trials = working[0]
+    if not all(np.isfinite(output).all() for _, output in trials):
+        raise Refused("the model's outputs are not finite numbers; its weights may be damaged")
+    scale, least, most = _scale(trials), canvas.least, canvas.most
+    if not canvas.is_fixed:
+        trials.append(smallest := _smallest(network, canvas.multiple, scale) or trials[0])
+        least = smallest[0].shape[0], smallest[0].shape[1]
+        most = most if scale else (sys.maxsize, sys.maxsize)
+    return PictureProbes(Canvas(scale, canvas.multiple, least, most), trials)
+
+
+def _candidates(network: Network) -> Iterator[tuple[Canvas, list[Size]]]:
+    for multiple in SIDES:
+        yield Canvas(None, multiple, (1, 1), (TILE_PX, TILE_PX)), probe_sizes(multiple)
+    size = network.recipe.size
+    yield Canvas(None, 1, size, size), [size]
+
+
+def _try(network: Network, size: Size) -> Trial:
+    pixels = made_up_pictures(size, len(network.recipe.mean))[2]
+    return pixels, run_plain(network, [pixels])[0]
+
+
+def _scale(trials: list[Trial]) -> int | None:
+    ratios = {made.shape[2 + at] / given.shape[at] for given, made in trials for at in (0, 1)}
+    return int(min(ratios)) if len(ratios) == 1 and min(ratios).is_integer() else None
+
+
+def _smallest(network: Network, multiple: int, scale: int | None) -> Trial | None:
+    for side in (side for side in SIDES if side >= multiple):
+        with suppress(Exception):  # as reflection and pooling fail on too few pixels
+            if _scale([trial := _try(network, (side, side))]) == scale or not scale:
+                return trial
+    return None

@@ -1,0 +1,119 @@
+"""From inputs to pictures: decode, run an image-to-image model, and write a PNG."""
+
+import errno
+import os
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+from PIL import Image
+
+from ..durable import make_folder, write_whole
+from .blobs import Answer, InputPage
+from .decoding import Decoder, failure
+from .engines import Engine
+from .messages import Classification
+from .preprocess import load_picture
+from .presence import SourceGone
+from .sources import BadImage
+from .tiling import run_tiled
+
+# On photos, zlib's default takes several times as long, to save about a tenth.
+PNG_LEVEL = 1
+PATIENCE_STEPS = 10
+# These are one name's fault. Any other would meet every picture, so the job waits or stops.
+_FAULTS_OF_A_NAME = errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.EINVAL
+
+
+class Painter:
+    def __init__(self, settings: Classification, engine: Engine, threads: int) -> None:
+        assert settings.model.canvas
+        self._settings, self._engine, self._canvas = settings, engine, settings.model.canvas
+        self._recipe = settings.model.recipe
+        load = partial(load_picture, max_pixels=settings.max_pixels)
+        # Whole pictures are large, and decoding is the least of the work.
+        self._decoder = Decoder(load, min(threads, 2), settings.waits)
+
+    def warm_up(self) -> float:
+        """As `Classifier.warm_up`."""
+        began = time.monotonic()
+        self._transformed(Image.new("RGB", (64, 64)))
+        return PATIENCE_STEPS * (time.monotonic() - began)
+
+    def run(self, page: InputPage) -> Iterator[list[Answer]]:
+        """Each picture is on disk before its answer is given. Raises `SourceGone`."""
+        for file, decoded in zip(page.files, self._decoder.files(page, 0), strict=True):
+            answer = self._paint(decoded)
+            assert file.target
+            yield [answer if answer.error else self._save(answer, page, file.target)]
+
+    def answer(self, images: Sequence[bytes], top_k: int) -> Iterator[list[Answer]]:
+        return ([self._paint(decoded)] for decoded in self._decoder.contents(images))
+
+    def _paint(self, picture: Image.Image | Answer) -> Answer:
+        if isinstance(picture, Answer):
+            return picture
+        limit, scale = self._settings.max_pixels, self._canvas.scale or 1
+        try:
+            if picture.width * picture.height * scale**2 > limit:
+                raise BadImage(
+                    f"the picture made would be over the limit of {limit / 1e6:g} MP; "
+                    "--max-megapixels raises it"
+                )
+            made = self._transformed(picture)
+        except BadImage as error:
+            return failure(error)
+        except (RuntimeError, ValueError) as error:  # it has run on other sizes
+            cause = str(error).strip().rpartition("\n")[2]
+            size = f"{picture.width} x {picture.height}"
+            return failure(BadImage(f"the model fails on {size} pixels: {cause}"))
+        made.save(png := BytesIO(), "PNG", compress_level=PNG_LEVEL)
+        return Answer(size=made.size, png=png.getvalue())
+
+    def _transformed(self, picture: Image.Image) -> Image.Image:
+        """A model with one channel works on brightness, and the picture keeps its colours."""
+        canvas, colours = self._canvas, list[Image.Image]()
+        if canvas.is_fixed and not canvas.scale:
+            picture = picture.resize(canvas.most[::-1], Image.Resampling.BICUBIC)
+        if len(self._recipe.mean) == 1:
+            picture, *colours = picture.convert("YCbCr").split()
+        pixels = run_tiled(self._step, np.atleast_3d(np.asarray(picture)), canvas)
+        if pixels.shape[2] > 1:
+            return Image.fromarray(pixels)
+        made = Image.fromarray(pixels[..., 0])
+        if not colours:
+            return made
+        scaled = (colour.resize(made.size, Image.Resampling.BICUBIC) for colour in colours)
+        return Image.merge("YCbCr", [made, *scaled]).convert("RGB")
+
+    def _step(self, pixels: np.ndarray) -> np.ndarray:
+        levels = self._engine.start([pixels])()[0][0].transpose(1, 2, 0)
+        if not np.isfinite(levels).all():
+            raise BadImage("the model's output is not a finite number")
+        mean, std = np.array([self._recipe.mean, self._recipe.std], np.float32)
+        if levels.shape[2] == np.size(mean):
+            levels = levels * std + mean
+        made: np.ndarray = (levels * 255).round().clip(0, 255).astype(np.uint8)
+        return made
+
+    def _save(self, answer: Answer, page: InputPage, target: str) -> Answer:
+        assert answer.png
+        folder = page.outbox or self._settings.pictures
+        try:
+            if page.outbox:
+                Path(os.fsdecode(page.in_outbox(target))).write_bytes(answer.png)
+            else:
+                os.stat(folder)  # the client has made it, so without it this is another disk
+                path = Path(os.fsdecode(folder), target)
+                make_folder(path.parent)
+                write_whole(path, answer.png, path.with_name(f".{uuid.uuid4().hex}.partial"))
+        except OSError as error:
+            if error.errno in _FAULTS_OF_A_NAME:
+                return failure(BadImage(f"cannot write {target}: {error.strerror}"))
+            raise SourceGone(folder, error.strerror or str(error), "write in") from error
+        return replace(answer, png=None)

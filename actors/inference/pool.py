@@ -1,0 +1,111 @@
+"""How many of a node's workers one served model should have, and which should go. Pure."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..serving.messages import PoolTerms, Standing
+
+FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.1, 10.0
+# A worker that has been ready for this long did not die of its start.
+STEADY_S = 10.0
+# Times that every variant has failed to load.
+HOPELESS_ROUNDS = 3
+
+
+class Wish(NamedTuple):
+    """One gateway's."""
+
+    terms: PoolTerms
+    queued: int
+    lapses_at: float
+
+
+@dataclass
+class Post:
+    """A worker's place in the pool."""
+
+    # When it was taken on; then when it was ready.
+    since: float
+    used_at: float
+    is_ready: bool = False
+    served: int = 0
+
+
+class Pool:
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self.wishes: dict[str, Wish] = {}
+        self.posts: dict[str, Post] = {}
+        self._crowded = self._failures = self._failed_rounds = 0
+        self._resume_at = 0.0
+        self._problem: str | None = None
+
+    @property
+    def terms(self) -> PoolTerms:
+        """The most generous of the gateways'."""
+        asked = [wish.terms for wish in self.wishes.values()]
+        most = min(self._slots, max(it.max_workers or self._slots for it in asked))
+        return PoolTerms(
+            min_workers=min(most, max(it.min_workers for it in asked)),
+            max_workers=most,
+            batch_share=max(it.batch_share for it in asked),
+            idle_timeout_s=max(it.idle_timeout_s for it in asked),
+            start_timeout_s=max(it.start_timeout_s for it in asked),
+        )
+
+    @property
+    def standing(self) -> Standing:
+        room = max(0, self._most - self._ready)
+        return Standing(room, self._problem, self._failed_rounds >= HOPELESS_ROUNDS)
+
+    def forget_lapsed(self, now: float) -> None:
+        self.wishes = {name: wish for name, wish in self.wishes.items() if now < wish.lapses_at}
+
+    def shortfall(self, now: float) -> int:
+        """How many workers to take on now."""
+        queued = self._crowded + sum(wish.queued for wish in self.wishes.values())
+        self._crowded = 0
+        wanted = max(self.terms.min_workers, min(self._most, self._ready + queued))
+        return max(0, wanted - len(self.posts)) if now >= self._resume_at else 0
+
+    def surplus(self, now: float) -> list[str]:
+        """The workers to let go, those that have been idle longest first."""
+        ready = sorted((p.used_at, worker) for worker, p in self.posts.items() if p.is_ready)
+        terms = self.terms
+        idle = sum(now >= used_at + terms.idle_timeout_s for used_at, _ in ready)
+        count = max(0, len(ready) - self._most, min(idle, len(ready) - terms.min_workers))
+        return [worker for _, worker in ready[:count]]
+
+    def overdue(self, now: float) -> list[str]:
+        """Those that have not started in time."""
+        began = now - self.terms.start_timeout_s
+        return [worker for worker, it in self.posts.items() if not it.is_ready and it.since < began]
+
+    def hear(self, worker: str, served: int, is_busy: bool, is_crowded: bool, now: float) -> None:
+        """From a worker that has the model loaded."""
+        post = self.posts[worker]
+        if not post.is_ready:
+            post.is_ready, post.since, post.used_at = True, now, now
+            self._problem, self._failed_rounds = None, 0
+            # The gateways counted their queues without it.
+            self.wishes = {name: wish._replace(queued=0) for name, wish in self.wishes.items()}
+        if is_busy or served != post.served:
+            post.served, post.used_at = served, now
+        self._crowded += is_crowded
+
+    def lose(self, worker: str, problem: str, now: float, ends_round: bool = False) -> None:
+        """It has died, or has failed to load the model. `ends_round` if no variant is left."""
+        post = self.posts.pop(worker)
+        is_steady = post.is_ready and now > post.since + STEADY_S
+        self._failures = 0 if is_steady else min(self._failures + 1, 20)
+        pause_s = FIRST_BACKOFF_S * (2**self._failures - 1)
+        self._resume_at, self._problem = now + min(pause_s, LONGEST_BACKOFF_S), problem
+        self._failed_rounds += ends_round
+
+    @property
+    def _most(self) -> int:
+        return self.terms.max_workers or 0
+
+    @property
+    def _ready(self) -> int:
+        return sum(post.is_ready for post in self.posts.values())

@@ -1,0 +1,1 @@
+"""Online inference: the gateway, and the HTTP routes in front of it."""

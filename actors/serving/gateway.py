@@ -1,0 +1,221 @@
+"""The gateway: takes images, and has workers answer them. It needs no leader and no port.
+
+`scouts.py` finds the workers, and `switchboard.py` chooses among them. A request whose worker is
+lost goes to another, and the first answer wins.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from ...bus import Actor, Bulk, Context, Endpoints, NoReply, Refused, Unavailable
+from .messages import (
+    SILENT_S,
+    GivePart,
+    Infer,
+    Knock,
+    Outcome,
+    PoolTerms,
+    TakePart,
+    outcomes_from,
+    to_parts,
+)
+from .scouts import Scouts
+from .switchboard import Desk, Lane, Offering, Switchboard, Ticket
+
+TICK_S = 0.05
+KNOCK_PAUSE_S = 0.25
+# A repeat carries the images again, and TCP loses nothing while the connection lasts.
+RESEND_S = 2.0
+MAX_ATTEMPTS = 5
+# An image is to blame once this many workers have crashed or hung on it alone.
+VICTIMS_TO_REFUSE = 2
+# For a node to say how its worker died, before a suspect is given to yet another.
+INQUEST_S = 0.5
+
+
+class Reply(NamedTuple):
+    outcome: Outcome
+    worker: str
+
+
+class Gateway(Actor):
+    def __init__(
+        self,
+        ctx: Context,
+        seeds: Mapping[str, Endpoints],
+        terms: PoolTerms,
+        lease_s: float,
+        patience_s: float,
+        on_note: Callable[[str], None],
+    ) -> None:
+        """Requests are given up once no worker has taken one for `patience_s`."""
+        super().__init__(ctx)
+        self.board = Switchboard(terms)
+        self.scouts = Scouts(ctx, seeds, self.board, lease_s, self._on_staffing)
+        self.retries = 0
+        self._patience_s, self._on_note = patience_s, on_note
+        # Each batch that is under way, and has not been put back in its queue.
+        self._flights: dict[Desk, tuple[Lane, list[Ticket], asyncio.Task[None]]] = {}
+        self._knocking: set[Desk] = set()
+
+    async def start(self) -> None:
+        self.ctx.start_task(self.scouts.run())
+        self.ctx.every(TICK_S, self._tick)
+
+    def offer(self, offering: Offering) -> None:
+        self.board.offer(offering)
+        self.scouts.follow_demands()
+
+    async def predict(self, lane: Lane, images: Sequence[bytes]) -> list[Reply]:
+        """A bad image has an error in its outcome. Raises `Unavailable` if no worker answers."""
+        loop, now = asyncio.get_running_loop(), self.ctx.now()
+        replies: list[asyncio.Future[tuple[Outcome | str, str]]] = []
+        tickets = []
+        for image in images:
+            replies.append(reply := loop.create_future())
+            tickets.append(Ticket(image, now, partial(_resolve, reply)))
+        lane.moved_at = lane.moved_at if lane.queue else now
+        lane.queue |= dict.fromkeys(tickets)
+        self._deal()
+        try:
+            answered = []
+            for reply in replies:
+                result, worker = await reply
+                if isinstance(result, str):
+                    raise Unavailable(result)
+                answered.append(Reply(result, worker))
+            return answered
+        finally:
+            for ticket in tickets:
+                ticket.end("")
+                lane.queue.pop(ticket, None)
+
+    def obstacle(self, lane: Lane) -> str:
+        """Why no worker answers."""
+        desks = (desk for desk in self.board.desks.values() if lane.offering.key in desk.keys)
+        unreachable = (
+            f"a worker on {desk.node} is out of reach: {problem}; see worker_port in cluster.toml"
+            for desk in desks
+            if (problem := self.ctx.problem(desk.address.peer))
+        )
+        why = next(unreachable, None) or self.board.problem(lane) or self.scouts.obstacle()
+        return f"no worker can answer for {lane.offering.name}: {why}"
+
+    def _on_staffing(self, new: list[Desk]) -> None:
+        for desk in new:
+            self.ctx.introduce(desk.address.peer, desk.endpoints)
+        self._look_at_desks()
+        self._deal()
+
+    def _tick(self) -> None:
+        self.scouts.pass_time(TICK_S)
+        self._look_at_desks()
+        for offering, failure in list(self.board.switch()):
+            model = f"{offering.name}, version {offering.version}"
+            self._on_note(
+                f"Cannot switch to {model}: {failure}" if failure else f"Serving {model}."
+            )
+        for lane in self.board.lanes.values():
+            has_run_out = self.ctx.now() > lane.moved_at + self._patience_s
+            is_stuck = lane.queue and (has_run_out or self.board.hopeless(lane))
+            if is_stuck and not self.board.is_ready(lane):
+                queue, lane.queue, reason = lane.queue, {}, self.obstacle(lane)
+                for ticket in queue:
+                    ticket.end(reason)
+        self._deal()
+        self.scouts.follow_demands()
+
+    def _look_at_desks(self) -> None:
+        for desk in self.board.desks.values():
+            is_cut_off = self.ctx.problem(desk.address.peer) is not None
+            desk.is_confirmed &= not is_cut_off
+            if desk in self._flights and is_cut_off:
+                self._flights[desk][2].cancel()
+            elif desk in self._flights and not desk.serves(self._flights[desk][0]):
+                self._retry(desk)  # it may yet answer first
+            if desk.keys and not (desk.is_confirmed or desk in self._knocking):
+                self._knocking.add(desk)
+                self.ctx.start_task(self._knock(desk))
+
+    async def _knock(self, desk: Desk) -> None:
+        try:
+            await self.ctx.ask(desk.address, Knock(), SILENT_S)
+            desk.is_confirmed = True
+            self._deal()
+        except NoReply:
+            await self.ctx.sleep(KNOCK_PAUSE_S)
+        self._knocking.discard(desk)
+
+    def _deal(self) -> None:
+        for desk, lane, tickets in self.board.deal(self.ctx.now()):
+            parts = to_parts([ticket.image for ticket in tickets])
+            task = self.ctx.start_task(self._send(desk, lane, tickets, parts))
+            self._flights[desk] = lane, tickets, task
+            task.add_done_callback(partial(self._land, desk))
+
+    async def _send(
+        self, desk: Desk, lane: Lane, tickets: list[Ticket], parts: list[bytes]
+    ) -> None:
+        offering, token = lane.offering, self.ctx.random.getrandbits(63)
+        # Its manager ends a worker that hangs. This is for when neither can be heard.
+        limit_s = len(tickets) * offering.image_timeout_s + self._patience_s
+        ask = partial(self.ctx.ask, desk.address, timeout_s=limit_s, resend_s=RESEND_S)
+        with suppress(NoReply, Refused):
+            for number, part in enumerate(parts[:-1]):
+                await ask(GivePart(token, number, Bulk(part)))
+            reply = await ask(
+                Infer(offering.key, offering.top_k, token, Bulk(parts[-1]), len(parts) - 1)
+            )
+            earlier = [await ask(TakePart(token, n)) for n in range(reply.earlier_parts)]
+            outcomes = outcomes_from([*(it.content.data for it in earlier), reply.last.data])
+            for ticket, outcome in zip(tickets, outcomes, strict=True):
+                lane.queue.pop(ticket, None)
+                ticket.end(outcome, desk.address.peer)
+            self._flights.pop(desk, None)
+            # By lot, or two gateways that meet at a worker would both leave, and meet again.
+            is_shunned = reply.has_waited and self.ctx.random.random() < 0.5
+            desk.favour = -self.ctx.now() if is_shunned else self.ctx.now()
+            if computed_s := [it.compute_s for it in outcomes if not it.error]:
+                lane.measure(sum(set(computed_s)) / len(computed_s))
+
+    def _land(self, desk: Desk, _: asyncio.Task[None]) -> None:
+        if desk in self._flights:
+            for neighbour in (it for it in self.board.desks.values() if it.node == desk.node):
+                neighbour.is_confirmed &= bool(neighbour.lane) and neighbour is not desk
+            self._retry(desk)
+        desk.lane = None
+        if not self.ctx.is_closing:
+            self._deal()
+
+    def _retry(self, desk: Desk) -> None:
+        lane, tickets, _ = self._flights.pop(desk)
+        if self.ctx.is_closing:
+            return
+        for ticket in tickets:
+            ticket.attempts += 1
+            ticket.lost_alone += [desk.address.peer] * (len(tickets) == 1)
+        self.retries += len(tickets)
+        self.ctx.start_task(self._put_back(lane, tickets))
+
+    async def _put_back(self, lane: Lane, tickets: list[Ticket]) -> None:
+        if len((first := tickets[0]).lost_alone) >= VICTIMS_TO_REFUSE:
+            await self.ctx.sleep(INQUEST_S)
+            if len(victims := self.board.victims(first)) >= VICTIMS_TO_REFUSE:
+                first.end(
+                    Outcome(f"two workers failed on this image alone; the last {victims[-1]}")
+                )
+        for ticket in (ticket for ticket in tickets if ticket.attempts >= MAX_ATTEMPTS):
+            ticket.end(f"{MAX_ATTEMPTS} workers in a row were lost while they had this request")
+        lane.moved_at = self.ctx.now()
+        self.board.lanes.setdefault(lane.offering.key, lane).put_back(tickets)
+        self._deal()
+
+
+def _resolve(
+    reply: asyncio.Future[tuple[Outcome | str, str]], result: Outcome | str, worker: str
+) -> None:
+    if not reply.done():
+        reply.set_result((result, worker))

@@ -1,0 +1,172 @@
+"""Online requests, as gateways, managers and workers see them. None of it is stored.
+
+A gateway tells each manager what it wants served, a manager tells each worker, and the answers say
+what is ready. Each message holds its sender's whole state, so one that is lost does not matter.
+Images and their outcomes go straight between the gateway and a worker.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from ...bus import Bulk, Done, Message, Record, Request
+
+GATEWAY = "gateway"
+# `KeepWorkers` and `Attend` are answered when there is news, or after this long.
+PULSE_S = 0.5
+# Who has not answered for this long gets no requests, and those that it has go elsewhere.
+SILENT_S = 2.5
+# A request that has waited this long for a worker is a reason to add one.
+CROWDED_S = 0.02
+MAX_IMAGE_BYTES = 32 << 20
+# A payload may be larger than a message.
+PART_BYTES = 8 << 20
+
+
+class PoolTerms(Record, frozen=True):
+    """For one model, on each node."""
+
+    min_workers: int = 1
+    # By default, and at most, the node's slots.
+    max_workers: int | None = None
+    # Of a worker's time, what its batch work keeps while requests are waiting.
+    batch_share: float = 0.1
+    idle_timeout_s: float = 30.0
+    start_timeout_s: float = 60.0
+
+
+class Demand(Record, frozen=True):
+    # The same for all gateways that serve the same thing, which then share its workers.
+    key: str
+    model: str
+    shipment: bytes
+    terms: PoolTerms
+    # Requests that wait for a worker, which this node is asked to provide for.
+    queued: int = 0
+
+
+class OpenDesk(Record, frozen=True):
+    """A worker that can answer."""
+
+    worker: str
+    port: int
+    keys: tuple[str, ...]
+    has_batch: bool
+
+
+class Standing(Record, frozen=True):
+    """Of one model on one node."""
+
+    # How many more workers it may get, besides those that are ready.
+    room: int
+    # Why the latest one failed, until another is ready.
+    problem: str | None = None
+    # The model has failed to load again and again.
+    is_hopeless: bool = False
+
+
+class Staffing(Message, frozen=True):
+    desks: tuple[OpenDesk, ...] = ()
+    standings: dict[str, Standing] = msgspec.field(default_factory=dict)
+    # The latest workers to crash or hang, with the cause.
+    casualties: dict[str, str] = msgspec.field(default_factory=dict)
+    revision: int = 0
+
+
+class KeepWorkers(Request[Staffing], frozen=True):
+    gateway: str
+    sequence: int
+    demands: tuple[Demand, ...]
+    # They lapse unless they are made again.
+    lease_s: float
+    known_revision: int = -1
+
+
+class Attendance(Message, frozen=True):
+    port: int = 0
+    # By key: the images that each loaded model has answered; and why one could not be loaded.
+    served: dict[str, int] = msgspec.field(default_factory=dict)
+    failures: dict[str, str] = msgspec.field(default_factory=dict)
+    # Keys: of the requests that it has; and of those that had to wait.
+    busy: tuple[str, ...] = ()
+    crowded: tuple[str, ...] = ()
+    # The limit, if an image has taken longer.
+    overdue_s: float | None = None
+    # Its batch work is waiting for requests, and so is not hung.
+    is_yielding: bool = False
+
+
+class Attend(Request[Attendance], frozen=True):
+    sequence: int
+    # By key: the settings of the models to have loaded.
+    duties: dict[str, bytes]
+    batch_share: float
+    # Where to listen. Port 0 takes a free one.
+    host: str
+    port: int
+    # The keys that the manager knows to be loaded, or to have failed.
+    known: tuple[str, ...] = ()
+
+
+class Knock(Request[Done], frozen=True):
+    """Shows that a gateway can reach this worker."""
+
+
+class Outcome(Record, frozen=True, array_like=True):
+    error: str | None = None
+    classes: tuple[int, ...] = ()
+    scores: tuple[float, ...] = ()
+    png: bytes | None = None
+    compute_s: float = 0.0
+
+
+class Inferred(Message, frozen=True):
+    """The last part of the outcomes. `TakePart` gives the earlier ones."""
+
+    last: Bulk
+    earlier_parts: int
+    # Another gateway's requests were ahead of these.
+    has_waited: bool
+
+
+class Infer(Request[Inferred], frozen=True):
+    """The last part of the images. `GivePart` has given the earlier ones."""
+
+    key: str
+    top_k: int
+    token: int
+    last: Bulk
+    earlier_parts: int
+
+
+class GivePart(Request[Done], frozen=True):
+    token: int
+    number: int
+    content: Bulk
+
+
+class PayloadPart(Message, frozen=True):
+    content: Bulk
+
+
+class TakePart(Request[PayloadPart], frozen=True):
+    token: int
+    number: int
+
+
+def shortened(score: float) -> float:
+    """The engine's floats have no more digits than this."""
+    return float(f"{score:.7g}")
+
+
+def to_parts(items: Sequence[bytes] | Sequence[Outcome]) -> list[bytes]:
+    payload = msgspec.msgpack.encode(items)
+    return [payload[at : at + PART_BYTES] for at in range(0, len(payload), PART_BYTES)]
+
+
+def images_from(parts: Sequence[bytes]) -> list[bytes]:
+    return msgspec.msgpack.decode(b"".join(parts), type=list[bytes])
+
+
+def outcomes_from(parts: Sequence[bytes]) -> list[Outcome]:
+    return msgspec.msgpack.decode(b"".join(parts), type=list[Outcome])

@@ -1,0 +1,222 @@
+"""The HTTP routes: TorchServe's, and those of the Open Inference Protocol.
+
+None of them loads a model or fetches anything. Every error is `{"error": ...}`.
+"""
+
+import asyncio
+import hmac
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ...bus import Unavailable
+from . import protocol
+from .bodies import Bodies, LastResponse, busy, image_in, require_size
+from .gateway import Gateway, Reply
+from .messages import shortened
+from .metrics import Metrics
+from .switchboard import Lane
+
+# nginx's, for a client that has gone. Only the metrics see it.
+CLIENT_GONE = 499
+KEPT_ALIVE_BYTES = 1 << 20
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+Answering = Callable[[Request, bytes], Awaitable[Response]]
+
+
+@dataclass(frozen=True)
+class Admission:
+    # Other spellings of the models' names, in lower case.
+    aliases: Mapping[str, str]
+    # Images that may wait, for each model.
+    max_queue: int
+    token: bytes | None
+
+
+class Routes:
+    def __init__(self, gateway: Gateway, metrics: Metrics, admission: Admission) -> None:
+        self._gateway, self._metrics, self._admission = gateway, metrics, admission
+        self._bodies, self._version = Bodies(), metadata.version("shoal")
+
+    def app(self) -> Starlette:
+        guarded: list[tuple[str, Endpoint, list[str]]] = [("/metrics", self._scrape, ["GET"])]
+        guarded += [(path, self._describe_server, ["GET"]) for path in ("/v2", "/v2/")]
+        for path in ("/predictions/{model}", "/predictions/{model}/{version}"):
+            # `curl -T` makes a PUT.
+            guarded.append((path, self._admitting(self._predict), ["POST", "PUT"]))
+        for path in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+            guarded.append((path, self._describe_model, ["GET"]))
+            guarded.append((f"{path}/ready", self._model_ready, ["GET"]))
+            guarded.append((f"{path}/infer", self._admitting(self._infer), ["POST"]))
+        routes = [
+            *(Route(path, self._guarding(it), methods=methods) for path, it, methods in guarded),
+            # A load balancer's probes carry no token.
+            Route("/ping", self._ping),
+            Route("/v2/health/live", self._live),
+            Route("/v2/health/ready", self._ready),
+        ]
+        app = Starlette(routes=routes, exception_handlers={HTTPException: _error, 500: _error})
+        app.router.redirect_slashes = False
+        return app
+
+    async def _ping(self, _: Request) -> Response:
+        is_ready = self._is_ready()
+        status = {"status": "Healthy" if is_ready else "Unhealthy"}
+        return JSONResponse(status, 200 if is_ready else 503)
+
+    async def _live(self, _: Request) -> Response:
+        return JSONResponse({"live": True})
+
+    async def _ready(self, _: Request) -> Response:
+        is_ready = self._is_ready()
+        return JSONResponse({"live": True, "ready": is_ready}, 200 if is_ready else 400)
+
+    async def _model_ready(self, request: Request) -> Response:
+        lane = self._lane(request)
+        state = {"name": lane.offering.name, "ready": self._gateway.board.is_ready(lane)}
+        if state["ready"]:
+            return JSONResponse(state)
+        return JSONResponse(state | {"error": self._gateway.obstacle(lane)}, 400)
+
+    async def _describe_server(self, _: Request) -> Response:
+        extensions = ["binary_tensor_data"]
+        return JSONResponse({"name": "shoal", "version": self._version, "extensions": extensions})
+
+    async def _describe_model(self, request: Request) -> Response:
+        return JSONResponse(protocol.metadata(self._lane(request).offering))
+
+    async def _scrape(self, _: Request) -> Response:
+        return Response(await self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _predict(self, request: Request, body: bytes) -> Response:
+        image, lane = await image_in(request, body), self._lane_with_room(request)
+        (reply,) = await self._ask_workers(request, lane, [image])
+        outcome, headers = reply.outcome, _headers(lane, [reply])
+        if outcome.png:
+            return Response(outcome.png, headers=headers, media_type="image/png")
+        scores: dict[str, float] = {}
+        for index, score in zip(outcome.classes, outcome.scores, strict=True):
+            label = lane.offering.labels[index]
+            scores[f"{label} ({index})" if label in scores else label] = shortened(score)
+        return JSONResponse(scores, headers=headers)
+
+    async def _infer(self, request: Request, body: bytes) -> Response:
+        lane, length = self._lane_with_room(request), request.headers.get(protocol.HEADER_LENGTH)
+        try:
+            inquiry = protocol.read_inquiry(body, length, lane.offering)
+        except protocol.Malformed as error:
+            raise HTTPException(400, str(error)) from None
+        replies = await self._ask_workers(request, lane, inquiry.images)
+        outcomes, headers = [reply.outcome for reply in replies], _headers(lane, replies)
+        header, binary = protocol.write_response(inquiry, outcomes, lane.offering)
+        if binary is None:
+            return Response(header, headers=headers, media_type="application/json")
+        headers[protocol.HEADER_LENGTH] = str(len(header))
+        return Response(header + binary, headers=headers, media_type="application/octet-stream")
+
+    def _guarding(self, endpoint: Endpoint) -> Endpoint:
+        async def guarded(request: Request) -> Response:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            is_right = hmac.compare_digest(given.strip(" ").encode("latin-1"), token or b"")
+            if token and not (is_right and scheme.lower() == "bearer"):
+                reason = "send the server's token, as `Authorization: Bearer TOKEN`"
+                raise HTTPException(401, reason, {"WWW-Authenticate": "Bearer"})
+            return await endpoint(request)
+
+        token = self._admission.token
+        return guarded
+
+    def _admitting(self, answer: Answering) -> Endpoint:
+        """All that can be refused without the body is refused before it is read."""
+
+        async def admitted(request: Request) -> Response:
+            began, name = self._gateway.ctx.now(), ""
+            try:
+                name = self._lane(request).offering.name
+                require_size(int(request.headers.get("content-length", 0)))
+                self._lane_with_room(request)
+                async with self._bodies.holding(request) as body:
+                    request.state.is_read = True
+                    response = await answer(request, body)
+                self._metrics.latency.labels(name).observe(self._gateway.ctx.now() - began)
+            except HTTPException as error:
+                response = await _error(request, error)
+            except ClientDisconnect:
+                response = Response(status_code=CLIENT_GONE)
+            self._metrics.requests.labels(name, response.status_code).inc()
+            return response
+
+        return admitted
+
+    async def _ask_workers(self, request: Request, lane: Lane, images: list[bytes]) -> list[Reply]:
+        """A client that hangs up takes its images out of the queue."""
+        try:
+            async with asyncio.timeout(None) as wait:
+                watching = asyncio.ensure_future(_interrupt_on_hangup(request, wait))
+                try:
+                    replies = await self._gateway.predict(lane, images)
+                finally:
+                    watching.cancel()
+        except TimeoutError:
+            raise ClientDisconnect from None
+        except Unavailable as error:
+            raise busy(str(error)) from None
+        for at, (outcome, _) in enumerate(replies):
+            if outcome.error:
+                raise HTTPException(400, f"image {at}: " * (len(images) > 1) + outcome.error)
+            self._metrics.compute.labels(lane.offering.name).observe(outcome.compute_s)
+        return replies
+
+    def _lane(self, request: Request) -> Lane:
+        name, lanes = request.path_params["model"], self._gateway.board.current
+        lane = lanes.get(name.lower()) or lanes.get(self._admission.aliases.get(name.lower(), ""))
+        if not lane:
+            served = ", ".join(it.offering.name for it in lanes.values())
+            raise HTTPException(404, f"no model is served as {name[:80]!r}; there is {served}")
+        version = protocol.version_of(lane.offering)
+        if request.path_params.get("version", version) != version:
+            raise HTTPException(404, f"only version {version} of {lane.offering.name} is served")
+        return lane
+
+    def _lane_with_room(self, request: Request) -> Lane:
+        if len((lane := self._lane(request)).queue) >= self._admission.max_queue:
+            raise busy(f"the queue of {lane.offering.name} is full, with {len(lane.queue)} images")
+        return lane
+
+    def _is_ready(self) -> bool:
+        return all(map(self._gateway.board.is_ready, self._gateway.board.current.values()))
+
+
+async def _interrupt_on_hangup(request: Request, wait: asyncio.Timeout) -> None:
+    await request.receive()  # the body has been read, so nothing else can come
+    wait.reschedule(0)
+
+
+async def _error(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return JSONResponse({"error": f"internal error: {type(error).__name__}"}, 500)
+    # uvicorn discards a short body, and the connection lives on.
+    length = request.headers.get("content-length")
+    is_long = int(length) > KEPT_ALIVE_BYTES if length else "transfer-encoding" in request.headers
+    is_last = is_long and not getattr(request.state, "is_read", False)
+    text = error.detail.encode(errors="backslashreplace").decode()
+    form = LastResponse if is_last else JSONResponse
+    return form({"error": text}, error.status_code, error.headers)
+
+
+def _headers(lane: Lane, replies: Sequence[Reply]) -> dict[str, str]:
+    # Images of one step of the engine have the same time.
+    steps = {(worker, outcome.compute_s) for outcome, worker in replies}
+    return {
+        "X-Compute-Time-Ms": f"{1000 * sum(seconds for _, seconds in steps):.2f}",
+        "X-Model-Version": protocol.version_of(lane.offering),
+        "X-Worker": ", ".join(sorted({worker for worker, _ in steps})),
+    }

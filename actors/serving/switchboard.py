@@ -1,0 +1,223 @@
+"""Which requests go to which worker, and what to ask of each node. Pure.
+
+A worker gets one batch at a time, and an idle one gets a request at once. So requests are batched
+only by having waited together. Each stays with the version of the model that it arrived under.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ...bus import Address, Endpoints
+from .messages import CROWDED_S, Demand, Outcome, PoolTerms, Staffing
+
+# A batch is answered whole, so a longer one would add more waiting than it saves.
+BATCH_S = 0.05
+MAX_BATCH_IMAGES, MAX_BATCH_BYTES = 64, 4 << 20
+# Of the latest batch, in the estimate of an image's cost.
+COST_WEIGHT = 0.2
+
+
+@dataclass(frozen=True)
+class Offering:
+    """One version of a served model."""
+
+    name: str
+    version: int | None
+    key: str
+    shipment: bytes
+    kind: Literal["classify", "image"]
+    engine: str
+    labels: Sequence[str]
+    top_k: int
+    image_timeout_s: float
+
+
+@dataclass(eq=False)
+class Ticket:
+    image: bytes
+    queued_at: float
+    # Called once, with the outcome and the worker; or with the reason why there is none.
+    on_end: Callable[[Outcome | str, str], None]
+    is_over: bool = False
+    attempts: int = 0
+    # The workers that were lost while they had it, and no other image of ours.
+    lost_alone: list[str] = field(default_factory=list)
+
+    def end(self, result: Outcome | str, worker: str = "") -> None:
+        if not self.is_over:
+            self.is_over, self.image = True, b""
+            self.on_end(result, worker)
+
+
+@dataclass(eq=False)
+class Lane:
+    offering: Offering
+    # A dict, so that one whose client has gone can leave from the middle.
+    queue: dict[Ticket, None] = field(default_factory=dict)
+    cost_s: float = math.inf
+    # When a worker last took from the queue.
+    moved_at: float = 0.0
+
+    @property
+    def oldest_at(self) -> float:
+        return next(iter(self.queue)).queued_at if self.queue else math.inf
+
+    def put_back(self, tickets: Sequence[Ticket]) -> None:
+        self.queue = dict.fromkeys(it for it in tickets if not it.is_over) | self.queue
+
+    def measure(self, seconds_each: float) -> None:
+        known_s = seconds_each if self.cost_s == math.inf else self.cost_s
+        self.cost_s = known_s + COST_WEIGHT * (seconds_each - known_s)
+
+
+@dataclass(eq=False)
+class Desk:
+    """A worker."""
+
+    node: str
+    address: Address
+    endpoints: Endpoints
+    # Empty once its node no longer offers it.
+    keys: tuple[str, ...] = ()
+    has_batch: bool = False
+    # Whether it has answered a knock since anything last went wrong on its node.
+    is_confirmed: bool = False
+    # What it is working on for us.
+    lane: Lane | None = None
+    # Among idle ones the highest is chosen, so that the others stay idle and are retired.
+    favour: float = 0.0
+
+    def serves(self, lane: Lane) -> bool:
+        return self.is_confirmed and lane.offering.key in self.keys
+
+
+class Switchboard:
+    def __init__(self, terms: PoolTerms) -> None:
+        self._terms = terms
+        # By key. Besides the current ones: those that are loading, and those that have tickets.
+        self.lanes: dict[str, Lane] = {}
+        # By name, in lower case.
+        self.current: dict[str, Lane] = {}
+        self._coming: dict[str, Lane] = {}
+        self.desks: dict[tuple[str, int], Desk] = {}
+        self.nodes: dict[str, Staffing] = {}
+        self._casualties: deque[tuple[str, str]] = deque(maxlen=256)
+
+    def offer(self, offering: Offering) -> None:
+        """A later version takes over once a worker can answer for it."""
+        name = offering.name.lower()
+        lane = self.lanes.setdefault(offering.key, Lane(offering))
+        self._coming.pop(name, None)
+        if self.current.setdefault(name, lane) is not lane:
+            self._coming[name] = lane
+
+    def switch(self) -> Iterator[tuple[Offering, str | None]]:
+        """The versions that have taken over; and those that are given up, with the reason."""
+        for name, lane in list(self._coming.items()):
+            if self.is_ready(lane):
+                self.current[name] = self._coming.pop(name)
+                yield lane.offering, None
+            elif reason := self.hopeless(lane):
+                del self._coming[name]
+                yield lane.offering, reason
+        kept = {*self.current.values(), *self._coming.values()}
+        kept.update(desk.lane for desk in self.desks.values() if desk.lane)
+        self.lanes = {key: lane for key, lane in self.lanes.items() if lane in kept or lane.queue}
+
+    def hear(self, node: str, host: str, staffing: Staffing | None) -> list[Desk]:
+        """None for a node that is silent or gone. Returns the desks that are new."""
+        known = self.nodes.pop(node, Staffing()).casualties
+        if staffing:
+            self.nodes[node] = staffing
+            self._casualties.extend(it for it in staffing.casualties.items() if it[0] not in known)
+        listed = {(it.worker, it.port): it for it in (staffing.desks if staffing else ())}
+        new = {
+            (worker, port): Desk(
+                node, Address(worker, "main"), Endpoints(f"tcp://{host}:{port}", "")
+            )
+            for worker, port in listed
+            if (worker, port) not in self.desks
+        }
+        self.desks |= new
+        for id, desk in [item for item in self.desks.items() if item[1].node == node]:
+            desk.keys = listed[id].keys if id in listed else ()
+            desk.has_batch = id in listed and listed[id].has_batch
+            if not (desk.keys or desk.lane):
+                del self.desks[id]
+        return list(new.values())
+
+    def is_ready(self, lane: Lane) -> bool:
+        return any(desk.serves(lane) for desk in self.desks.values())
+
+    def problem(self, lane: Lane) -> str | None:
+        standings = ((n, it.standings.get(lane.offering.key)) for n, it in self.nodes.items())
+        return next((f"on {n}, {it.problem}" for n, it in standings if it and it.problem), None)
+
+    def hopeless(self, lane: Lane) -> str | None:
+        """The reason, if no node can load its model."""
+        standings = [it.standings.get(lane.offering.key) for it in self.nodes.values()]
+        return self.problem(lane) if all(it and it.is_hopeless for it in standings) else None
+
+    def victims(self, ticket: Ticket) -> list[str]:
+        """What became of the workers that crashed or hung on it."""
+        causes = dict(self._casualties) if ticket.lost_alone else {}
+        return [causes[worker] for worker in ticket.lost_alone if worker in causes]
+
+    def deal(self, now: float) -> Iterator[tuple[Desk, Lane, list[Ticket]]]:
+        """The model whose request has waited longest goes first."""
+        waiting = [lane for lane in self.lanes.values() if lane.queue]
+        while waiting:
+            lane = min(waiting, key=lambda lane: lane.oldest_at)
+            able = [desk for desk in self.desks.values() if desk.serves(lane)]
+            if lane.queue and (idle := [desk for desk in able if not desk.lane]):
+                desk = max(idle, key=lambda desk: (not desk.has_batch, desk.favour))
+                desk.lane, lane.moved_at = lane, now
+                yield desk, lane, _batch(lane, math.ceil(len(lane.queue) / len(able)))
+            else:
+                waiting.remove(lane)
+
+    def demands(self, now: float) -> dict[str, tuple[Demand, ...]]:
+        """By node; under "", those for a node that has not answered yet."""
+        shares = {key: self._shares(lane, now) for key, lane in self.lanes.items()}
+        return {
+            node: tuple(
+                Demand(key, it.name, it.shipment, self._terms, shares[key].get(node, 0))
+                for key, lane in self.lanes.items()
+                if (it := lane.offering)
+            )
+            for node in ["", *self.nodes]
+        }
+
+    def _shares(self, lane: Lane, now: float) -> dict[str, int]:
+        """Spreads a queue over the nodes with room, so that each does not provide for all of it."""
+        key = lane.offering.key
+        desks = [desk for desk in self.desks.values() if key in desk.keys]
+        left = len(lane.queue) * (not desks or now > lane.oldest_at + CROWDED_S)
+        left = max(left, lane in self._coming.values() and not self._terms.min_workers)
+        left -= sum(not (desk.is_confirmed and desk.lane) for desk in desks)
+        standings = {n: it.standings[key] for n, it in self.nodes.items() if key in it.standings}
+        shares = dict.fromkeys(standings, 0)
+        while left > 0 and (able := [n for n, it in standings.items() if shares[n] < it.room]):
+            node = max(able, key=lambda n: (standings[n].room - shares[n], n))
+            shares[node] += 1
+            # A node in trouble keeps trying, but is not counted on.
+            left -= not standings[node].problem
+        return shares
+
+
+def _batch(lane: Lane, fair_share: int) -> list[Ticket]:
+    """An image whose worker was lost goes alone, in case it was the cause."""
+    most = min(fair_share, MAX_BATCH_IMAGES, BATCH_S / max(lane.cost_s, 1e-6))
+    batch, size_bytes = list[Ticket](), 0
+    for ticket in lane.queue:
+        size_bytes += len(ticket.image)
+        is_full = len(batch) + 1 > most or size_bytes > MAX_BATCH_BYTES
+        if batch and (is_full or ticket.attempts or batch[0].attempts):
+            break
+        batch.append(ticket)
+    for ticket in batch:
+        del lane.queue[ticket]
+    return batch

@@ -1,0 +1,1 @@
+"""Online inference: `serve` and `predict`."""

@@ -1,0 +1,175 @@
+"""`shoal predict`: a gateway without HTTP, which sends images to workers over the bus."""
+
+import os
+import uuid
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Literal
+
+from ...actors.durable import make_folder, write_whole
+from ...actors.inference.sources import BadImage, open_input
+from ...actors.serving.gateway import Reply
+from ...actors.serving.messages import MAX_IMAGE_BYTES, Outcome
+from ..destinations import Destination
+from ..errors import ShoalError, UsageError, public_errors
+from ..listing import Listing
+from ..options import PathLike
+from ..results import Prediction
+from ..rows import predictions
+from .frontage import Frontage
+
+# Its workers stay for this long, so that the next call finds them ready.
+LEASE_S = 60.0
+IN_FLIGHT, IN_FLIGHT_BYTES = 64, 128 << 20
+
+Images = PathLike | bytes | Iterable[PathLike | bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Predicted:
+    """As a `Row`, for an image that was answered online."""
+
+    index: int
+    # None for one that was given as bytes.
+    path: str | None
+    status: Literal["ok", "error"]
+    error: str | None
+    label: str | None
+    class_index: int | None
+    score: float | None
+    top: list[Prediction] | None
+    # Of an image-to-image model: the file that was written; or without a folder, its content.
+    output: str | None
+    png: bytes | None
+    compute_s: float
+
+
+@dataclass(frozen=True)
+class Sent:
+    path: str | None
+    target: str
+    size_bytes: int
+    replies: Future[list[Reply]]
+
+
+class Predictor:
+    """A line to one model's workers. Several threads may use it at once."""
+
+    def __init__(self, frontage: Frontage) -> None:
+        self._frontage, self._offering = frontage, frontage.offerings[0]
+        self.kind: Literal["classify", "image"] = self._offering.kind
+
+    def predict(
+        self, images: Images, output: PathLike | None = None, *, max_images: int | None = None
+    ) -> list[Predicted]:
+        """Each of `images` is a file's content, or an INPUT. Pictures go to the folder `output`."""
+        if output is not None and self.kind != "image":
+            raise UsageError(f"-o is for pictures, and {self._offering.name} gives labels")
+        destination = None if output is None else Destination(output, has_store=False)
+        inputs = listed(images, destination, max_images)
+        if destination:
+            destination.make()
+        with public_errors():
+            answered = enumerate(self._answered(inputs))
+            return [
+                self._result(at, sent, outcome, destination) for at, (sent, outcome) in answered
+            ]
+
+    def _answered(self, inputs: list[tuple[bytes | str, str]]) -> Iterator[tuple[Sent, Outcome]]:
+        flying: deque[Sent] = deque()
+        try:
+            for last in chain(inputs, [None]):
+                flying += [self._send(*last)] if last else []
+                while flying and (not last or _is_full(flying)):
+                    yield flying[0], self._frontage.connection.finish(flying[0].replies)[0].outcome
+                    flying.popleft()
+        finally:
+            for sent in flying:
+                sent.replies.cancel()
+
+    def _send(self, image: bytes | str, target: str) -> Sent:
+        path, gateway = image if isinstance(image, str) else None, self._frontage.gateway
+        try:
+            content = _content(image)
+        except (BadImage, OSError) as error:
+            refused: Future[list[Reply]] = Future()
+            refused.set_result([Reply(Outcome(str(error)), "")])
+            return Sent(path, target, 0, refused)
+        asking = gateway.predict(gateway.board.current[self._offering.name.lower()], [content])
+        return Sent(path, target, len(content), self._frontage.connection.start(asking))
+
+    def _result(
+        self, index: int, sent: Sent, outcome: Outcome, destination: Destination | None
+    ) -> Predicted:
+        png, written = outcome.png, None
+        if png and destination:
+            _write(written := destination.prefix + sent.target, png)
+        top = predictions(outcome.classes, outcome.scores, self._offering.labels)
+        best = top[0] if top else None
+        return Predicted(
+            index=index,
+            path=sent.path,
+            status="error" if outcome.error else "ok",
+            error=outcome.error,
+            label=best.label if best else None,
+            class_index=best.class_index if best else None,
+            score=best.score if best else None,
+            top=top or None,
+            output=written,
+            png=None if written else png,
+            compute_s=outcome.compute_s,
+        )
+
+
+def as_images(images: Images) -> list[str | bytes]:
+    given = [images] if isinstance(images, str | bytes | os.PathLike) else list(images)
+    if not given:
+        raise UsageError("name at least one image")
+    if not all(isinstance(it, str | bytes | os.PathLike) for it in given):
+        raise UsageError("an image is a path, or the bytes of a file")
+    return [it if isinstance(it, bytes) else os.fsdecode(it) for it in given]
+
+
+def listed(
+    images: Images, destination: Destination | None, most: int | None
+) -> list[tuple[bytes | str, str]]:
+    """Each content or path, with the name for its picture."""
+    found: list[tuple[bytes | str, str]] = []
+    for image in as_images(images):
+        if isinstance(image, bytes):
+            found.append((image, destination.unique(f"image-{len(found)}") if destination else ""))
+            continue
+        listing = Listing([image], destination.own_files if destination else set())
+        before = len(found)
+        for _, file in destination.name(listing.rooted()) if destination else listing.rooted():
+            found.append((os.fsdecode(file.path), file.target or ""))
+            if most and len(found) > most:
+                raise UsageError(f"over {most:,} images are a job; use `shoal run` or `job submit`")
+        if len(found) == before:
+            raise listing.emptiness()
+    return found
+
+
+def _is_full(flying: deque[Sent]) -> bool:
+    return len(flying) >= IN_FLIGHT or sum(it.size_bytes for it in flying) >= IN_FLIGHT_BYTES
+
+
+def _content(image: bytes | str) -> bytes:
+    if isinstance(image, str):
+        with open_input(os.fsencode(image)) as file:
+            image = file.read(MAX_IMAGE_BYTES + 1)
+    if len(image) > MAX_IMAGE_BYTES:
+        raise BadImage(f"the file is over {MAX_IMAGE_BYTES >> 20} MiB; a job takes larger ones")
+    return image
+
+
+def _write(path: str, png: bytes) -> None:
+    try:
+        make_folder(Path(path).parent)
+        write_whole(Path(path), png, Path(path).with_name(f".{uuid.uuid4().hex}.partial"))
+    except OSError as error:
+        raise ShoalError(f"cannot write {path}: {error.strerror}") from error

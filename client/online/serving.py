@@ -1,0 +1,183 @@
+"""`shoal serve`: a gateway, with the HTTP server in front of it."""
+
+import ipaddress
+import math
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from numbers import Integral, Real
+
+from ...actors.config import MAX_WORKERS
+from ...actors.folders import ClusterFolder
+from ...actors.serving.messages import PoolTerms
+from ...bus import NoReply, Refused, Unavailable
+from ..connection import GLANCE_S
+from ..errors import ShoalError, UsageError
+from ..folders import as_path
+from ..options import PathLike
+from ..preparing import Observer
+from ..textfiles import read_lines
+from .frontage import Frontage, Plan, open_frontage
+
+LEASE_S = 10.0
+FOLLOW_S = 1.0
+MAX_QUEUE = 100_000
+
+
+@dataclass(frozen=True)
+class Door:
+    host: str
+    port: int
+    token_file: PathLike | None
+    max_queue: int
+
+    def __post_init__(self) -> None:
+        _require_whole("port", self.port, 0, 65535)
+        _require_whole("max-queue", self.max_queue, 1, MAX_QUEUE)
+
+    def token(self) -> bytes | None:
+        if self.token_file is None:
+            return None
+        lines = list(islice(read_lines(as_path(self.token_file), "token file"), 2))
+        if len(lines) != 1 or not lines[0].strip().isprintable():
+            raise ShoalError(
+                f"the token file {self.token_file} must have one line of UTF-8 text.\n"
+                "`openssl rand -hex 32` prints a good one."
+            )
+        return lines[0].strip().encode()
+
+    @contextmanager
+    def bound(self) -> Iterator[socket.socket]:
+        """It does not listen yet, so that callers are refused while the models are prepared."""
+        host = self.host.strip().strip("[]")
+        try:
+            *kind, _, address = socket.getaddrinfo(host, self.port, type=socket.SOCK_STREAM)[0]
+            if not (self.token_file or ipaddress.ip_address(address[0]).is_loopback):
+                raise UsageError(
+                    f"other machines can reach {self.host}, so it needs --token-file FILE.\n"
+                    "Clients then send that file's line as `Authorization: Bearer TOKEN`."
+                )
+            listener = socket.socket(*kind)
+        except (OSError, UnicodeError) as error:
+            raise ShoalError(f"cannot listen on {self.host!r}: {error}") from None
+        with listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                listener.bind(address)
+            except OSError as error:
+                raise ShoalError(
+                    f"cannot listen on {self.host}:{self.port}: {error.strerror}.\n"
+                    "Choose another with --host or --port."
+                ) from None
+            yield listener
+
+
+class Server:
+    """A gateway that is taking requests."""
+
+    def __init__(self, frontage: Frontage, listener: socket.socket, observer: Observer) -> None:
+        host, self.port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        # As the routes name them.
+        self.models = [offering.name for offering in frontage.offerings]
+        self.is_embedded = frontage.stock is None
+        self._frontage, self._observer = frontage, observer
+
+    def wait_until_ready(self) -> None:
+        """Until every model has a worker. Raises if one cannot be loaded."""
+        self._frontage.wait_until_ready(lambda why: self._observer.note(f"Not ready: {why}"))
+
+    def wait(self) -> None:
+        """For ever; it raises if the gateway fails."""
+        while True:
+            self._frontage.connection.require_life(wait_s=3600)
+
+
+def pool_terms(
+    min_workers: int,
+    max_workers: int | None,
+    batch_share: float,
+    idle_timeout_s: float,
+    start_timeout_s: float,
+) -> PoolTerms:
+    _require_whole("min-workers", min_workers, 0, MAX_WORKERS)
+    if max_workers is not None:
+        _require_whole("max-workers", max_workers, max(1, min_workers), MAX_WORKERS)
+    if not (isinstance(batch_share, Real) and 0 <= batch_share <= 0.9):
+        raise UsageError("--batch-share must be from 0 to 0.9")
+    for name, seconds in [("idle", idle_timeout_s), ("start", start_timeout_s)]:
+        if not (isinstance(seconds, Real) and 0 < seconds < math.inf):
+            raise UsageError(f"--{name}-timeout must be above 0")
+    timeouts_s = float(idle_timeout_s), float(start_timeout_s)
+    most = max_workers and int(max_workers)
+    return PoolTerms(int(min_workers), most, float(batch_share), *timeouts_s)
+
+
+@contextmanager
+def serve(
+    folder: ClusterFolder, timeout_s: float, plan: Plan, door: Door, observer: Observer
+) -> Iterator[Server]:
+    from ...actors.serving.routes import Admission  # slow, and only this command needs them
+    from ...actors.serving.server import HttpServer
+
+    token = door.token()
+    with door.bound() as listener, open_frontage(folder, timeout_s, plan, observer) as frontage:
+        connection, gateway, stop = frontage.connection, frontage.gateway, threading.Event()
+        aliases = {
+            os.path.basename(model).strip().lower(): offering.name.lower()
+            for model, offering in zip(plan.models, frontage.offerings, strict=True)
+        }
+        _note_a_lack_of_slots(frontage, plan.terms, observer)
+        admission = Admission(aliases, door.max_queue, token)
+        server = Server(frontage, listener, observer)
+        http = connection.call(lambda: HttpServer(gateway, connection.caller, admission, listener))
+        following = frontage, plan, observer, stop
+        threading.Thread(target=_follow_versions, args=following, daemon=True).start()
+        try:
+            yield server
+        finally:
+            stop.set()
+            connection.run(http.stop())
+            connection.run(gateway.scouts.leave())
+            with suppress(Refused, NoReply):  # the claims lapse by themselves
+                if frontage.stock:
+                    frontage.stock.release(GLANCE_S)
+
+
+def _note_a_lack_of_slots(frontage: Frontage, terms: PoolTerms, observer: Observer) -> None:
+    members = frontage.connection.survey(frontage.connection.reach()).members
+    most = max((it.slots for it in members if it.is_present and not it.is_guest), default=0)
+    if most < (terms.max_workers or terms.min_workers):
+        observer.note(
+            f"The workers of a node are limited by its slots, and none has more than {most}; "
+            "see `shoal up --workers`."
+        )
+
+
+def _follow_versions(
+    frontage: Frontage, plan: Plan, observer: Observer, stop: threading.Event
+) -> None:
+    """On a thread, since a new version may have to be converted. Only this needs a leader."""
+    while (stock := frontage.stock) and not stop.wait(FOLLOW_S):
+        for model in plan.models:
+            try:
+                stock.renew()
+                if offering := stock.newer(model):
+                    frontage.connection.call(partial(frontage.gateway.offer, offering))
+            except (Unavailable, NoReply):
+                break
+            except (ShoalError, Refused, OSError) as error:
+                observer.note(f"Cannot switch to the new version of {model}: {error}")
+            except (CancelledError, RuntimeError):  # the connection has closed
+                return
+
+
+def _require_whole(name: str, value: object, least: int, most: int) -> None:
+    if not (isinstance(value, Integral) and least <= int(value) <= most):
+        raise UsageError(f"--{name} must be a whole number from {least} to {most:,}")
