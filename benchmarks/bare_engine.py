@@ -1,11 +1,14 @@
 """The ceiling: Shoal's decoding and engine in one process a core, with no bus, log or store.
 
 Usage: bare_engine.py MODEL_FOLDER PHOTOS OUTPUT_FOLDER
+With MODEL_FOLDER alone, it prints the seconds that each photo named on its input takes.
 """
 
+import io
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import msgspec
@@ -14,20 +17,35 @@ from shoal.actors.inference.models.cache import MANIFEST_FILE, Manifest
 from shoal.actors.inference.resources import child_environment, usable_cores
 
 
-def work(model_folder, photos, output, number, count):
-    from shoal.actors.inference.classifier import rank
-    from shoal.actors.inference.engines import open_engine
-    from shoal.actors.inference.messages import DEFAULT_MAX_PIXELS
-    from shoal.actors.inference.preprocess import load_pixels
+class Bare:
+    def __init__(self, model_folder):
+        from shoal.actors.inference import classifier, engines, messages, preprocess
 
-    text = Path(model_folder, MANIFEST_FILE).read_bytes()
-    model = msgspec.json.decode(text, type=Manifest).model
-    model = msgspec.structs.replace(model, folder=os.fsencode(model_folder))
-    engine = open_engine(model, threads=1, gpu=0, batch_size=None)
+        text = Path(model_folder, MANIFEST_FILE).read_bytes()
+        model = msgspec.json.decode(text, type=Manifest).model
+        self._model = msgspec.structs.replace(model, folder=os.fsencode(model_folder))
+        self._engine = engines.open_engine(self._model, threads=1, gpu=0, batch_size=None)
+        self._rank, self._load = classifier.rank, preprocess.load_pixels
+        self._how = model.recipe, messages.DEFAULT_MAX_PIXELS, False
+
+    def classify(self, source):
+        pixels = self._load(source, *self._how)
+        return self._rank(self._engine.start([pixels])(), self._model, 5)[0]
+
+
+def work(model_folder, photos, output, number, count):
+    bare = Bare(model_folder)
     with Path(output, f"bare-{number}.txt").open("w") as file:
         for path in sorted(Path(photos).iterdir())[int(number) :: int(count)]:
-            pixels = load_pixels(os.fsencode(path), model.recipe, DEFAULT_MAX_PIXELS, exact=False)
-            print(path, rank(engine.start([pixels])(), model, 5), file=file)
+            print(path, bare.classify(os.fsencode(path)), file=file)
+
+
+def time_each(model_folder):
+    bare = Bare(model_folder)
+    for line in sys.stdin:
+        content, began = Path(line.rstrip("\n")).read_bytes(), time.perf_counter()
+        bare.classify(io.BytesIO(content))
+        print(time.perf_counter() - began, flush=True)
 
 
 def main():
@@ -40,4 +58,5 @@ def main():
 
 
 if __name__ == "__main__":
-    work(*sys.argv[1:]) if len(sys.argv) > 4 else main()
+    arguments = sys.argv[1:]
+    main() if len(arguments) == 3 else (work if arguments[1:] else time_each)(*arguments)

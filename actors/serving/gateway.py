@@ -59,6 +59,8 @@ class Gateway(Actor):
         self._patience_s, self._on_note = patience_s, on_note
         # Each batch that is under way, and has not been put back in its queue.
         self._flights: dict[Desk, tuple[Lane, list[Ticket], asyncio.Task[None]]] = {}
+        # Those that have been, but whose first worker may yet answer.
+        self._stragglers: dict[Desk, tuple[Lane, list[Ticket], asyncio.Task[None]]] = {}
         self._knocking: set[Desk] = set()
 
     async def start(self) -> None:
@@ -135,7 +137,12 @@ class Gateway(Actor):
             if desk in self._flights and is_cut_off:
                 self._flights[desk][2].cancel()
             elif desk in self._flights and not desk.serves(self._flights[desk][0]):
-                self._retry(desk)  # it may yet answer first
+                self._stragglers[desk] = self._flights[desk]
+                self._retry(desk)
+            elif desk in self._stragglers:
+                _, tickets, task = self._stragglers[desk]
+                if is_cut_off or (not desk.keys and all(ticket.is_over for ticket in tickets)):
+                    task.cancel()
             if desk.keys and not (desk.is_confirmed or desk in self._knocking):
                 self._knocking.add(desk)
                 self.ctx.start_task(self._knock(desk))
@@ -187,6 +194,7 @@ class Gateway(Actor):
                 neighbour.is_confirmed &= bool(neighbour.lane) and neighbour is not desk
             self._retry(desk)
         desk.lane = None
+        self._stragglers.pop(desk, None)
         if not self.ctx.is_closing:
             self._deal()
 

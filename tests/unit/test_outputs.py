@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from shoal.actors.inference.blobs import Answer
+from shoal.actors.inference.blobs import Answer, InputFile
 from shoal.cli.views import row_table
 from shoal.client import ShoalError, UsageError
 from shoal.client.outputs import Columns, Output
@@ -17,7 +17,13 @@ from shoal.client.rows import to_row
 from tests.support.processes import read_jsonl
 
 ANSWER = Answer(None, (1, 0), (0.75, 0.25), b"\0\0\x80?\0\0\0@")
-ROWS = [to_row(0, "a.jpg", ANSWER, ["cat", "dog"]), to_row(1, "b.jpg", Answer("empty"), [])]
+
+
+def row_of(index, path, answer, labels):
+    return to_row(index, InputFile(os.fsencode(path), b""), answer, labels)
+
+
+ROWS = [row_of(0, "a.jpg", ANSWER, ["cat", "dog"]), row_of(1, "b.jpg", Answer("empty"), [])]
 RECORDS = [
     {
         "index": 0,
@@ -77,7 +83,7 @@ def test_every_format_holds_the_same_rows(folder):
 @example("=cmd|' /C calc'!A0.jpg")
 def test_any_name_survives_and_no_cell_is_a_formula(folder, name):
     text = name.replace("\udce9", "e")
-    rows = [to_row(0, name, ANSWER, [text, text]), to_row(1, name, Answer(text), [])]
+    rows = [row_of(0, name, ANSWER, [text, text]), row_of(1, name, Answer(text), [])]
     _, ok, failed = read_csv(write(folder / "o.csv", rows))
     assert ok[1] in (name, f"./{name}") and {ok[4], ok[7], failed[3]} <= {text, f"'{text}"}
     for cell in ok + failed:
@@ -88,7 +94,7 @@ def test_any_name_survives_and_no_cell_is_a_formula(folder, name):
 
 
 def test_the_table_shows_names_as_text():
-    row = to_row(0, "[red]a\x1b[2J\n\udce9:smile:.jpg", ANSWER, ["[/x]", "[link=y]z"])
+    row = row_of(0, "[red]a\x1b[2J\n\udce9:smile:.jpg", ANSWER, ["[/x]", "[link=y]z"])
     console = Console(file=io.StringIO(), width=200)
     console.print(row_table([row]))
     shown = console.file.getvalue()
