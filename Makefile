@@ -19,7 +19,7 @@ test: .venv/installed
 test-slow: .venv/installed
 	$(PYTEST) -m slow
 
-# As root, with iproute2, nftables and openssh-server.
+# As root, with curl, iproute2, nftables and openssh-server.
 test-hosts: .venv/installed
 	$(BIN)/pytest tests/hosts
 

@@ -96,6 +96,9 @@ class ClusterConfig(Record, frozen=True):
     worker_port: WorkerPort | None = None
     nodes: dict[str, NodeEntry] = msgspec.field(default_factory=dict)
 
+    def worker_port_of(self, name: str) -> int | None:
+        return (self.nodes[name].worker_port if name in self.nodes else None) or self.worker_port
+
     def find(self, name: str) -> str | None:
         return next((known for known in self.nodes if known.lower() == name.lower()), None)
 

@@ -46,7 +46,7 @@ def node_config(folder: ClusterFolder, name: str, cache: Path) -> NodeConfig:
         bind=entry.bind or (None if entry.guest else config.bind) or entry.place.default_bind,
         slots=slots[name],
         threads=max(1, usable_cores() // max(1, sum(slots.values()))),
-        worker_port=entry.worker_port or config.worker_port,
+        worker_port=config.worker_port_of(name),
         is_guest=entry.guest,
         replace_after_s=config.replace_after_s,
     )

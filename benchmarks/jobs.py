@@ -66,8 +66,8 @@ def planted(name, **environment):
 
 
 @contextmanager
-def cluster_with(*models):
-    with new_cluster(NODES) as cluster:
+def cluster_with(*models, nodes=NODES):
+    with new_cluster(nodes) as cluster:
         for model in models:
             weights = inception_weights() if model == "inception_v3" else None
             cluster.client.models.add(model, model, weights=weights)

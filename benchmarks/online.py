@@ -25,7 +25,7 @@ from tests.support.processes import SHOAL
 
 from .cluster import spread
 from .http_load import Clients
-from .jobs import ENDLESS, ROUNDS, cluster_with, photos, scratch, until_rows
+from .jobs import ENDLESS, NODES, ROUNDS, cluster_with, photos, scratch, until_rows
 from .measuring import ratio, run, run_parts
 
 CLIENTS, COUNT, SWEEP_COUNT = 16, 500, 96
@@ -42,10 +42,10 @@ def model_folder():
 
 
 @contextmanager
-def gateway(folder=None):
+def gateway(cluster=None):
     """On that cluster, or by default on a node of its own."""
     bodies = [path.read_bytes() for path in sorted(photos().iterdir())]
-    with serving(folder or Path(scratch.name, "none"), "resnet50") as site:
+    with serving(cluster.folder if cluster else Path(scratch.name, "none"), "resnet50") as site:
         yield site, Clients(site.address, "/predictions/resnet50", bodies)
 
 
@@ -125,14 +125,16 @@ def beside_a_job(report):
             await asyncio.sleep(random.uniform(0.05, 0.3))
             assert (await clients.ask()).status == 200
 
-    with cluster_with("resnet50") as cluster, gateway(cluster.folder) as (_, clients):
-        until_rows(cluster, job := cluster.submit("resnet50", count=ENDLESS), 50)
-        rows, began = cluster.rows()[job], time.perf_counter()
-        asyncio.run(now_and_then())
-        rate = (cluster.rows()[job] - rows) / (time.perf_counter() - began)
-    times_ms = [1000 * it.took_s for it in clients.log]
-    measured = f"{p99(times_ms):.0f} ms; median {median(times_ms):.0f}; the job, {rate:.1f}/s"
-    report("One client's p99 beside a job", measured, "250 ms", p99(times_ms) <= 250)
+    for nodes in sorted({min(usable_cores(), NODES), NODES}):
+        with cluster_with("resnet50", nodes=nodes) as cluster, gateway(cluster) as (_, clients):
+            until_rows(cluster, job := cluster.submit("resnet50", count=ENDLESS), 50)
+            rows, began = cluster.rows()[job], time.perf_counter()
+            asyncio.run(now_and_then())
+            rate = (cluster.rows()[job] - rows) / (time.perf_counter() - began)
+        times_ms = [1000 * it.took_s for it in clients.log]
+        measured = f"{p99(times_ms):.0f} ms; median {median(times_ms):.0f}; the job, {rate:.1f}/s"
+        what = f"One client's p99 beside a job; {nodes} nodes on {usable_cores()} cores"
+        report(what, measured, "250 ms", p99(times_ms) <= 250)
 
 
 def load_step(report):
@@ -171,7 +173,7 @@ def faults(report):
     for victim, fault in [("A worker", kill_worker), ("The leader", kill_leader)]:
         log = []
         for _ in range(ROUNDS):
-            with cluster_with("resnet50") as cluster, gateway(cluster.folder) as (_, clients):
+            with cluster_with("resnet50") as cluster, gateway(cluster) as (_, clients):
                 asyncio.run(under_load(fault))
                 log += clients.log
         failed = sum(it.status != 200 for it in log)

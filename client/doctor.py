@@ -51,6 +51,7 @@ class Diagnosis:
 def diagnose(folder: ClusterFolder, timeout_s: float) -> Diagnosis:
     checks: list[Check] = []
     places: dict[str, Place] = {}
+    ports: dict[str, list[int]] = defaultdict(list)
     failures = None
     try:
         with connect(folder, timeout_s) as line:
@@ -62,6 +63,9 @@ def diagnose(folder: ClusterFolder, timeout_s: float) -> Diagnosis:
             places = {
                 m.name: Place.parse(m.endpoints.messages.removeprefix("tcp://")) for m in members
             }
+            for member in members:
+                if first := line.config.worker_port_of(member.name):
+                    ports[member.host] += range(first, first + member.slots)
             vitals = _take_vitals(line, view, members)
             checks += _or_ok(
                 "reach",
@@ -73,7 +77,6 @@ def diagnose(folder: ClusterFolder, timeout_s: float) -> Diagnosis:
             failures = None if problem else tolerance(view)
     except ShoalError as error:
         checks.append(Check("reach" if checks else "setup", "failure", str(error)))
-    ports: dict[str, list[int]] = defaultdict(list)
     for host, port in places.values():
         ports[host] += range(port, port + PORTS_PER_NODE)
     return Diagnosis(checks, {host: sorted(numbers) for host, numbers in ports.items()}, failures)

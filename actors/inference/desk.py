@@ -56,6 +56,10 @@ class Desk:
         # By token, by whether it is of the outcomes, and by number; with when each was kept.
         self._parts: dict[tuple[int, bool, int], tuple[bytes, float]] = {}
 
+    @property
+    def has_duties(self) -> bool:
+        return bool(self._duties)
+
     async def attend(self, request: Attend) -> Attendance:
         if request.sequence > self._sequence:
             self._sequence, self._turns.batch_share = request.sequence, request.batch_share

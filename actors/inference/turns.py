@@ -24,7 +24,9 @@ class Turns:
         self._ctx = ctx
         self.batch_share = 0.0
         self._requests, self._quiet_at = 0, -math.inf
-        self._has_batch = self._is_batch_running = self._is_granted = False
+        self._has_batch = self._is_batch_running = False
+        # Whether requests are waiting for the batch to have what it is owed.
+        self.is_granted = False
         self._owed_s, self._reckoned_at = 0.0, ctx.now()
         self._one_request, self._changed = asyncio.Lock(), asyncio.Event()
 
@@ -34,7 +36,7 @@ class Turns:
 
     def must_batch_yield(self) -> bool:
         """For any thread."""
-        if self._is_granted:
+        if self.is_granted:
             return self._owed_now_s() <= 0
         return self._requests > 0 or self._ctx.now() < self._quiet_at
 
@@ -63,12 +65,12 @@ class Turns:
             yield
         finally:
             self._reckon()
-            self._has_batch = self._is_granted = False
+            self._has_batch = self.is_granted = False
             self.wake()
 
     @asynccontextmanager
     async def for_batch(self, is_halted: Callable[[], bool]) -> AsyncIterator[None]:
-        while not self._is_granted and self.must_batch_yield() and not is_halted():
+        while not self.is_granted and self.must_batch_yield() and not is_halted():
             if self._requests:
                 await self._changed.wait()
             else:
@@ -79,22 +81,23 @@ class Turns:
             yield
         finally:
             self._reckon()
-            self._is_batch_running = self._is_granted = False
+            self._is_batch_running = self.is_granted = False
             self.wake()
 
     async def _repay(self) -> None:
         if self.is_batch_waiting and (owed_s := self._owed_now_s()) >= SHORTEST_TURN_S:
             deadline = self._ctx.now() + owed_s / (1 - self.batch_share) + PATIENCE_S
-            self._is_granted = True
+            self.is_granted = True
             self.wake()
-            while self._is_granted and (left_s := deadline - self._ctx.now()) > 0:
+            while self.is_granted and (left_s := deadline - self._ctx.now()) > 0:
                 await self._ctx.wait(self._changed, left_s)
 
     def _owed_now_s(self) -> float:
+        elapsed_s = self._ctx.now() - self._reckoned_at
         if not (self._requests and self._has_batch):
-            return self._owed_s
-        rate = self.batch_share - self._is_batch_running
-        owed_s = self._owed_s + rate * (self._ctx.now() - self._reckoned_at)
+            # What the batch gets between requests pays a debt, but makes none.
+            return max(min(0, self._owed_s), self._owed_s - self._is_batch_running * elapsed_s)
+        owed_s = self._owed_s + (self.batch_share - self._is_batch_running) * elapsed_s
         return min(MOST_OWED_S, max(-MOST_OVERDRAWN_S, owed_s))
 
     def _reckon(self) -> None:

@@ -7,8 +7,11 @@ answer online requests (`desk.py`), which go ahead of that work (`turns.py`).
 
 import asyncio
 import itertools
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from ...bus import Actor, Bulk, Context, Done, handles, unpack
@@ -41,6 +44,7 @@ from .runners import Runner, open_runner
 from .turns import Turns
 
 WORK_HELD = 2
+LOWEST_PRIORITY = 19
 # Of the models' files. One model is kept whatever its size.
 WARM_BYTES = 1 << 30
 
@@ -97,6 +101,8 @@ class Worker(Actor):
         self._warm: dict[bytes, Warm] = {}
         self._announced: tuple[str, bytes] | None = None
         self._turns = Turns(ctx)
+        # On Linux, a thread has a priority of its own.
+        self._background = ThreadPoolExecutor(1, "background", partial(os.nice, LOWEST_PRIORITY))
         self._desk = Desk(ctx, self._turns, self.open, self.step)
 
     async def start(self) -> None:
@@ -114,7 +120,11 @@ class Worker(Actor):
         Presence(page).require_folders()
 
     async def advance(self, stint: Stint, should_pause: Callable[[], bool]) -> None:
-        await self.ctx.offload(stint.advance, should_pause)
+        if self._desk.has_duties and not self._turns.is_granted:
+            # So that a request need not share its core with a step that is under way.
+            await asyncio.wrap_future(self._background.submit(stint.advance, should_pause))
+        else:
+            await self.ctx.offload(stint.advance, should_pause)
 
     @handles(Halt)
     def _halt(self, request: Halt) -> Done:

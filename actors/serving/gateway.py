@@ -99,9 +99,10 @@ class Gateway(Actor):
         """Why no worker answers."""
         desks = (desk for desk in self.board.desks.values() if lane.offering.key in desk.keys)
         unreachable = (
-            f"a worker on {desk.node} is out of reach: {problem}; see worker_port in cluster.toml"
+            f"one on {desk.node} is out of reach at {desk.endpoints.messages}; "
+            "behind a firewall, set worker_port in cluster.toml"
             for desk in desks
-            if (problem := self.ctx.problem(desk.address.peer))
+            if not desk.is_confirmed
         )
         why = next(unreachable, None) or self.board.problem(lane) or self.scouts.obstacle()
         return f"no worker can answer for {lane.offering.name}: {why}"

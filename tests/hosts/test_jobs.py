@@ -33,6 +33,23 @@ class User:
         assert [row["top"] for row in read_jsonl(output)] == [tops[n % 100] for n in range(count)]
 
 
+@contextmanager
+def nodes_on(network, user, hidden=None):
+    """Each has its own mounts, and `hidden` is not among those of the last."""
+    hosts = dict(zip(("n1", "n2", "n3"), network.hosts, strict=True))
+    with ExitStack() as closing:
+        for name, host in hosts.items():
+            shutil.copytree(user.folder, own := host.home / "cluster")
+            hide = 'mount -t tmpfs none "$0" && ' * bool(hidden and name == "n3")
+            start = SHOAL, "node", "start", name, "--workers", "1", "--foreground"
+            words = "sh", "-c", f'{hide}exec "$@"', hidden or "-", *start, "--cluster", own
+            closing.callback(subprocess.Popen([*host.inside, *words]).wait)
+            closing.callback(host.kill_all)
+        wait_for(lambda: all(host.run("ss", "-Hltn", "sport = 7400") for host in hosts.values()))
+        user("node", "wait", *hosts)
+        yield hosts
+
+
 def test_hosts_get_uploads_or_say_what_they_cannot_see_and_outlast_a_partition(
     tiny, swatches, expected, brake, tmp_path
 ):
@@ -40,20 +57,7 @@ def test_hosts_get_uploads_or_say_what_they_cannot_see_and_outlast_a_partition(
     with network_of(tmp_path, [22] * 3) as network:
         user = User(network.desk, tmp_path / "cluster")
         user("init", *(host.ip for host in network.hosts))
-        hosts = dict(zip(("n1", "n2", "n3"), network.hosts, strict=True))
-        with ExitStack() as closing:
-            for name, host in hosts.items():
-                shutil.copytree(user.folder, own := host.home / "cluster")
-                # Each has its own mounts, and the photos are not among those of the last.
-                hide = 'mount -t tmpfs none "$0" && ' * (name == "n3")
-                start = SHOAL, "node", "start", name, "--workers", "1", "--foreground"
-                words = "sh", "-c", f'{hide}exec "$@"', photos, *start, "--cluster", own
-                closing.callback(subprocess.Popen([*host.inside, *words]).wait)
-                closing.callback(host.kill_all)
-            wait_for(
-                lambda: all(host.run("ss", "-Hltn", "sport = 7400") for host in hosts.values())
-            )
-            user("node", "wait", *hosts)
+        with nodes_on(network, user, hidden=photos) as hosts:
             submit = "job", "submit", tiny, photos, "--count", COUNT, "--name"
             assert not user(*submit, "uploaded")["in_place"]
             user(*submit, "mounted", "--in-place")
