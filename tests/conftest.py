@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from PIL import Image
 
 from shoal import client
 from tests.support import brake as brake_module
@@ -25,6 +26,12 @@ def model_cache(tmp_path_factory):
     folder.mkdir(exist_ok=True)
     os.environ["SHOAL_CACHE"] = str(folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def pixel_limit(monkeypatch):
+    """Decoding in this process sets Pillow's for all of it."""
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
 
 
 @pytest.fixture(scope="session")
