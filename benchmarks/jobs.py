@@ -4,6 +4,7 @@ PHOTOS, in the environment, names a folder of about 200 JPEGs. Prints a Markdown
 with 1 if a target is missed. Run nothing else meanwhile.
 """
 
+import asyncio
 import os
 import shutil
 import subprocess
@@ -258,13 +259,11 @@ def simulated(report):
     async def share_busy():
         async with farming(0, 200, 8) as farm:
             farm.slowness = {f"n{number}": 2 for number in range(1, 200, 4)}
-            await farm.submit("a", 150_000, 0.2)
-            await farm.submit("b", 150_000, 0.1)
-            await farm.cluster.pass_time(SETTLING_S)
+            await asyncio.gather(farm.submit("a", 100_000, 0.2), farm.submit("b", 100_000, 0.1))
             before_s = farm.busy_s.total()
-            await farm.cluster.pass_time(15)
+            await farm.cluster.pass_time(WINDOW_S)
             assert not any(farm.job(id).has_ended for id in "ab")
-            return (farm.busy_s.total() - before_s) / (15 * 200 * 8)
+            return (farm.busy_s.total() - before_s) / (WINDOW_S * 200 * 8)
 
     busy = simulate(share_busy())
     report("Simulated 200 nodes of 8 workers: slots busy", f"{busy:.1%}", "95%", busy >= 0.95)

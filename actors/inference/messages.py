@@ -190,6 +190,8 @@ class Variant(Record, frozen=True):
     files: tuple[tuple[str, BlobRef], ...]
     # Traits that a node must have.
     needs: tuple[str, ...] = ()
+    # Where its files are in the client's cache, if the nodes are on that machine.
+    nearby: bytes = b""
 
 
 class Shipment(Message, frozen=True):

@@ -56,8 +56,9 @@ class Supplies:
         if batch.skips_missing:
             page = replace(page, roots=())
         elif kit.waits and not kit.has_seen_files and any(map(_is_local, page.files)):
-            local = [locate(page.base, file.path) for file in whole.files if _is_local(file)]
-            page = replace(page, witnesses=tuple(local[:: max(1, len(local) // WITNESSES)]))
+            local = [file.path for file in whole.files if _is_local(file)]
+            some = local[:: max(1, len(local) // WITNESSES)]
+            page = replace(page, witnesses=tuple(locate(page.base, path) for path in some))
         files = {file.blob.digest.hex(): file.blob for file in page.files if file.blob}
         needs_outbox = kit.settings and kit.settings.store_prefix is not None
         if not (files or needs_outbox):
@@ -106,7 +107,7 @@ class Supplies:
         folder = _model_folder(variant)
         self._models[folder] = self._models.pop(folder, None)
         async with self._turns[folder]:
-            staged = await self._ask_store(StageBlobs(folder, variant.files))
+            staged = await self._ask_store(StageBlobs(folder, variant.files, variant.nearby))
         if staged.lost:
             raise Refused(f"cannot fetch the model from the store: {staged.lost[0][1]}")
         return staged.path

@@ -79,6 +79,8 @@ class StageBlobs(Request[Staged], frozen=True):
 
     folder: str
     files: tuple[tuple[str, BlobRef], ...]
+    # A folder on this machine that may have them under those names, even if the store does not.
+    nearby: bytes = b""
 
 
 class PutFiles(Request[Done], frozen=True):

@@ -17,8 +17,10 @@ from .storage import BlobFolder
 class Staging(Protocol):
     def path(self, folder: str) -> bytes: ...
 
-    def open(self, folder: str, names: Mapping[BlobRef, str]) -> tuple[Destination, list[BlobRef]]:
-        """Brings in the node's own copies. Returns the rest, and where to put them."""
+    def open(
+        self, folder: str, names: Mapping[BlobRef, str], nearby: bytes
+    ) -> tuple[Destination, list[BlobRef]]:
+        """Brings in the copies on this machine. Returns the rest, and where to put them."""
 
     def remove(self, folder: str) -> None: ...
 
@@ -33,21 +35,28 @@ class StagingFolder:
     def path(self, folder: str) -> bytes:
         return os.fsencode(self._root / folder)
 
-    def open(self, folder: str, names: Mapping[BlobRef, str]) -> tuple[Destination, list[BlobRef]]:
+    def open(
+        self, folder: str, names: Mapping[BlobRef, str], nearby: bytes
+    ) -> tuple[Destination, list[BlobRef]]:
+        def bring(blob: BlobRef, path: Path) -> bool:
+            near = [os.path.join(os.fsdecode(nearby), path.name)] if nearby else []
+            return any(_link(blob, it, path) for it in (self._own.path(blob.digest), *near))
+
         (self._root / folder).mkdir(parents=True, exist_ok=True)
         paths = {blob: self._root / folder / name for blob, name in names.items()}
-        lacking = [b for b, path in paths.items() if not (path.exists() or self._link(b, path))]
+        lacking = [b for b, path in paths.items() if not (path.exists() or bring(b, path))]
         return StagedFiles(paths), lacking
 
     def remove(self, folder: str) -> None:
         shutil.rmtree(self._root / folder, ignore_errors=True)
 
-    def _link(self, blob: BlobRef, path: Path) -> bool:
-        with suppress(OSError), open(own := self._own.path(blob.digest), "rb") as file:
-            if hashlib.file_digest(file, "sha256").digest() == blob.digest:
-                os.link(own, path)
-                return True
-        return False
+
+def _link(blob: BlobRef, source: str, path: Path) -> bool:
+    with suppress(OSError), open(source, "rb") as file:
+        if hashlib.file_digest(file, "sha256").digest() == blob.digest:
+            os.link(source, path)
+            return True
+    return False
 
 
 class StagedFiles:

@@ -118,7 +118,8 @@ class Store(Actor):
     async def _stage(self, request: StageBlobs) -> Staged:
         names, missed = {blob: name for name, blob in request.files}, {}
         try:
-            files, lacking = await self.ctx.offload(self._staging.open, request.folder, names)
+            opening = self.ctx.offload(self._staging.open, request.folder, names, request.nearby)
+            files, lacking = await opening
             if lacking:
                 found = await self._line.ask(LocateBlobs(tuple(blob.digest for blob in lacking)))
                 wanted = dict.fromkeys(lacking, ()) | dict(found.blobs)

@@ -40,7 +40,8 @@ def parcel_of_file(path: str) -> Parcel:
 
 
 async def keep(line: Line, parcels: Iterable[Parcel], owner: str) -> None:
-    owned = [replace(parcel, owners=(owner,)) for parcel in parcels]
+    if not (owned := [replace(parcel, owners=(owner,)) for parcel in parcels]):
+        return
     for version in (await upload(line, owned, skips_unchanged=True)).versions:
         if isinstance(version, str):
             raise ShoalError(f"cannot store the model: {version}")

@@ -22,7 +22,8 @@ from ...actors.coordinator.messages import (
 from ...actors.inference.blobs import InputFile, InputPage, encode_page
 from ...actors.replication.claims import claim
 from ...actors.replication.download import REMOVED
-from ...actors.replication.upload import upload
+from ...actors.replication.messages import BlobRef
+from ...actors.replication.upload import Parcel, upload
 from ...bus import Refused
 from ..connection import Connection
 from ..errors import ShoalError
@@ -86,10 +87,14 @@ class Feeder:
         self._is_uploading = self._has_waited = False
 
     def feed(self, cargo: Cargo, drafts: Iterable[Draft], room: Room) -> None:
-        """The model goes first."""
+        """The model goes first; or, if the nodes can do without the upload, beside the pages."""
+        nearby = {blob for it in cargo.shipment.variants if it.nearby for _, blob in it.files}
+        first = [parcel for parcel in cargo.parcels if parcel.blob not in nearby]
+        rest = [parcel for parcel in cargo.parcels if parcel.blob in nearby]
         beating = self._connection.start(self._keep_beating())
+        shipping = self._connection.start(blobs.keep(self._line, rest, self._job.id))
         try:
-            self._flying.append(self._connection.start(self._ship(cargo)))
+            self._flying.append(self._connection.start(self._ship(cargo.stored, first)))
             for draft in drafts:
                 self._is_uploading |= bool(draft.parcels)
                 self._land(PAGES_IN_FLIGHT - 1)
@@ -98,16 +103,17 @@ class Feeder:
                 adding = self._add(draft, self._pages, self._total, before)
                 self._flying.append(self._connection.start(adding))
                 self._pages, self._total = self._pages + 1, self._total + len(draft.files)
+            self._flying.append(shipping)
             self._land(0)
             self._connection.run(self._tell(AddPages(self._job.id, self._pages, is_last=True)))
         finally:
-            for task in (beating, *self._flying):
+            for task in (beating, shipping, *self._flying):
                 task.cancel()
 
-    async def _ship(self, cargo: Cargo) -> None:
-        if cargo.stored and await claim(self._line, [(self._job.id, it) for it in cargo.stored]):
+    async def _ship(self, stored: list[BlobRef], parcels: list[Parcel]) -> None:
+        if stored and await claim(self._line, [(self._job.id, it) for it in stored]):
             raise ShoalError(f"the model {self._job.model} has just been removed")
-        await blobs.keep(self._line, cargo.parcels, self._job.id)
+        await blobs.keep(self._line, parcels, self._job.id)
 
     def _land(self, left: int) -> None:
         while len(self._flying) > left or (self._flying and self._flying[0].done()):

@@ -16,7 +16,6 @@ from ...actors.inference.messages import (
     ModelKind,
     ModelOrder,
     ModelReady,
-    PreparedModel,
     Registered,
     Shipment,
     Variant,
@@ -104,7 +103,11 @@ class Shipping:
         return replace(self._order, source=replace(self._order.source, file=os.fsencode(path)))
 
     def pack(
-        self, traits: Sequence[Collection[str]], sample: bytes | None = None, pictures: str = ""
+        self,
+        traits: Sequence[Collection[str]],
+        sample: bytes | None = None,
+        pictures: str = "",
+        is_one_host: bool = False,
     ) -> Cargo:
         """`traits` are those of each node that computes."""
         has_bf16 = any("bf16" in its for its in traits) if traits else None
@@ -113,16 +116,18 @@ class Shipping:
         order = replace(self._order, source=source, sample=sample, has_bf16=has_bf16)
         if (made := self._converted()) and (made.order, made.has_gpu) == (order, has_gpu):
             ready = ModelReady(made.variants[-1].model, Bulk(b"[]"))
-            stored = [*dict.fromkeys(blob for it in made.variants for _, blob in it.files)]
+            variants = made.variants
+            stored = [*dict.fromkeys(blob for it in variants for _, blob in it.files)]
         else:
             local = replace(order, source=self.local_order().source)
-            ready, variants = self._convert(local, has_gpu, parcels)
-            made = Converted(order, has_gpu, tuple(variants))
+            ready, here = self._convert(local, has_gpu, parcels)
+            made = Converted(order, has_gpu, tuple(_portable(it, False) for it in here))
+            variants = tuple(_portable(it, is_one_host) for it in here)
         names = self.preparation.labels(ready)
         parcels.append(labels := blobs.parcel_of_bytes(encode_labels(names)))
         settings = self.preparation.settings(made.variants[0].model, waits=True, pictures=pictures)
         version = self._registered.version if self._registered else None
-        shipment = Shipment(settings, made.variants, labels.blob, version)
+        shipment = Shipment(settings, variants, labels.blob, version)
         return Cargo(shipment, made, parcels, stored, names)
 
     def _convert(
@@ -148,7 +153,7 @@ class Shipping:
                 variants.append(Variant(ready.model, files, ("bf16",)))
                 plain = replace(ready.model, precision="fp32")
             variants.append(Variant(plain, files))
-        return ready, [replace(it, model=_portable(it)) for it in variants]
+        return ready, variants
 
     def _converted(self) -> Converted | None:
         if not (self._registered and self._registered.converted):
@@ -182,5 +187,6 @@ def _files(ready: ModelReady, parcels: list[Parcel]) -> tuple[tuple[str, BlobRef
     return tuple((name, parcel.blob) for name, parcel in zip(names, own, strict=True))
 
 
-def _portable(variant: Variant) -> PreparedModel:
-    return replace(variant.model, folder=b"", source=replace(variant.model.source, file=None))
+def _portable(variant: Variant, is_one_host: bool) -> Variant:
+    model = replace(variant.model, folder=b"", source=replace(variant.model.source, file=None))
+    return replace(variant, model=model, nearby=variant.model.folder if is_one_host else b"")

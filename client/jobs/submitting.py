@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 
 import msgspec
@@ -85,12 +86,11 @@ class Submission:
         shipping = Shipping(connection, order.model, order.options, self._observer, registered)
         self._destination = destination = destination_for(shipping.kind, order.options, True)
         inputs = self._inputs(listing := self._listing())
-        in_place = self._is_one_host() if order.in_place is None else order.in_place
+        in_place = self._is_one_host if order.in_place is None else order.in_place
         nodes = [node for node in workforce(connection) if node.slots]
         sample = self._sample() if order.options.precision == "int8" else None
-        cargo = shipping.pack(
-            [node.traits for node in nodes], sample, destination.prefix if destination else ""
-        )
+        pictures = destination.prefix if destination else ""
+        cargo = shipping.pack([it.traits for it in nodes], sample, pictures, self._is_one_host)
         spec = self._spec(shipping, pack(replace(cargo.shipment, in_place=in_place)))
         pages, room = 0, Room(connection)
         if job := self._deserted(spec.origin):
@@ -138,7 +138,7 @@ class Submission:
         return listing_with_store(self._order.arguments, self._session, own_files)
 
     def _with_targets(self, inputs: Iterator[Rooted], destination: Destination) -> Iterator[Rooted]:
-        if not (destination.is_store or self._order.in_place or self._is_one_host()):
+        if not (destination.is_store or self._order.in_place or self._is_one_host):
             raise UsageError(
                 f"the nodes are on other machines, which may not have {destination.prefix}.\n"
                 "Use --pictures store://PREFIX; or --in-place, if they all mount that folder."
@@ -148,6 +148,7 @@ class Submission:
         destination.make()
         return chain([first], named)
 
+    @cached_property
     def _is_one_host(self) -> bool:
         connection = self._connection
         here = connection.folder.data_folders(connection.config)

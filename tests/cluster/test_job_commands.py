@@ -1,5 +1,6 @@
 """`shoal job`, `shoal model` and their Python API, on three real nodes."""
 
+import asyncio
 import csv
 import json
 import os
@@ -11,6 +12,7 @@ import pytest
 
 from shoal import client
 from shoal.client import ShoalError, UsageError
+from shoal.client.jobs import blobs
 from tests.support.files import replicas
 from tests.support.models import Small, save_export
 from tests.support.pictures import write_swatches
@@ -52,6 +54,25 @@ def test_a_job_gives_the_rows_that_a_run_gives(trio, resnet18, samples, tmp_path
     )
     assert trio.json("job", "rm", job["id"])["name"] == "Cats é"
     assert "there is no job" in trio.json("job", "show", job["id"], code=1)["error"]
+
+
+def test_on_one_host_the_rows_do_not_wait_for_the_upload_of_the_model(
+    trio, swatches, tmp_path, monkeypatch
+):
+    def has_rows():
+        return any(job.done for job in trio.client.jobs.ls() if job.name == "eager")
+
+    async def keep_late(line, parcels, owner):
+        if files := [it for it in parcels if it.content.startswith(b"<?xml")]:
+            await asyncio.to_thread(wait_for, has_rows)
+        await keep(line, parcels, owner)
+        late.extend(parcel.blob.digest.hex() for parcel in files)
+
+    keep, late = blobs.keep, []
+    monkeypatch.setattr(blobs, "keep", keep_late)
+    model = save_export(Small(classes=13), tmp_path / "new.pt2")
+    assert len(finished(trio, model, swatches, name="eager", limit=8)) == 8
+    assert late and all(len(list(trio.folder.glob(f"data/*/blobs/*/{it}"))) == 3 for it in late)
 
 
 def test_inputs_of_every_kind_keep_their_order(trio, tiny, swatches, expected, tmp_path):

@@ -118,7 +118,7 @@ class MemoryStaging(dict):
     def path(self, folder):
         return b"/staging/" + folder.encode()
 
-    def open(self, folder, names):
+    def open(self, folder, names, nearby):
         files, fetched = self.setdefault(folder, {}), MemoryBlobs()
 
         def write(blobs):

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from shoal.actors.replication.assembly import Assembly
 from shoal.actors.replication.names import fault_of
+from shoal.actors.replication.staging import StagingFolder
+from shoal.actors.replication.storage import BlobFolder
 from shoal.client.globs import Pattern
 from shoal.client.store.landing import Landing
 from tests.sim.cluster import blob_of
@@ -102,3 +104,14 @@ def test_no_link_leads_a_file_out_of_its_folder_and_a_clash_fails_alone(folder, 
     assert sorted(landing.failures) == sorted([paths[0], paths[1], paths[3]])
     assert outside.read_bytes() == b"old" and sorted(tmp_path.iterdir()) == [folder, outside]
     assert (folder / "link").read_bytes() == (folder / "a/b").read_bytes() == b"new"
+
+
+def test_a_nearby_file_is_staged_only_if_it_has_the_content(tmp_path):
+    (near := tmp_path / "near").mkdir()
+    (near / "same").write_bytes(b"same")
+    (near / "changed").write_bytes(b"other")
+    staging = StagingFolder(tmp_path / "staging", BlobFolder(tmp_path / "blobs"))
+    names = {blob_of(name.encode()): name for name in ("same", "changed", "absent")}
+    _, lacking = staging.open("model", names, bytes(near))
+    assert [names[blob] for blob in lacking] == ["changed", "absent"]
+    assert os.listdir(staging.path("model")) == [b"same"]
