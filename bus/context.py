@@ -44,6 +44,10 @@ class Context:
         """Say where a peer listens now, for every actor of this process."""
         self._post.introduce(peer, endpoints)
 
+    def forget(self, peer: str) -> None:
+        """It will never listen there again."""
+        self._post.forget(peer)
+
     def listen(self, host: str, port: int) -> int:
         """Let peers dial this process, which so far has only dialled. Returns the port."""
         return self._post.listen(host, port)

@@ -53,7 +53,7 @@ class Post:
         self.sent_bytes: Counter[type[Message]] = Counter()
         self.epoch = epoch
         self.introduce, self.listen = transport.introduce, transport.listen_for_messages
-        self._transport = transport
+        self.forget, self._transport = transport.forget, transport
         self._host = host
         # A random start keeps a restarted peer from taking a late reply for its own.
         self._request_ids = itertools.count(random.getrandbits(62))

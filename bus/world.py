@@ -43,6 +43,8 @@ class Transport(Protocol):
 
     def introduce(self, peer: str, endpoints: Endpoints) -> None: ...
 
+    def forget(self, peer: str) -> None: ...
+
     def listen_for_messages(self, host: str, port: int) -> int:
         """Returns the port; 0 takes a free one. Raises `Refused`."""
 

@@ -79,6 +79,12 @@ class ZeroMQTransport:
             if link := self._links.get((peer, lane)):
                 link.move(getattr(endpoints, lane) or endpoints.messages)
 
+    def forget(self, peer: str) -> None:
+        self._directory.pop(peer, None)
+        for lane in get_args(Lane):
+            if link := self._links.pop((peer, lane), None):
+                link.close()
+
     def dial(self, peer: str) -> None:
         """Connect now, so that the peer can speak first."""
         self._link(peer, "messages").keep()

@@ -221,7 +221,7 @@ class Cluster:
         **options: Any,
     ) -> Iterator[predicting.Predictor]:
         """For many calls, each of which then costs little more than its images."""
-        terms = PoolTerms(min_workers=0, idle_timeout_s=predicting.LEASE_S)
+        terms = PoolTerms(min_workers=0, idle_timeout_s=predicting.LEASE_S, is_default=True)
         plan = Plan([os.fspath(model)], Options(**options), terms, predicting.LEASE_S, calibration)
         observer = Observer(on_progress, self._on_note)
         with open_frontage(self._files, self.timeout_s, plan, observer) as frontage:

@@ -44,6 +44,7 @@ class Pool:
     def terms(self) -> PoolTerms:
         """The most generous of the gateways'."""
         asked = [wish.terms for wish in self.wishes.values()]
+        asked = [terms for terms in asked if not terms.is_default] or asked
         most = min(self._slots, max(it.max_workers or self._slots for it in asked))
         return PoolTerms(
             min_workers=min(most, max(it.min_workers for it in asked)),

@@ -1,4 +1,4 @@
-"""Reading a request's body, within the limits for one and for all together."""
+"""Reading requests' bodies and writing answers, within the limits for one and for all together."""
 
 import asyncio
 import zlib
@@ -9,15 +9,16 @@ from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from .messages import MAX_IMAGE_BYTES as MAX_BODY_BYTES
 
-# Of all the requests that are being read or answered.
+# Of all the requests that are being read or answered, and of the answers being written.
 MAX_HELD_BYTES = 512 << 20
 BODY_TIMEOUT_S = 60.0
 MAX_FORM_PARTS = 16
+CHUNK_BYTES = 256 << 10
 # For a client to read its refusal. Closing on unread bytes resets the connection, and loses that.
 LINGER_S = 2.0
 # With this, zlib takes both gzip and deflate.
@@ -42,7 +43,9 @@ class Bodies:
                     self.held_bytes += len(chunk)
                     require_size(size_bytes)
                     if self.held_bytes > MAX_HELD_BYTES:
-                        raise busy(f"the requests in hand take {MAX_HELD_BYTES >> 20} MiB")
+                        raise busy(
+                            f"the requests and answers in hand take {MAX_HELD_BYTES >> 20} MiB"
+                        )
                     chunks.append(chunk)
             body, chunks = b"".join(chunks), []
             yield body
@@ -50,6 +53,29 @@ class Bodies:
             raise HTTPException(408, f"the body took over {BODY_TIMEOUT_S:g} s") from None
         finally:
             self.held_bytes -= size_bytes
+
+
+class PacedResponse(Response):
+    """A long answer, written as fast as its client reads, and counted as held until then."""
+
+    def __init__(self, whole: Response, bodies: Bodies) -> None:
+        super().__init__(whole.body, whole.status_code, whole.headers)
+        self._bodies = bodies
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body, start = self.body, {"status": self.status_code, "headers": self.raw_headers}
+        self._bodies.held_bytes += len(body)
+        try:
+            # uvicorn closes the connection of an answer that is left unfinished.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(BODY_TIMEOUT_S):
+                    await send({"type": "http.response.start", **start})
+                    for at in range(0, len(body), CHUNK_BYTES):
+                        chunk = body[at : at + CHUNK_BYTES]
+                        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    await send({"type": "http.response.body"})
+        finally:
+            self._bodies.held_bytes -= len(body)
 
 
 def require_size(size_bytes: int) -> None:

@@ -62,6 +62,7 @@ class Gateway(Actor):
         # Those that have been, but whose first worker may yet answer.
         self._stragglers: dict[Desk, tuple[Lane, list[Ticket], asyncio.Task[None]]] = {}
         self._knocking: set[Desk] = set()
+        self._workers: set[str] = set()
 
     async def start(self) -> None:
         self.ctx.start_task(self.scouts.run())
@@ -110,6 +111,9 @@ class Gateway(Actor):
     def _on_staffing(self, new: list[Desk]) -> None:
         for desk in new:
             self.ctx.introduce(desk.address.peer, desk.endpoints)
+        before, self._workers = self._workers, {worker for worker, _ in self.board.desks}
+        for worker in before - self._workers:
+            self.ctx.forget(worker)
         self._look_at_desks()
         self._deal()
 

@@ -33,6 +33,8 @@ class PoolTerms(Record, frozen=True):
     batch_share: float = 0.1
     idle_timeout_s: float = 30.0
     start_timeout_s: float = 60.0
+    # Nobody chose these, so they count only where there are no others.
+    is_default: bool = False
 
 
 class Demand(Record, frozen=True):

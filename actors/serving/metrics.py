@@ -38,6 +38,8 @@ class Metrics(Collector):
                 ("shoal_compute_seconds", "A worker's time for one image."),
             ]
         )
+        about = "Of bodies, and of answers not yet read."
+        self.held = prometheus.Gauge("shoal_held_bytes", about, registry=registry)
         registry.register(self)
         prometheus.ProcessCollector(registry=registry)
 
@@ -55,7 +57,8 @@ class Metrics(Collector):
         yield from self._serving()
         states = Counter(dict.fromkeys(["alive", "suspect", "dead", "left"], 0))
         states.update(member.state for member in self._gateway.scouts.members)
-        yield _gauge("nodes", "By gossip.", ["state"], {(s,): n for s, n in states.items()})
+        if self._gateway.scouts.is_informed:
+            yield _gauge("nodes", "By gossip.", ["state"], {(s,): n for s, n in states.items()})
         yield _gauge("leader_up", "Whether a leader answers.", [], {(): bool(self._facts)})
         if self._facts:
             yield from _jobs(self._facts[0])

@@ -18,7 +18,7 @@ from starlette.routing import Route
 
 from ...bus import Unavailable
 from . import protocol
-from .bodies import Bodies, LastResponse, busy, image_in, require_size
+from .bodies import CHUNK_BYTES, Bodies, LastResponse, PacedResponse, busy, image_in, require_size
 from .gateway import Gateway, Reply
 from .messages import shortened
 from .metrics import Metrics
@@ -45,6 +45,7 @@ class Routes:
     def __init__(self, gateway: Gateway, metrics: Metrics, admission: Admission) -> None:
         self._gateway, self._metrics, self._admission = gateway, metrics, admission
         self._bodies, self._version = Bodies(), metadata.version("shoal")
+        metrics.held.set_function(lambda: self._bodies.held_bytes)
 
     def app(self) -> Starlette:
         guarded: list[tuple[str, Endpoint, list[str]]] = [("/metrics", self._scrape, ["GET"])]
@@ -152,7 +153,8 @@ class Routes:
             except ClientDisconnect:
                 response = Response(status_code=CLIENT_GONE)
             self._metrics.requests.labels(name, response.status_code).inc()
-            return response
+            is_long = len(response.body) > CHUNK_BYTES
+            return PacedResponse(response, self._bodies) if is_long else response
 
         return admitted
 
@@ -182,8 +184,9 @@ class Routes:
             served = ", ".join(it.offering.name for it in lanes.values())
             raise HTTPException(404, f"no model is served as {name[:80]!r}; there is {served}")
         version = protocol.version_of(lane.offering)
-        if request.path_params.get("version", version) != version:
-            raise HTTPException(404, f"only version {version} of {lane.offering.name} is served")
+        if (asked := request.path_params.get("version", version)) != version:
+            reason = f"only version {version} of {lane.offering.name} is served, not {asked[:80]!r}"
+            raise HTTPException(404, reason)
         return lane
 
     def _lane_with_room(self, request: Request) -> Lane:

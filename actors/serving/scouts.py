@@ -1,6 +1,7 @@
 """A gateway's dealings with the nodes: who is there, by any node's gossip, and their workers."""
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
@@ -13,6 +14,7 @@ from .switchboard import Desk, Switchboard
 
 ROLL_CALL_S = 1.0
 FAREWELL_S = 1.0
+STALE_S = 5.0
 
 
 class Scouts:
@@ -26,6 +28,7 @@ class Scouts:
     ) -> None:
         self._ctx, self._board, self._lease_s, self._on_staffing = ctx, board, lease_s, on_staffing
         self.members: tuple[Member, ...] = ()
+        self._met_at = -math.inf
         self._informants = list(seeds)
         self._sequences = count()
         # Of the nodes that take requests.
@@ -45,6 +48,11 @@ class Scouts:
                 await self._ctx.sleep(ROLL_CALL_S)
             except (NoReply, Refused):
                 self._informants.append(self._informants.pop(0))
+
+    @property
+    def is_informed(self) -> bool:
+        """Whether `members` is recent."""
+        return self._ctx.now() < self._met_at + STALE_S
 
     def obstacle(self) -> str:
         if self.members and not self._hosts:
@@ -73,7 +81,7 @@ class Scouts:
         await asyncio.gather(*(self._release(node) for node in list(self._talks)))
 
     def _meet(self, members: tuple[Member, ...]) -> None:
-        self.members, before = members, self._hosts
+        self.members, self._met_at, before = members, self._ctx.now(), self._hosts
         present = [it for it in members if it.is_present and not it.is_guest]
         for member in present:
             self._ctx.introduce(member.name, member.endpoints)

@@ -29,6 +29,7 @@ from ..store.session import Session
 # renewed each day, and anyone who makes one ends those from before yesterday.
 OWNERS = "served/"
 DAY_S = 86_400
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 5.0, 3600.0
 
 
 def served_name(model: str) -> str:
@@ -59,18 +60,31 @@ class Stock:
         self._sample, self._line = sample, Session(connection).line
         self._id, self._day = secrets.token_hex(8), _today()
         self._blobs: dict[str, list[BlobRef]] = {}
-        # By the MODEL that names it: the latest added version that has been tried.
+        # By the MODEL that names it: the latest added version that has been offered.
         self._tokens: dict[str, int] = {}
+        # And the latest that has been tried: when it may be tried again, and the pause after that.
+        self._trials: dict[str, tuple[int, float, float]] = {}
 
     def offering(self, model: str) -> Offering:
         return self._ship(model, find_registered(self._connection, model))
 
     def newer(self, model: str) -> Offering | None:
-        """Each version is tried once. A model that has been removed carries on as it is."""
-        if model not in self._tokens or "@" in model:
+        """A model that has been removed carries on as it is."""
+        added = None if "@" in model else find_registered(self._connection, model)
+        if not added or added.token == self._tokens.get(model):
             return None
-        added = find_registered(self._connection, model)
-        return self._ship(model, added) if added and added.token != self._tokens[model] else None
+        if model not in self._tokens and added.name.lower() != served_name(model).lower():
+            return None
+        token, retry_at, pause_s = self._trials.get(model, (None, 0.0, 0.0))
+        if token != added.token:
+            pause_s = FIRST_PAUSE_S
+        elif time.monotonic() < retry_at:
+            return None
+        try:
+            return self._ship(model, added)
+        finally:
+            longer_s = min(2 * pause_s, LONGEST_PAUSE_S)
+            self._trials[model] = added.token, time.monotonic() + pause_s, longer_s
 
     def renew(self) -> None:
         if self._day != _today():
@@ -90,13 +104,9 @@ class Stock:
 
     def _ship(self, model: str, added: Registered | None) -> Offering:
         connection = self._connection
-        try:
-            shipping = Shipping(connection, model, self._options, self._observer, added)
-            traits = [node.traits for node in workforce(connection) if node.slots]
-            cargo = shipping.pack(traits, self._sample)
-        except ShoalError:
-            self._tokens |= {model: added.token} if added else {}
-            raise
+        shipping = Shipping(connection, model, self._options, self._observer, added)
+        traits = [node.traits for node in workforce(connection) if node.slots]
+        cargo = shipping.pack(traits, self._sample)
         lapsed = OWNERS, f"{OWNERS}{_today() - 1:06}"
         connection.ask_leader(REGISTRAR, ReleaseBlobs((lapsed,)))
         claims = [(self._owner, blob) for blob in cargo.stored]

@@ -68,14 +68,20 @@ class Door:
             raise ShoalError(f"cannot listen on {self.host!r}: {error}") from None
         with listener:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
+            with self.opening():
                 listener.bind(address)
-            except OSError as error:
-                raise ShoalError(
-                    f"cannot listen on {self.host}:{self.port}: {error.strerror}.\n"
-                    "Choose another with --host or --port."
-                ) from None
             yield listener
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """Of two that have bound one port, the second finds out only when it listens."""
+        try:
+            yield
+        except OSError as error:
+            raise ShoalError(
+                f"cannot listen on {self.host}:{self.port}: {error.strerror}.\n"
+                "Choose another with --host or --port."
+            ) from None
 
 
 class Server:
@@ -136,6 +142,8 @@ def serve(
         _note_a_lack_of_slots(frontage, plan.terms, observer)
         admission = Admission(aliases, door.max_queue, token)
         server = Server(frontage, listener, observer)
+        with door.opening():
+            listener.listen()
         http = connection.call(lambda: HttpServer(gateway, connection.caller, admission, listener))
         following = frontage, plan, observer, stop
         threading.Thread(target=_follow_versions, args=following, daemon=True).start()
@@ -174,8 +182,11 @@ def _follow_versions(
                 break
             except (ShoalError, Refused, OSError) as error:
                 observer.note(f"Cannot switch to the new version of {model}: {error}")
-            except (CancelledError, RuntimeError):  # the connection has closed
+            except CancelledError:  # the connection has closed
                 return
+            except RuntimeError:
+                if not stop.is_set():
+                    raise
 
 
 def _require_whole(name: str, value: object, least: int, most: int) -> None:

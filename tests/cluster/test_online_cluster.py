@@ -6,7 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shoal.client import UsageError
+from shoal.client import ShoalError, UsageError
+from shoal.client.online import offerings
 from tests.support.gateways import Site, more, serving
 from tests.support.models import Small, save_script
 from tests.support.pictures import as_png, cat
@@ -95,6 +96,23 @@ def test_the_pool_grows_and_shrinks_and_a_full_queue_refuses(cluster, tiny, swat
             cluster.resume("n1")
             assert {it.status for it in waiting} == {200}
     wait_for(lambda: is_gone(stopped) and not cluster.client.workers())
+
+
+def test_a_built_in_name_that_is_then_added_switches_even_after_a_passing_fault(
+    trio, resnet18, tiny, swatch, monkeypatch
+):
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise ShoalError("cannot read the model")
+
+    with trio.client.serve(resnet18, port=0) as server:
+        server.wait_until_ready()
+        site, path = Site(server.url), f"/predictions/{resnet18}"
+        assert not any(label.startswith("class_") for label in site.ask(path, swatch).json)
+        monkeypatch.setattr(offerings, "Shipping", fail_once)
+        trio.client.models.add(resnet18, tiny)
+        wait_for(lambda: all(label.startswith("class_") for label in site.ask(path, swatch).json))
+        assert offerings.Shipping is not fail_once
 
 
 def test_predict_gives_the_rows_of_a_run_over_the_bus(trio, tiny, swatches, swatch, expected):

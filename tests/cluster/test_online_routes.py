@@ -180,6 +180,19 @@ def test_a_picture_of_any_size_comes_back_as_pytorch_makes_it(studio):
     assert Image.open(io.BytesIO(base64.b64decode(output["data"][0]))).size == (902, 600)
 
 
+def test_an_answer_counts_as_held_until_it_is_read_or_its_client_goes(studio):
+    noise = np.random.default_rng(0).integers(0, 256, (1200, 1200, 3), np.uint8)
+    body = as_png(Image.fromarray(noise))
+    for is_read in (True, False):
+        with studio.connection() as connection:
+            connection.request("POST", "/predictions/up", body, BEARER)
+            length = int((response := connection.getresponse()).headers["Content-Length"])
+            assert studio.metric("shoal_held_bytes") == length
+            assert not is_read or len(response.read()) == length
+            response.close()
+        wait_for(lambda: studio.metric("shoal_held_bytes") == 0)
+
+
 def test_all_but_health_needs_the_token(studio):
     stranger = Site(studio.address)
     for header in ({}, {"Authorization": "Bearer other"}, {"Authorization": TOKEN.encode()}):

@@ -200,3 +200,26 @@ async def test_gateways_share_workers_which_outlast_one_of_them_but_not_both():
         await other.client.ctx.close()
         assert await farm.cluster.until(lambda: not farm.workers(), 2 * LEASE_S) > LEASE_S / 2
         assert min(len(one.answers), len(other.answers)) > 0.8 * 10 / COST_S
+
+
+@simulated
+async def test_default_terms_do_not_lift_a_gateways_limit():
+    async with serving(1, 4, max_workers=1) as (farm, one):
+        await (other := Front(farm, min_workers=0, is_default=True)).offer()
+        async with one.load(8), other.load(8):
+            await farm.cluster.pass_time(5)
+            assert len(farm.workers()) == 1 and other.answers
+
+
+@simulated
+async def test_a_gateway_forgets_retired_workers_and_stale_members():
+    async with serving(1, 1, min_workers=0, idle_timeout_s=1) as (farm, front):
+        known = farm.cluster.world.wires[front.client.ctx.address.peer].reachable
+        for _ in range(3):
+            await front.predict(b"1")
+            (worker,) = (it.address.peer for it in farm.workers())
+            assert worker in known
+            await farm.cluster.pass_time(5)
+            assert worker not in known and front.gateway.scouts.is_informed
+        await farm.cluster["n1"].crash()
+        await farm.cluster.until(lambda: not front.gateway.scouts.is_informed, 10)

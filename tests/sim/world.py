@@ -95,6 +95,9 @@ class Wire:
     def introduce(self, peer, endpoints):
         self.reachable.add(peer)
 
+    def forget(self, peer):
+        self.reachable.discard(peer)
+
     def listen_for_messages(self, host, port):
         return 1
 
