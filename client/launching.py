@@ -235,10 +235,13 @@ def _require_leader(line: Connection, name: str) -> None:
 def _wait_until_seen(line: Connection, name: str, data: DataFolder, contact: str | None) -> None:
     for _ in line.polls():
         processes.check_running(name, data)
-        with suppress(Unavailable, NoReply):
+        try:
             if _alive(line.survey(contact, GLANCE_S)).get(name) == data.holder():
                 return
-        contact = contact and line.reach()
+        except (Unavailable, NoReply):
+            # Never the node itself, which takes itself for a member until it is refused.
+            others = (peer for peer in line.peers() if peer != name)
+            contact = contact and next(iter(line.ask_each(others, STEWARD, Survey())), contact)
     raise ShoalError(
         f"{name} is running, but the cluster has not heard from it.\n"
         f"See `shoal node logs {name}` and `shoal doctor`."
