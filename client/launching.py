@@ -236,7 +236,7 @@ def _wait_until_seen(line: Connection, name: str, data: DataFolder, contact: str
     for _ in line.polls():
         processes.check_running(name, data)
         try:
-            if _alive(line.survey(contact, GLANCE_S)).get(name) == data.holder():
+            if (name, data.holder()) in _alive(line.survey(contact, GLANCE_S)).items():
                 return
         except (Unavailable, NoReply):
             # Never the node itself, which takes itself for a member until it is refused.
