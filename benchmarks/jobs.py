@@ -112,13 +112,14 @@ def fairness(report):
 
 def first_rows(report):
     def time_to_rows(model):
-        known, began = cluster.rows(), time.perf_counter()
+        known, began, made = cluster.rows(), time.perf_counter(), None
         with psutil.Popen(
             [SHOAL, "job", "submit", model, photos(), "--cluster", cluster.folder], **QUIET
         ):
-            while not any(done for id, done in cluster.rows().items() if id not in known):
+            while not any(new := [done for id, done in cluster.rows().items() if id not in known]):
+                made = made or (time.perf_counter() if new else None)
                 time.sleep(0.02)
-            took_s = time.perf_counter() - began
+            took_s = time.perf_counter() - began, time.perf_counter() - made
         cluster.client.jobs.cancel(next(id for id in cluster.rows() if id not in known))
         time.sleep(2)
         return took_s
@@ -134,13 +135,10 @@ def first_rows(report):
                 until_rows(cluster, cluster.submit("resnet18", count=ENDLESS), 100)
                 for kind in kinds:
                     times[kind].append(time_to_rows("resnet50"))
-    for kind, took in times.items():
-        report(
-            f"From `job submit` to first rows; ResNet50 {kind}",
-            spread(took),
-            "2 s",
-            median(took) <= 2,
-        )
+    for kind, pairs in times.items():
+        whole, since_made = zip(*pairs, strict=True)
+        what = f"First rows, from starting `job submit`; from the job's making. ResNet50 {kind}"
+        report(what, f"{spread(whole)}; {spread(since_made)}", "2 s", median(whole) <= 2)
 
 
 def together(report):

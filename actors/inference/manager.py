@@ -155,9 +155,13 @@ class Manager(Actor):
             self._give_up(kit)
             return
         try:
+            is_new = not kit.packed
             await self._supplies.equip(kit)
             if self._roster.wants(batch):
                 self._roster.add(batch, await self._supplies.inputs(kit, batch))
+            if is_new:
+                self._roster.make_way(batch)
+                self._wind_down()
         except Refused as error:
             if self._roster.wants(batch):
                 self._obstruct(kit, str(error))

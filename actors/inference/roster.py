@@ -5,6 +5,7 @@ are tried again one by one. An image is given up only after it has killed two wo
 done nothing else, since a worker with a past may die of its past.
 """
 
+import math
 from bisect import insort
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -96,6 +97,13 @@ class Roster:
 
     def give_up(self, job: str, attempt: int) -> None:
         self._keep_only({b for b in self._wanted if (b.job, b.attempt) != (job, attempt)})
+
+    def make_way(self, batch: Batch) -> None:
+        """Gives up the other jobs' later batches that workers took while this one was awaited."""
+        taken = (piece.batch for hand in self.hands.values() for piece in hand.pieces.values())
+        place = self._wanted.get(batch, math.inf)
+        later = {b for b in taken if b.job != batch.job and self._wanted.get(b, -1) > place}
+        self._keep_only(self._wanted.keys() - later)
 
     def wants(self, batch: Batch) -> bool:
         return batch in self._wanted

@@ -120,3 +120,18 @@ def test_workers_stay_with_their_jobs_but_starve_no_other():
         taken[worker] += roster.take(worker, ticket).batch.job
         roster.deliver(worker, ticket, 0, 1)
     assert taken["a"].startswith("xxx") and taken["b"] == "yyy" and "z" in taken["a"]
+
+
+def test_a_batch_that_was_awaited_displaces_only_the_later_ones_of_other_jobs_in_hand():
+    roster = Roster()
+    jobs = ["old", "new", "old", "new", "old"]
+    batches = [Batch(job, at, 1, b"", at, number=at) for at, job in enumerate(jobs)]
+    roster.assign(batches)
+    for batch in (*batches[:1], *batches[2:]):
+        roster.add(batch, PAGE.part(batch.offset, 1))
+    hire(roster, "a")
+    assert [inputs(roster.take("a", ticket)) for ticket in (1, 2, 3)] == [[0], [2], [3]]
+    roster.add(batches[1], PAGE.part(1, 1))
+    roster.make_way(batches[1])
+    assert list(roster.unwanted()) == [("a", 2)]
+    assert [inputs(roster.take("a", ticket)) for ticket in (4, 5)] == [[1], [4]]
