@@ -15,6 +15,8 @@ from .messages import CROWDED_S, Demand, Outcome, PoolTerms, Staffing
 
 # A batch is answered whole, so a longer one would add more waiting than it saves.
 BATCH_S = 0.05
+# Behind a backlog it may take a share of the wait so far, since fewer round trips clear it sooner.
+BACKLOG_SHARE, LONGEST_BATCH_S = 0.75, 0.25
 MAX_BATCH_IMAGES, MAX_BATCH_BYTES = 64, 4 << 20
 # Of the latest batch, in the estimate of an image's cost.
 COST_WEIGHT = 0.2
@@ -175,7 +177,7 @@ class Switchboard:
             if lane.queue and (idle := [desk for desk in able if not desk.lane]):
                 desk = max(idle, key=lambda desk: (not desk.has_batch, desk.favour))
                 desk.lane, lane.moved_at = lane, now
-                yield desk, lane, _batch(lane, math.ceil(len(lane.queue) / len(able)))
+                yield desk, lane, _batch(lane, math.ceil(len(lane.queue) / len(able)), now)
             else:
                 waiting.remove(lane)
 
@@ -208,9 +210,10 @@ class Switchboard:
         return shares
 
 
-def _batch(lane: Lane, fair_share: int) -> list[Ticket]:
+def _batch(lane: Lane, fair_share: int, now: float) -> list[Ticket]:
     """An image whose worker was lost goes alone, in case it was the cause."""
-    most = min(fair_share, MAX_BATCH_IMAGES, BATCH_S / max(lane.cost_s, 1e-6))
+    batch_s = max(BATCH_S, min(LONGEST_BATCH_S, BACKLOG_SHARE * (now - lane.oldest_at)))
+    most = min(fair_share, MAX_BATCH_IMAGES, batch_s / max(lane.cost_s, 1e-6))
     batch, size_bytes = list[Ticket](), 0
     for ticket in lane.queue:
         size_bytes += len(ticket.image)
