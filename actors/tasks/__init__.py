@@ -1,0 +1,1 @@
+"""Commands, functions and graphs of them: what a node does to run one, and the simulator."""

@@ -1,0 +1,1 @@
+"""Tasks and graphs of them."""
