@@ -54,6 +54,9 @@ class Board(Protocol[Node]):
 
 
 class Policy(ABC, Generic[Node]):
+    # It would hear all the news of an instant before it answers: a wait of no length.
+    gathers_news = False
+
     @abstractmethod
     def __len__(self) -> int:
         """The tasks that it has yet to place."""
@@ -73,3 +76,6 @@ class Policy(ABC, Generic[Node]):
     def wakes_at(self) -> float | None:
         """When a wait ends, so that `place` may answer differently though nothing has changed."""
         return None
+
+    def copied(self, key: Hashable) -> None:
+        """An object has reached another node. Without this hint, a wait may last longer."""
