@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from . import cluster, config, demo, job, model, node, online, run, store, work
+from . import cluster, config, demo, job, model, node, online, run, simulate, store, work
 from .options import everywhere
 from .terminal import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_USAGE, Terminal
 
@@ -20,7 +20,7 @@ app = typer.Typer(
 app.command()(run.run)
 for command in (cluster.up, cluster.down, cluster.init, cluster.top, cluster.doctor):
     app.command()(command)
-for command in (online.serve, online.predict, work.stats):
+for command in (online.serve, online.predict, work.stats, simulate.simulate):
     app.command()(command)
 app.add_typer(job.app, name="job")
 app.add_typer(node.app, name="node")

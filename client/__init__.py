@@ -39,6 +39,7 @@ from .results import (
     RunResult,
 )
 from .running import run
+from .simulating import Comparison, SimulatedTask, Simulation, compare_policies, simulate
 from .store.api import Store
 from .store.results import (
     FileFailure,
@@ -59,6 +60,7 @@ __all__ = [
     "Check",
     "Cluster",
     "ClusterUnavailable",
+    "Comparison",
     "Demo",
     "DemoJob",
     "Diagnosis",
@@ -90,6 +92,8 @@ __all__ = [
     "RunResult",
     "Server",
     "ShoalError",
+    "SimulatedTask",
+    "Simulation",
     "Store",
     "StoreCheck",
     "StoreSummary",
@@ -100,8 +104,10 @@ __all__ = [
     "WorkerInfo",
     "Written",
     "check_model",
+    "compare_policies",
     "demo_failover",
     "run",
+    "simulate",
 ]
 
 logging.getLogger("shoal").addHandler(logging.NullHandler())

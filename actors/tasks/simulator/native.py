@@ -1,0 +1,47 @@
+"""Shoal's own trace format, as it is written. Other formats are translated into it."""
+
+from msgspec import Struct
+
+FORMAT = 1
+
+Id = int | str
+Size = int | float | str
+
+
+class Record(Struct, rename="camel", forbid_unknown_fields=True, gc=False):
+    """Lists may be left out, so a misspelt key is refused: it would be taken for an empty list."""
+
+
+class Submit(Record):
+    task_id: Id
+    time_offset: float
+
+
+class Create(Record):
+    object_id: Id
+    size: Size
+    time_offset: float
+
+
+class Result(Record):
+    object_id: Id
+    size: Size
+
+
+class PhaseRecord(Record):
+    phase_id: int
+    duration: float
+    depends_on: tuple[Id, ...] = ()
+    submits: tuple[Submit, ...] = ()
+    creates: tuple[Create, ...] = ()
+
+
+class TaskRecord(Record):
+    task_id: Id
+    phases: tuple[PhaseRecord, ...] = ()
+    results: tuple[Result, ...] = ()
+
+
+class Document(Struct, rename="camel"):
+    root_task: Id
+    tasks: list[TaskRecord]

@@ -1,0 +1,108 @@
+"""The longest paths through a trace, or the cycle that it has.
+
+The graph's vertices are the starts of phases. An edge says that one phase begins at least so long
+after another: through the order of a task's phases, a submit, or an object.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
+
+from .errors import BadTrace, quoted
+from .trace import Trace
+
+SHOWN_STEPS = 8
+
+# The later phase; the seconds until it; and 1 for a submit or an object, which add to the depth.
+Edge = tuple[int, float, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Paths:
+    # By task.
+    depths: list[int]
+    remaining_s: list[float]
+    critical_s: float
+    # Without the root's, which has a slot of its own.
+    work_s: float
+
+    def lower_bound_s(self, slots: int) -> float:
+        return max(self.critical_s, self.work_s / slots)
+
+
+def measure(trace: Trace) -> Paths:
+    firsts = [0, *accumulate(len(task.phases) for task in trace.tasks)]
+    edges = _edges(trace, firsts)
+    order = _in_order(edges)
+    if len(order) < len(edges):
+        raise BadTrace(_describe(_cycle(edges, set(order)), trace, firsts))
+    depths = [0] * len(edges)
+    for at in order:
+        for later, _, step in edges[at]:
+            depths[later] = max(depths[later], depths[at] + step)
+    remaining_s = [phase.duration_s for task in trace.tasks for phase in task.phases]
+    for at in reversed(order):
+        for later, gap_s, _ in edges[at]:
+            remaining_s[at] = max(remaining_s[at], gap_s + remaining_s[later])
+    return Paths(
+        depths=[depths[at] for at in firsts[:-1]],
+        remaining_s=[remaining_s[at] for at in firsts[:-1]],
+        critical_s=remaining_s[firsts[trace.root]],
+        work_s=sum(task.duration_s for at, task in enumerate(trace.tasks) if at != trace.root),
+    )
+
+
+def _edges(trace: Trace, firsts: list[int]) -> list[list[Edge]]:
+    edges: list[list[Edge]] = []
+    sources: dict[int, tuple[int, float]] = {}
+    for task in trace.tasks:
+        for phase in task.phases:
+            at = len(edges)
+            edges.append([(firsts[child], offset_s, 1) for child, offset_s in phase.submits])
+            sources.update((key, (at, offset_s)) for key, offset_s in phase.creates)
+            if phase is task.phases[-1]:
+                sources.update((key, (at, phase.duration_s)) for key in task.results)
+            else:
+                edges[at].append((at + 1, phase.duration_s, 0))
+    for at, phase in enumerate(phase for task in trace.tasks for phase in task.phases):
+        for key in phase.needs:
+            source, offset_s = sources[key]
+            edges[source].append((at, offset_s, 1))
+    return edges
+
+
+def _in_order(edges: list[list[Edge]]) -> list[int]:
+    """Each phase after all that it waits for. Those in or behind a cycle are left out."""
+    awaited = [0] * len(edges)
+    for outgoing in edges:
+        for later, _, _ in outgoing:
+            awaited[later] += 1
+    order = [at for at, count in enumerate(awaited) if not count]
+    for at in order:
+        for later, _, _ in edges[at]:
+            awaited[later] -= 1
+            if not awaited[later]:
+                order.append(later)
+    return order
+
+
+def _cycle(edges: list[list[Edge]], sound: set[int]) -> list[int]:
+    """Phases of which each waits for the next, and the last for the first."""
+    awaits = {edge[0]: at for at, out in enumerate(edges) if at not in sound for edge in out}
+    walked: dict[int, int] = {}
+    at = min(awaits)
+    while at not in walked:
+        walked[at] = len(walked)
+        at = awaits[at]
+    return list(walked)[walked[at] :]
+
+
+def _describe(cycle: list[int], trace: Trace, firsts: list[int]) -> str:
+    def name(at: int) -> str:
+        place = bisect_right(firsts, at) - 1
+        task = trace.tasks[place]
+        return f"task {quoted(task.id)}" + f" (phase {at - firsts[place]})" * (len(task.phases) > 1)
+
+    steps = [name(at) for at in cycle[:SHOWN_STEPS]]
+    steps += [f"{len(cycle) - SHOWN_STEPS:,} more"] * (len(cycle) > SHOWN_STEPS)
+    return f"a cycle, in which each waits for the next: {' -> '.join([*steps, steps[0]])}"

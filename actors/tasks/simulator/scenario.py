@@ -1,0 +1,15 @@
+"""The cluster that is simulated."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    nodes: int
+    # On each node.
+    slots: int
+    seconds_per_byte: float
+    message_delay_s: float
+
+    def transfer_s(self, size_bytes: int) -> float:
+        return self.message_delay_s + size_bytes * self.seconds_per_byte
