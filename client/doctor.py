@@ -15,7 +15,7 @@ from ..actors.membership.messages import Member
 from ..actors.oversight.caretaker import REACH_TIMEOUT_S
 from ..actors.oversight.messages import CARETAKER, TakeVitals, Vitals
 from ..actors.replication.messages import REGISTRAR, DescribeStore, Pulse
-from ..actors.settings.messages import COLLECT, SETTINGS, ReadSettings
+from ..actors.settings.messages import COLLECT, REPLICAS, SETTINGS, ReadSettings
 from ..bus import FILES
 from .connection import GLANCE_S, POLL_S, Connection, connect
 from .errors import ShoalError
@@ -191,7 +191,11 @@ def _store(line: Connection) -> Iterator[Check]:
     if status.under_replicated:
         why = status.problem or ("repair is at work" if status.pending_copies else "nodes are down")
         yield Check("store", "warning", f"some files are short of replicas; {why}")
-    if line.ask_leader(SETTINGS, ReadSettings()).values[COLLECT] == "false":
+    settings = line.ask_leader(SETTINGS, ReadSettings()).values
+    if settings[REPLICAS] == "1":
+        advice = "`shoal config unset replicas` makes more"
+        yield Check("store", "warning", f"each file has one replica, and is lost with it; {advice}")
+    if settings[COLLECT] == "false":
         advice = "once you have checked your files, run `shoal config set collect true`"
         yield Check("store", "warning", f"unused data is being kept; {advice}")
 

@@ -152,6 +152,9 @@ async def download(
         if not (left := [blob for blob in wanted if blob not in attempt.kept]):
             break
         known = dict((await line.ask(LocateBlobs(tuple(blob.digest for blob in left)))).blobs)
+        if not all(present.intersection(holders) for holders in known.values()):
+            # A sole replica may have moved to a node that has only just come.
+            present = (await line.placement(is_fresh=True)).present
         deadline, wanted = min(deadline, line.ctx.now() + line.patience_s), {}
         for blob in left:
             if blob not in known:

@@ -15,7 +15,7 @@ from .ledger import Crew
 from .line import Line
 from .messages import BlobRef, EndUpload, Holder, UploadEnded, name_of
 from .outlook import Outlook
-from .plan import LEAST_HEIRS, Hindrance
+from .plan import LEAST_HEIRS, Hindrance, heirs_needed
 from .records import CopiesCondemned, OrderDone
 from .wire import DeleteCopies, FetchBlobs, Fetched, SteerFetch, bundles
 
@@ -65,6 +65,10 @@ class Errands:
             await self._carry_out_order(holder)
             for bundle in bundles(blobs, BATCH_BYTES):
                 await self._strike_off_unsound({blob: heirs[blob.digest] for blob in bundle})
+                # Hashing takes long, and `replicas` may have been raised since the plan was made.
+                needed = heirs_needed(await self._outlook.roll())
+                if any(0 < len(heirs[blob.digest]) < needed for blob in bundle):
+                    return
                 if await self._outlook.is_collecting():
                     groups = _by_heirs({blob.digest: heirs[blob.digest] for blob in bundle})
                     await self._replica.record(CopiesCondemned(holder, groups))

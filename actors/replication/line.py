@@ -42,8 +42,8 @@ class Line:
         self._placement: Placement | None = None
         self._called_at = -math.inf
 
-    async def placement(self) -> Placement:
-        if self._placement is None or self.ctx.now() > self._called_at + ROLL_LIFE_S:
+    async def placement(self, is_fresh: bool = False) -> Placement:
+        if is_fresh or self._placement is None or self.ctx.now() > self._called_at + ROLL_LIFE_S:
             roll = await self.ask(CallRoll())
             self._called_at = self.ctx.now()
             if self._placement is None or self._placement.roll != roll:

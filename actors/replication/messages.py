@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 import msgspec
 
 from ...bus import Bulk, Done, Endpoints, Message, Record, Request
+from ..settings.messages import DEFAULT_REPLICAS
 
 # On every node: blobs that fit a message, for its own actors.
 STORE = "store"
 # Only the leader's answers.
 REGISTRAR = "registrar"
 
-REPLICAS = 4
 # For each upload and each removal, which are one log entry.
 MAX_BATCH_FILES = 500
 # An upload that is not renewed for this long no longer keeps its blobs from being collected.
@@ -119,15 +119,17 @@ class Roll(Message, frozen=True):
     nodes: int
     # The names of those that gossip has not heard of since the cluster started.
     unheard: tuple[str, ...] = ()
+    # The setting, which may be more than there are nodes.
+    replicas: int = DEFAULT_REPLICAS
 
     @property
     def wanted(self) -> int:
-        return max(1, min(REPLICAS, self.nodes))
+        return max(1, min(self.replicas, self.nodes))
 
     @property
     def least(self) -> int:
         """With fewer copies than this, a put is not acknowledged."""
-        return 2 if self.nodes > 2 else 1
+        return min(2, self.replicas) if self.nodes > 2 else 1
 
 
 class CallRoll(Request[Roll], frozen=True):

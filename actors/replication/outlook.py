@@ -5,7 +5,7 @@ import asyncio
 from ...bus import Context
 from ..membership.messages import MEMBERSHIP, ListMembers, Member
 from ..replica import Replica
-from ..settings.messages import COLLECT, SETTINGS, ReadSettings
+from ..settings.messages import COLLECT, REPLICAS, SETTINGS, ReadSettings
 from .catalog import Catalog
 from .messages import Berth, BerthState, Holder, Roll, holder_of, name_of
 from .placement import Placement
@@ -26,6 +26,7 @@ class Outlook:
         self._planning = asyncio.Lock()
 
     async def roll(self) -> Roll:
+        replicas = int((await self.settings())[REPLICAS])
         view = await self._ctx.ask(self._ctx.local(MEMBERSHIP), ListMembers())
         members = [member for member in view.members if not member.is_guest]
         # After a restart, gossip has never heard of the nodes that have not come back.
@@ -34,9 +35,10 @@ class Outlook:
         known.update(name for _, name in (view.reign.voters if view.reign else ()))
         unheard = known - {member.name for member in members}
         nodes = len(unheard) + sum(not member.intent for member in members)
-        return Roll(tuple(map(_berth, members)), nodes, tuple(sorted(unheard)))
+        return Roll(tuple(map(_berth, members)), nodes, tuple(sorted(unheard)), replicas)
 
     async def settings(self) -> dict[str, str]:
+        """Waits for the log's answer: a new leader that assumed the defaults could delete."""
         if self._settings[0] != (position := self._replica.position):
             answer = await self._ctx.ask(self._ctx.local(SETTINGS), ReadSettings())
             self._settings = position, answer.values

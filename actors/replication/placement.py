@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Container
 from hashlib import blake2b
 
-from .messages import REPLICAS, Berth, Holder, Roll, name_of
+from .messages import Berth, Holder, Roll, name_of
 
 BUCKETS = 1024
 
@@ -46,9 +46,9 @@ class Placement:
             if berth.holder not in shunned:
                 turns.append((crowds[berth.host], len(turns), berth.holder))
                 crowds[berth.host] += 1
-                if len(crowds) == REPLICAS:
+                if len(crowds) == self.roll.replicas:
                     break
-        return [holder for *_, holder in sorted(turns)[:REPLICAS]]
+        return [holder for *_, holder in sorted(turns)[: self.roll.replicas]]
 
     def is_gone(self, holder: Holder) -> bool:
         """It has left for good, or its node is back with another disk."""

@@ -5,11 +5,16 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from .ledger import Crew, Lot, Tally
-from .messages import REPLICAS, Holder, Holding, name_of
+from .messages import Holder, Holding, Roll, name_of
 from .placement import Placement
 
 # No copy of a needed blob is dropped for the sake of a single other, which may have rotted.
 LEAST_HEIRS = 2
+
+
+def heirs_needed(roll: Roll) -> int:
+    """One heir does only where one replica is asked for, not where one node is left."""
+    return max(min(LEAST_HEIRS, roll.replicas), roll.wanted)
 
 
 class Hindrance(NamedTuple):
@@ -68,7 +73,7 @@ class Plan:
         """If the blob is wherever it should be, those nodes: any other copy may then go."""
         placement, chosen = self.placement, self._choose(bucket, holders, size_bytes)
         is_placed = all(holder in holders and holder in placement.alive for holder in chosen)
-        is_enough = len(chosen) >= max(LEAST_HEIRS, placement.roll.wanted)
+        is_enough = len(chosen) >= heirs_needed(placement.roll)
         return tuple(chosen) if is_placed and is_enough else ()
 
     def holdings(self) -> dict[str, Holding]:
@@ -83,7 +88,8 @@ class Plan:
             return
         if heirs := self.heirs(lot.bucket, live, tally.size_bytes) * self.is_collecting:
             self.surplus[holder].append((heirs, lot))
-        is_safe = len(placement.open.intersection(live)) >= min(REPLICAS, len(placement.open))
+        attainable = min(placement.roll.replicas, len(placement.open))
+        is_safe = len(placement.open.intersection(live)) >= attainable
         if holder not in placement.open and (heirs or not is_safe):
             self._holdings[holder]["unmoved_blobs"] += tally.blobs
             self._holdings[holder]["unmoved_bytes"] += tally.size_bytes

@@ -51,7 +51,8 @@ class Registrar(Actor):
 
     @handles(CallRoll)
     async def _call_roll(self, _: CallRoll) -> Roll:
-        await self._require_lead()
+        # So that a put which follows a change of `replicas` goes by it.
+        await self._replica.confirm()
         return await self._outlook.roll()
 
     @handles(BeginUpload)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ...bus import Bulk, Refused, Unavailable, task_group
+from ..settings.messages import MAX_REPLICAS
 from .courier import WINDOW
 from .inspection import inspect_copies
 from .line import Line
-from .messages import REPLICAS, BlobRef, EndUpload, Holder, Ticket, UploadEnded, name_of
+from .messages import BlobRef, EndUpload, Holder, Ticket, UploadEnded, name_of
 from .placement import Placement, bucket_of
 from .wire import CHUNK_BYTES, WriteBlobs, WriteChunk, bundles
 
@@ -109,7 +110,7 @@ class Delivery:
     @property
     def copies(self) -> int:
         counts = (len(held) for blob, held in self._held.items() if blob not in self.spoilt)
-        return min(counts, default=REPLICAS)
+        return min(counts, default=MAX_REPLICAS)
 
     def hindrances(self, placement: Placement) -> list[str]:
         roll = placement.roll

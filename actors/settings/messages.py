@@ -10,6 +10,9 @@ COLLECT = "collect"
 # For each node: what it may fetch to repair and balance the store, and read to find corruption.
 REPAIR_RATE = "repair_mb_per_s"
 SCRUB_RATE = "scrub_mb_per_s"
+# How many nodes hold each of the store's blobs.
+REPLICAS = "replicas"
+DEFAULT_REPLICAS, MAX_REPLICAS = 4, 7
 # What running jobs get equal amounts of: "rate", in inputs a second, or "time" of the workers.
 SHARE = "share"
 

@@ -5,13 +5,27 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from ...bus import Message, Refused
-from .messages import COLLECT, REPAIR_RATE, SCRUB_RATE, SHARE, SettingChanged
+from .messages import (
+    COLLECT,
+    DEFAULT_REPLICAS,
+    MAX_REPLICAS,
+    REPAIR_RATE,
+    REPLICAS,
+    SCRUB_RATE,
+    SHARE,
+    SettingChanged,
+)
 
 _NUMBER = r"[0-9]{1,6}(\.[0-9]{1,6})?"
 # The default, the pattern of a value, and that in words.
 KNOWN = {
     COLLECT: ("true", "true|false", "true or false"),
     REPAIR_RATE: ("100", f"(?=.*[1-9]){_NUMBER}", "a number above 0"),
+    REPLICAS: (
+        str(DEFAULT_REPLICAS),
+        f"[1-{MAX_REPLICAS}]",
+        f"a whole number from 1 to {MAX_REPLICAS}",
+    ),
     SCRUB_RATE: ("4", _NUMBER, "a number; 0 turns the scrub off"),
     SHARE: ("rate", "rate|time", "rate or time"),
 }
@@ -38,6 +52,8 @@ class SettingTable:
 
     def check(self, change: SettingChanged) -> None:
         key, value = change.key, change.value
+        if not isinstance(value, str | None):
+            raise Refused(f"a setting's value is a str, so write {str(value)[:80]!r}")
         if key in KNOWN:
             _, pattern, rule = KNOWN[key]
             if value is not None and not re.fullmatch(pattern, value):

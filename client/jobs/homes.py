@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from ...actors.inference.blobs import InputFile
-from ...actors.replication.messages import REPLICAS, name_of
+from ...actors.replication.messages import name_of
 from ...actors.replication.placement import Placement, bucket_of
 
 # A shorter run is not worth a batch of its own.
@@ -22,7 +22,7 @@ def arrange(
     files: Sequence[InputFile], placement: Placement, slots: Mapping[str, int]
 ) -> tuple[list[InputFile], tuple[tuple[str, int], ...]]:
     """Returns the files, and the runs that they begin with."""
-    if len(placement.open) <= REPLICAS or not any(file.blob for file in files):
+    if len(placement.open) <= placement.roll.replicas or not any(file.blob for file in files):
         return list(files), ()
     each = len(files) / max(1, sum(slots.values()))
     runs: defaultdict[str, list[int]] = defaultdict(list)

@@ -1,9 +1,10 @@
 """How much more the nodes' disks can take of a job's uploads."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from ...actors.oversight.messages import CARETAKER, TakeVitals
-from ...actors.replication.messages import REPLICAS
+from ...actors.settings.messages import REPLICAS, SETTINGS, ReadSettings
 from ..connection import Connection
 
 # Left free, or the rows that would free the uploads could not be stored. On a small disk, less.
@@ -22,8 +23,12 @@ def measure_room(connection: Connection) -> tuple[int, str]:
         usable[name] = max(0, disk.disk_free_bytes - margin_bytes) // crowds[hosts[name]]
     if not usable:
         return 0, "any node"
+    replicas = int(connection.ask_leader(SETTINGS, ReadSettings()).values[REPLICAS])
+    return room_for(replicas, usable.values()), min(usable, key=usable.__getitem__)
+
+
+def room_for(replicas: int, usable_bytes: Iterable[int]) -> int:
     # A file's replicas are on different nodes, so one large disk does not make up for the others.
-    ranked = sorted(usable.values(), reverse=True)
-    replicas = min(REPLICAS, len(ranked))
-    room_bytes = min(sum(ranked[at:]) // (replicas - at) for at in range(replicas))
-    return room_bytes, min(usable, key=usable.__getitem__)
+    ranked = sorted(usable_bytes, reverse=True)
+    copies = min(replicas, len(ranked))
+    return min(sum(ranked[at:]) // (copies - at) for at in range(copies))

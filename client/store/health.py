@@ -139,7 +139,8 @@ class Checkup:
         return self
 
     async def _check(self, files: Sequence[Listed]) -> None:
-        placement = await self._line.placement()
+        # No older than the page, or a file whose sole replica is on a new node would seem lost.
+        placement = await self._line.placement(is_fresh=True)
         holders = {file.blob: file.holders for file in files}
         shares, damage = defaultdict(list), defaultdict[Holder, set[bytes]](set)
         for blob, crew in holders.items():
@@ -149,6 +150,8 @@ class Checkup:
             for holder, blobs in shares.items():
                 group.create_task(self._inspect(holder, blobs, damage[holder]))
         removed = await self._confirm(damage, holders)
+        if any(damage.values()):  # those may have moved, and to a new node
+            placement = await self._line.placement(is_fresh=True)
         for file in (file for file in files if file.blob not in removed):
             self.files += file.name != self._last_name
             self._last_name = file.name

@@ -6,9 +6,9 @@ import stat
 from collections.abc import Callable, Iterable
 from itertools import islice
 
-from ...actors.replication.messages import REPLICAS
 from ...actors.replication.sources import Source, batches, files_under
 from ...actors.replication.upload import Parcel, Receipt, upload
+from ...actors.settings.messages import MAX_REPLICAS
 from ...bus import Refused, task_group
 from ..errors import ShoalError
 from .results import FileFailure, PutResult
@@ -35,8 +35,8 @@ class Put:
         self._root = Source(path, name, status.st_size)
         self._failures: list[FileFailure] = []
         self._files = self._size = self._unchanged = self._sent = 0
-        # That of the batch with the fewest copies.
-        self._weakest = Receipt(copies=REPLICAS + 1)
+        # That of the batch with the fewest copies; of those that fell short, if any did.
+        self._weakest = Receipt(copies=MAX_REPLICAS + 1)
         self._last: tuple[int, str] | None = None
         self._is_over = False
 
@@ -112,7 +112,9 @@ class Put:
         allowance = Allowance(self._meter, sum(parcel.blob.size_bytes for parcel in parcels))
         receipt = await upload(self._line, parcels, on_sent, skips_unchanged=self._is_folder)
         allowance.close(len(parcels))
-        self._weakest = min(self._weakest, receipt, key=lambda receipt: receipt.copies)
+        self._weakest = min(
+            self._weakest, receipt, key=lambda it: (it.copies >= it.wanted, it.copies)
+        )
         for (path, parcel), version in zip(batch.items(), receipt.versions, strict=True):
             if isinstance(version, str):
                 self._fail(path, version)

@@ -79,6 +79,23 @@ def test_a_folder_comes_back_as_it_was_and_only_changes_are_sent_again(trio, tmp
     assert store.rm("tree/").files == 4
 
 
+def test_old_and_new_files_follow_the_number_of_replicas(trio, tmp_path):
+    def copies():
+        return [len(replicas(trio.folder, text)) for text in (b"before", b"after")]
+
+    put_text(trio, tmp_path, "counted/old", "before")
+    try:
+        trio.json("config", "set", "replicas", "1")
+        put = put_text(trio, tmp_path, "counted/new", "after")
+        assert (put.replicas, put.wanted_replicas, put.sent) == (1, 1, len("after"))
+        wait_for(lambda: copies() == [1, 1])
+        assert not trio.client.store.check().under_replicated
+        assert any("one replica" in check.detail for check in trio.client.doctor().checks)
+    finally:
+        trio.client.set_setting("replicas", None)
+    wait_for(lambda: copies() == [3, 3] and not trio.client.store.status().pending_copies)
+
+
 def test_more_files_than_fit_an_entry_or_a_page(trio, tmp_path):
     store, sizes = trio.client.store, {f"{n:04}".ljust(200, "x"): n % 3 for n in range(1300)}
     contents = write_tree(tmp_path / "in", sizes)

@@ -150,8 +150,9 @@ class Cluster(logging.Handler):
         """Every disk holds just what is needed, and listed; and that has all its replicas."""
         catalog, running = self.invariants.store.catalog, self.running
         listed = {machine.holder: set() for machine in running}
+        wanted = min(self.invariants.store.replicas, len(running))
         for digest, _, needs, holders in catalog.ledger.rows():
-            if not needs or len(listed.keys() & holders) != min(4, len(running)):
+            if not needs or len(listed.keys() & holders) != wanted:
                 return False
             for holder in listed.keys() & holders:
                 listed[holder].add(digest)

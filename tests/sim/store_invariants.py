@@ -7,6 +7,7 @@ from hashlib import sha256
 from shoal.actors.replication.catalog import Catalog
 from shoal.actors.replication.messages import UploadEnded
 from shoal.actors.replication.records import CopiesCondemned
+from shoal.actors.settings.table import SettingTable
 from shoal.bus import unpack
 
 
@@ -14,12 +15,16 @@ class StoreInvariants:
     def __init__(self, require):
         self.require = require
         # Ahead of every node's, since it has each entry as soon as any of them commits it.
-        self.catalog = Catalog()
+        self.catalog, self.settings = Catalog(), SettingTable()
         # By holder, also after a machine has lost them.
         self.disks = {}
         # Copies that a test has taken away itself, as (holder, digest).
         self.stolen = set()
         self.counts = Counter()
+
+    @property
+    def replicas(self):
+        return int(self.settings.values["replicas"])
 
     def watch(self, machine):
         self.disks[machine.holder] = machine.blobs
@@ -31,6 +36,7 @@ class StoreInvariants:
         entry, ledger = unpack(command), self.catalog.ledger
         if not isinstance(entry, UploadEnded | CopiesCondemned):
             self.catalog.apply(entry)
+            self.settings.apply(entry)
             return
         before = {digest: len(holders) for digest, _, _, holders in ledger.rows()}
         self.catalog.apply(entry)
@@ -41,7 +47,7 @@ class StoreInvariants:
                 is_there = digest in self.disks[holder] or (holder, digest) in self.stolen
                 self.require(is_there, f"the catalog lists a copy that {holder} does not have")
             if needs and len(holders) < before.get(digest, 0):
-                is_enough = len(holders) >= (1 if entry.is_absent else 2)
+                is_enough = len(holders) >= (1 if entry.is_absent else min(2, self.replicas))
                 self.require(is_enough, "a needed blob was stripped of its copies")
 
     def _check_deletion(self, holder, digests):

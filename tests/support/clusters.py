@@ -18,6 +18,7 @@ from tests.support.processes import is_gone, shoal, shoal_json, wait_for
 DEFAULT_SETTINGS = {
     "collect": "true",
     "repair_mb_per_s": "100",
+    "replicas": "4",
     "scrub_mb_per_s": "4",
     "share": "rate",
 }

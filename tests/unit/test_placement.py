@@ -8,12 +8,12 @@ from shoal.actors.replication.placement import BUCKETS, Placement, bucket_of, bu
 from tests.sim.machines import endpoints_of
 
 
-def placement(hosts):
+def placement(hosts, replicas=4):
     berths = [
         Berth(f"n{at}:id", host, endpoints_of(host), 1, "alive", False)
         for at, host in enumerate(hosts)
     ]
-    return Placement(Roll(tuple(berths), len(berths)))
+    return Placement(Roll(tuple(berths), len(berths), replicas=replicas))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -35,6 +35,16 @@ def test_shares_are_even_and_a_lost_node_moves_only_its_own():
     assert all(350 < share < 470 for share in Counter(h for c in before for h in c).values())
     for bucket, chosen in enumerate(before):
         assert chosen - set(places.choose(bucket, shunned={"n3:id"})) <= {"n3:id"}
+
+
+@pytest.mark.parametrize("hosts", ["abcdefghi", "aaaabbbcd", "aaaaaaaaa"])
+def test_one_more_replica_adds_a_node_and_moves_none(hosts):
+    most = placement(hosts, 7)
+    for replicas in range(1, 8):
+        fewer = placement(hosts, replicas)
+        for bucket in range(50):
+            assert len(chosen := fewer.choose(bucket)) == replicas
+            assert chosen == most.choose(bucket)[:replicas]
 
 
 def test_every_digest_lies_within_its_buckets_range():

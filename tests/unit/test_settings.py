@@ -42,3 +42,16 @@ def test_the_rate_of_repair_is_a_number_above_zero(value):
     SettingTable().check(SettingChanged("repair_mb_per_s", "0.5", 1))
     with pytest.raises(Refused, match="a number above 0"):
         SettingTable().check(SettingChanged("repair_mb_per_s", value, 1))
+
+
+@pytest.mark.parametrize("value", ["0", "8", "10", "-1", "2.0", "02", " 2", "2\n", "٢", "all", ""])
+def test_replicas_are_a_whole_number_from_one_to_seven(value):
+    for sound in ("1", "7", None):
+        SettingTable().check(SettingChanged("replicas", sound, 1))
+    with pytest.raises(Refused, match="a whole number from 1 to 7"):
+        SettingTable().check(SettingChanged("replicas", value, 1))
+
+
+def test_a_value_that_is_not_text_is_refused_with_what_to_write():
+    with pytest.raises(Refused, match="is a str, so write '3'"):
+        SettingTable().check(SettingChanged("replicas", 3, 1))

@@ -1,0 +1,76 @@
+"""What the number of replicas means for puts, repair, draining and a job's room."""
+
+import pytest
+
+from shoal.actors.replication.ledger import Lot, Tally
+from shoal.actors.replication.messages import Berth, Roll, name_of
+from shoal.actors.replication.placement import Placement
+from shoal.actors.replication.plan import Plan
+from shoal.client.jobs.room import room_for
+from tests.sim.machines import endpoints_of
+
+
+def placement(replicas, nodes=8, draining=(), suspect=()):
+    holders = [f"n{at}:id" for at in range(nodes)]
+    berths = (
+        Berth(
+            h, h, endpoints_of(name_of(h)), 1, "suspect" if h in suspect else "alive", h in draining
+        )
+        for h in holders
+    )
+    return Placement(Roll(tuple(berths), nodes - len(draining), replicas=replicas))
+
+
+def plan_for(holders, places, is_collecting=True):
+    plan = Plan(places, (), is_collecting)
+    plan.add(Lot(0, tuple(holders), True), Tally(1, 10))
+    return plan
+
+
+RANKED = placement(7).choose(0)
+
+
+@pytest.mark.parametrize(
+    ("replicas", "nodes", "wanted", "least"),
+    [(1, 5, 1, 1), (2, 5, 2, 2), (2, 2, 2, 1), (7, 5, 5, 2), (7, 9, 7, 2), (4, 1, 1, 1)],
+)
+def test_a_put_never_needs_more_copies_than_it_makes(replicas, nodes, wanted, least):
+    roll = Roll((), nodes, replicas=replicas)
+    assert (roll.wanted, roll.least) == (wanted, least)
+
+
+@pytest.mark.parametrize("replicas", range(1, 8))
+def test_four_copies_are_added_to_or_thinned_out(replicas):
+    plan = plan_for(RANKED[:4], placement(replicas))
+    assert plan.wanting.keys() == set(RANKED[4:replicas])
+    assert plan.under_replicated == (replicas > 4)
+    heirs = {holder: heirs for holder, [(heirs, _)] in plan.surplus.items()}
+    assert heirs == dict.fromkeys(RANKED[replicas:4], tuple(RANKED[:replicas]))
+
+
+def test_no_spare_goes_for_a_sole_heir_that_is_suspect_or_has_no_copy_yet():
+    assert not plan_for(RANKED[:4], placement(1, suspect=RANKED[:1])).surplus
+    assert not plan_for(RANKED[1:4], placement(1)).surplus
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 4])
+def test_the_last_node_is_a_sole_heir_only_if_one_replica_is_asked_for(replicas):
+    plan = plan_for(["n0:id", "n1:id"], placement(replicas, nodes=2, draining=["n1:id"]))
+    assert bool(plan.surplus) == (replicas == 1)
+
+
+@pytest.mark.parametrize("replicas", [1, 2, 6])
+def test_a_drain_waits_until_the_others_have_every_replica(replicas):
+    draining, *others = RANKED[: replicas + 1]
+    places = placement(replicas, draining=[draining])
+
+    def unmoved(holders):
+        plan = plan_for([draining, *holders], places, is_collecting=False)
+        return plan.holdings()[name_of(draining)].unmoved_blobs
+
+    assert (unmoved(others[:-1]), unmoved(others)) == (1, 0)
+
+
+@pytest.mark.parametrize(("replicas", "room"), [(1, 160), (2, 60), (3, 30), (4, 10), (7, 10)])
+def test_fewer_replicas_leave_more_room(replicas, room):
+    assert room_for(replicas, [20, 100, 10, 30]) == room
