@@ -1,10 +1,31 @@
-"""The default policy: the longest remaining path first, where it would finish earliest."""
+"""The default policy: the longest remaining path first, where it would finish earliest.
 
+When the first task in line has a better node than any that is free, one of three things happens:
+
+1. A task of nearly its priority, whose inputs are on a free node, goes ahead of it. No slot idles.
+2. It waits, if the better node should be free before the copy would be over. The estimate may be
+   wrong, so it gives up after twice the copy's time.
+3. It starts, and its inputs are copied.
+
+A call looks at a bounded number of tasks: each is filed once under the nodes that suit it best.
+"""
+
+from collections import deque
 from collections.abc import Iterator
+from heapq import heapreplace
+from itertools import islice
 
 from .holdings import bytes_held, first_free, richest
 from .line import Line
 from .policy import Board, Candidate, Node, Policy
+
+# The seconds of remaining path that are given up to save a second of copying.
+COPY_WEIGHT = 20
+PATIENCE = 2
+# In one decision: the tasks that may wait, the tasks that are filed, and the nodes looked at.
+MAX_WAITING = 32
+MAX_FILED = 256
+MAX_NODES = 16
 
 
 class Auto(Policy[Node]):
@@ -13,6 +34,10 @@ class Auto(Policy[Node]):
     def __init__(self) -> None:
         self._tasks: set[Candidate] = set()
         self._line = Line(self._tasks)
+        self._unfiled: deque[Candidate] = deque()
+        self._by_node: dict[Node, Line] = {}
+        self._deadlines: dict[Candidate, float] = {}
+        self._wakes_at: float | None = None
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -20,9 +45,105 @@ class Auto(Policy[Node]):
     def add(self, task: Candidate) -> None:
         self._tasks.add(task)
         self._line.add(task, -task.remaining_s)
+        if task.inputs:
+            self._unfiled.append(task)
 
     def place(self, board: Board[Node], now: float) -> Iterator[tuple[Candidate, Node]]:
-        while (first := first_free(board)) is not None and (task := self._line.pop()):
-            held = {node: n for node, n in bytes_held(board, task).items() if board.free(node) > 0}
-            self._tasks.remove(task)
-            yield task, richest(held)[0] if held else first
+        self._wakes_at = None
+        while self._tasks and (first := first_free(board)) is not None:
+            self._file(board)
+            if not (choice := self._choose(board, now, first)):
+                return
+            self._tasks.remove(choice[0])
+            self._deadlines.pop(choice[0], None)
+            if not self._tasks:
+                self._by_node.clear()
+            yield choice
+
+    def wakes_at(self) -> float | None:
+        return self._wakes_at
+
+    def _file(self, board: Board[Node]) -> None:
+        for _ in range(min(len(self._unfiled), MAX_FILED)):
+            if (task := self._unfiled.popleft()) not in self._tasks:
+                continue
+            for node in richest(bytes_held(board, task))[:MAX_NODES]:
+                if node not in self._by_node:
+                    self._by_node[node] = Line(self._tasks)
+                self._by_node[node].add(task, _fetch_s(board, task, node) - task.remaining_s)
+
+    def _choose(self, board: Board[Node], now: float, first: Node) -> tuple[Candidate, Node] | None:
+        waiting: list[Candidate] = []
+        # By node: when its slots will be free, once the tasks that wait for it have had them.
+        slots: dict[Node, list[float]] = {}
+        choice = None
+        while not choice and (task := self._line.first()):
+            held = bytes_held(board, task)
+            node = self._best_free(board, held, first)
+            avoidable_bytes = max(held.values(), default=0) - held.get(node, 0)
+            if not avoidable_bytes:
+                choice = task, node
+            elif rival := self._at_home(board, task, board.transfer_s(avoidable_bytes)):
+                choice = rival
+            elif len(waiting) < MAX_WAITING and self._waits(board, now, task, node, held, slots):
+                self._line.pop()
+                waiting.append(task)
+            else:
+                choice = task, node
+        for task in waiting:
+            self._line.add(task, -task.remaining_s)
+        self._wakes_at = min((self._deadlines[task] for task in waiting), default=None)
+        return choice
+
+    def _best_free(self, board: Board[Node], held: dict[Node, int], first: Node) -> Node:
+        """Of equals, one for which no other task has been filed."""
+        free = {node: amount for node, amount in held.items() if board.free(node) > 0}
+        for node in islice(richest(free) or board.free_nodes(), MAX_NODES):
+            if node not in self._by_node or not self._by_node[node].first():
+                return node
+        return richest(free)[0] if free else first
+
+    def _at_home(
+        self, board: Board[Node], task: Candidate, saved_s: float
+    ) -> tuple[Candidate, Node] | None:
+        """The best task that a free node suits, if it is important enough to go before `task`."""
+        heads = [
+            (head, node)
+            for node in islice(board.free_nodes(), MAX_NODES)
+            if node in self._by_node and (head := self._by_node[node].first()) and head is not task
+        ]
+        best = min(heads, key=lambda each: (-each[0].remaining_s, each[0].order), default=None)
+        least_s = task.remaining_s - COPY_WEIGHT * saved_s
+        return best if best and best[0].remaining_s >= least_s else None
+
+    def _waits(
+        self,
+        board: Board[Node],
+        now: float,
+        task: Candidate,
+        free: Node,
+        held: dict[Node, int],
+        slots: dict[Node, list[float]],
+    ) -> bool:
+        fetch_s = _fetch_s(board, task, free)
+        if now >= self._deadlines.get(task, now + PATIENCE * fetch_s):
+            return False
+        options = []
+        for node in richest(held)[:MAX_NODES]:
+            if node not in slots:
+                # One that is late is taken to need as long again.
+                slots[node] = sorted(now + abs(end - now) for end in board.freed_at(node))
+            if slots[node]:
+                options.append((slots[node][0] + _fetch_s(board, task, node), node))
+        if not options or min(options)[0] >= now + fetch_s:
+            return False
+        begins_at, node = min(options)
+        heapreplace(slots[node], begins_at + task.duration_s)
+        self._deadlines.setdefault(task, now + PATIENCE * fetch_s)
+        return True
+
+
+def _fetch_s(board: Board[Node], task: Candidate, node: Node) -> float:
+    """Copies run in parallel."""
+    lacking = [size for key, size in task.inputs if node not in board.holders(key)]
+    return board.transfer_s(max(lacking)) if lacking else 0.0

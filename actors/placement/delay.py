@@ -71,12 +71,23 @@ class Delay(Policy[Node]):
         lines = [self._arrivals]
         if (oldest := self._by_age.first()) and self._now >= self._deadline(oldest):
             lines.append(self._by_age)
-        if self._by_node:
-            lines += [self._by_node[node] for node in board.free_nodes() if node in self._by_node]
-        heads = [(task.order, at) for at, line in enumerate(lines) if (task := line.first())]
-        if not oldest:
+        elif not oldest:
             self._by_node.clear()
+        for node in self._awaited_and_free(board):
+            if self._by_node[node].first():
+                lines.append(self._by_node[node])
+            else:
+                del self._by_node[node]
+        heads = [(task.order, at) for at, line in enumerate(lines) if (task := line.first())]
         return lines[min(heads)[1]].pop() if heads else None
+
+    def _awaited_and_free(self, board: Board[Node]) -> list[Node]:
+        # Either may be thousands of nodes, so the shorter is gone through.
+        free = list(islice(board.free_nodes(), len(self._by_node) + 1))
+        if len(free) <= len(self._by_node):
+            return [node for node in free if node in self._by_node]
+        present = board.nodes()
+        return [node for node in self._by_node if node in present and board.free(node) > 0]
 
     def _wait(self, task: Candidate, nodes: list[Node]) -> None:
         self._waiting.add(task)
