@@ -14,17 +14,21 @@ from collections import deque
 from collections.abc import Iterator
 from heapq import heapreplace
 from itertools import islice
+from math import inf
 
 from .holdings import bytes_held, first_free, richest
 from .line import Line
+from .lobby import Lobby
 from .policy import Board, Candidate, Node, Policy
 
 # The seconds of remaining path that are given up to save a second of copying.
 COPY_WEIGHT = 20
+# A task waits at most this many times as long as its copy would take.
 PATIENCE = 2
-# In one decision: the tasks that may wait, the tasks that are filed, and the nodes looked at.
-MAX_WAITING = 32
-MAX_FILED = 256
+# The tasks that may wait for one node.
+MAX_BOOKED = 32
+# In one decision: the tasks that are filed or set waiting, and the nodes that are looked at.
+MAX_STEPS = 256
 MAX_NODES = 16
 
 
@@ -36,8 +40,12 @@ class Auto(Policy[Node]):
         self._line = Line(self._tasks)
         self._unfiled: deque[Candidate] = deque()
         self._by_node: dict[Node, Line] = {}
+        self._lobby: Lobby[Node] = Lobby()
+        self._booked: dict[Node, list[Candidate]] = {}
+        # Kept until a task starts, so that waiting again does not put it off.
         self._deadlines: dict[Candidate, float] = {}
-        self._wakes_at: float | None = None
+        self._now = 0.0
+        self._is_behind = False
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -49,22 +57,24 @@ class Auto(Policy[Node]):
             self._unfiled.append(task)
 
     def place(self, board: Board[Node], now: float) -> Iterator[tuple[Candidate, Node]]:
-        self._wakes_at = None
+        self._now, self._is_behind = now, False
         while self._tasks and (first := first_free(board)) is not None:
             self._file(board)
             if not (choice := self._choose(board, now, first)):
                 return
             self._tasks.remove(choice[0])
             self._deadlines.pop(choice[0], None)
+            self._lobby.discard(choice[0])
             if not self._tasks:
                 self._by_node.clear()
+                self._booked.clear()
             yield choice
 
     def wakes_at(self) -> float | None:
-        return self._wakes_at
+        return self._now if self._is_behind else self._lobby.wakes_at(self._now)
 
     def _file(self, board: Board[Node]) -> None:
-        for _ in range(min(len(self._unfiled), MAX_FILED)):
+        for _ in range(min(len(self._unfiled), MAX_STEPS)):
             if (task := self._unfiled.popleft()) not in self._tasks:
                 continue
             for node in richest(bytes_held(board, task))[:MAX_NODES]:
@@ -73,27 +83,22 @@ class Auto(Policy[Node]):
                 self._by_node[node].add(task, _fetch_s(board, task, node) - task.remaining_s)
 
     def _choose(self, board: Board[Node], now: float, first: Node) -> tuple[Candidate, Node] | None:
-        waiting: list[Candidate] = []
-        # By node: when its slots will be free, once the tasks that wait for it have had them.
-        slots: dict[Node, list[float]] = {}
-        choice = None
-        while not choice and (task := self._line.first()):
+        for _ in range(MAX_STEPS):
+            for released in self._lobby.release(board, now):
+                self._line.add(released, -released.remaining_s)
+            if not (task := self._line.first()):
+                return None
             held = bytes_held(board, task)
             node = self._best_free(board, held, first)
-            avoidable_bytes = max(held.values(), default=0) - held.get(node, 0)
-            if not avoidable_bytes:
-                choice = task, node
-            elif rival := self._at_home(board, task, board.transfer_s(avoidable_bytes)):
-                choice = rival
-            elif len(waiting) < MAX_WAITING and self._waits(board, now, task, node, held, slots):
-                self._line.pop()
-                waiting.append(task)
-            else:
-                choice = task, node
-        for task in waiting:
-            self._line.add(task, -task.remaining_s)
-        self._wakes_at = min((self._deadlines[task] for task in waiting), default=None)
-        return choice
+            if not (avoidable_bytes := max(held.values(), default=0) - held.get(node, 0)):
+                return task, node
+            if rival := self._at_home(board, task, board.transfer_s(avoidable_bytes)):
+                return rival
+            if not self._sets_waiting(board, now, task, node, richest(held)[:MAX_NODES]):
+                return task, node
+            self._line.pop()
+        self._is_behind = True
+        return None
 
     def _best_free(self, board: Board[Node], held: dict[Node, int], first: Node) -> Node:
         """Of equals, one for which no other task has been filed."""
@@ -116,31 +121,35 @@ class Auto(Policy[Node]):
         least_s = task.remaining_s - COPY_WEIGHT * saved_s
         return best if best and best[0].remaining_s >= least_s else None
 
-    def _waits(
-        self,
-        board: Board[Node],
-        now: float,
-        task: Candidate,
-        free: Node,
-        held: dict[Node, int],
-        slots: dict[Node, list[float]],
+    def _sets_waiting(
+        self, board: Board[Node], now: float, task: Candidate, free: Node, better: list[Node]
     ) -> bool:
         fetch_s = _fetch_s(board, task, free)
-        if now >= self._deadlines.get(task, now + PATIENCE * fetch_s):
+        deadline = self._deadlines.get(task, now + PATIENCE * fetch_s)
+        if now >= deadline or task in self._lobby:
             return False
-        options = []
-        for node in richest(held)[:MAX_NODES]:
-            if node not in slots:
-                # One that is late is taken to need as long again.
-                slots[node] = sorted(now + abs(end - now) for end in board.freed_at(node))
-            if slots[node]:
-                options.append((slots[node][0] + _fetch_s(board, task, node), node))
-        if not options or min(options)[0] >= now + fetch_s:
+        begins_at, node = min(
+            (self._next_turn(board, now, node) + _fetch_s(board, task, node), node)
+            for node in better
+        )
+        if begins_at >= now + fetch_s:
             return False
-        begins_at, node = min(options)
-        heapreplace(slots[node], begins_at + task.duration_s)
-        self._deadlines.setdefault(task, now + PATIENCE * fetch_s)
+        self._deadlines[task] = deadline
+        self._booked[node].append(task)
+        self._lobby.add(task, better, deadline, -task.remaining_s)
         return True
+
+    def _next_turn(self, board: Board[Node], now: float, node: Node) -> float:
+        """When it should have a free slot, once the tasks that wait for it have had theirs."""
+        booked = [task for task in self._booked.get(node, ()) if task in self._lobby]
+        self._booked[node] = booked
+        # A task that is late is taken to need as long again.
+        ends = sorted(now + abs(end - now) for end in board.freed_at(node))
+        if not ends or len(booked) >= MAX_BOOKED:
+            return inf
+        for task in booked:
+            heapreplace(ends, ends[0] + task.duration_s)
+        return ends[0]
 
 
 def _fetch_s(board: Board[Node], task: Candidate, node: Node) -> float:

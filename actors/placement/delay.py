@@ -1,14 +1,11 @@
-"""Delay scheduling: a task waits a while for the node that has most of its inputs.
-
-A task that waits is filed under what could end its wait: its nodes, its inputs and its deadline.
-So a call looks only at tasks for which something has changed, however many wait.
-"""
+"""Delay scheduling: a task waits a while for the node that has most of its inputs."""
 
 from collections.abc import Hashable, Iterator
 from itertools import islice
 
 from .holdings import first_free, objects_held, richest
 from .line import Line
+from .lobby import Lobby
 from .policy import Board, Candidate, Node, Policy
 
 # The tasks that one call may set waiting, and that one new copy may stir.
@@ -18,92 +15,55 @@ MAX_STEPS = 2_000
 class Delay(Policy[Node]):
     def __init__(self, max_delay_s: float = 1.0) -> None:
         self._max_delay_s = max_delay_s
-        self._unseen: set[Candidate] = set()
-        self._waiting: set[Candidate] = set()
-        self._arrivals = Line(self._unseen)
-        self._by_age = Line(self._waiting)
-        self._by_node: dict[Node, Line] = {}
-        self._by_input: dict[Hashable, dict[Candidate, None]] = {}
+        self._tasks: set[Candidate] = set()
+        # Each task is in one of these two.
+        self._line = Line(self._tasks)
+        self._lobby: Lobby[Node] = Lobby()
+        # Those in the lobby, by their inputs.
+        self._readers: dict[Hashable, dict[Candidate, None]] = {}
         self._now = 0.0
         self._is_behind = False
 
     def __len__(self) -> int:
-        return len(self._unseen) + len(self._waiting)
+        return len(self._tasks)
 
     def add(self, task: Candidate) -> None:
-        self._unseen.add(task)
-        self._arrivals.add(task)
+        self._tasks.add(task)
+        self._line.add(task)
 
     def copied(self, key: Hashable) -> None:
-        for task in list(islice(self._by_input.get(key, ()), MAX_STEPS)):
-            self._remove(task)
-            self.add(task)
+        for task in list(islice(self._readers.get(key, ()), MAX_STEPS)):
+            self._lobby.discard(task)
+            self._back_in_line(task)
 
     def place(self, board: Board[Node], now: float) -> Iterator[tuple[Candidate, Node]]:
         self._now, self._is_behind = now, False
         steps = 0
-        while (first := first_free(board)) is not None and (task := self._next(board)):
+        while self._tasks and (first := first_free(board)) is not None:
+            for released in self._lobby.release(board, now):
+                self._back_in_line(released)
+            if not (task := self._line.pop()):
+                return
             best = richest(objects_held(board, task))
             node = next((node for node in best if board.free(node) > 0), None)
-            self._remove(task)
-            if node is not None:
-                yield task, node
-            elif not best or now >= self._deadline(task):
-                yield task, first
-            else:
-                self._wait(task, best)
-                if (steps := steps + 1) == MAX_STEPS:
-                    self._is_behind = True
-                    return
+            deadline = task.runnable_at + self._max_delay_s
+            if node is not None or not best or now >= deadline:
+                self._tasks.remove(task)
+                yield task, first if node is None else node
+                continue
+            self._lobby.add(task, best, deadline)
+            for key, _ in task.inputs:
+                self._readers.setdefault(key, {})[task] = None
+            if (steps := steps + 1) == MAX_STEPS:
+                self._is_behind = True
+                return
 
     def wakes_at(self) -> float | None:
-        if self._is_behind:
-            return self._now
-        # One whose wait is over lacks only a free slot.
-        oldest = self._by_age.first()
-        return self._deadline(oldest) if oldest and self._deadline(oldest) > self._now else None
+        return self._now if self._is_behind else self._lobby.wakes_at(self._now)
 
-    def _deadline(self, task: Candidate) -> float:
-        return task.runnable_at + self._max_delay_s
-
-    def _next(self, board: Board[Node]) -> Candidate | None:
-        """The earliest task that is new, or whose wait may be over. It leaves its line."""
-        lines = [self._arrivals]
-        if (oldest := self._by_age.first()) and self._now >= self._deadline(oldest):
-            lines.append(self._by_age)
-        elif not oldest:
-            self._by_node.clear()
-        for node in self._awaited_and_free(board):
-            if self._by_node[node].first():
-                lines.append(self._by_node[node])
-            else:
-                del self._by_node[node]
-        heads = [(task.order, at) for at, line in enumerate(lines) if (task := line.first())]
-        return lines[min(heads)[1]].pop() if heads else None
-
-    def _awaited_and_free(self, board: Board[Node]) -> list[Node]:
-        # Either may be thousands of nodes, so the shorter is gone through.
-        free = list(islice(board.free_nodes(), len(self._by_node) + 1))
-        if len(free) <= len(self._by_node):
-            return [node for node in free if node in self._by_node]
-        present = board.nodes()
-        return [node for node in self._by_node if node in present and board.free(node) > 0]
-
-    def _wait(self, task: Candidate, nodes: list[Node]) -> None:
-        self._waiting.add(task)
-        self._by_age.add(task, task.runnable_at)
-        for node in nodes:
-            if node not in self._by_node:
-                self._by_node[node] = Line(self._waiting)
-            self._by_node[node].add(task)
-        for key, _ in task.inputs:
-            self._by_input.setdefault(key, {})[task] = None
-
-    def _remove(self, task: Candidate) -> None:
-        self._unseen.discard(task)
-        if task in self._waiting:
-            self._waiting.remove(task)
-            for key in {key for key, _ in task.inputs}:
-                del self._by_input[key][task]
-                if not self._by_input[key]:
-                    del self._by_input[key]
+    def _back_in_line(self, task: Candidate) -> None:
+        self._line.add(task)
+        for key in {key for key, _ in task.inputs}:
+            del self._readers[key][task]
+            if not self._readers[key]:
+                del self._readers[key]

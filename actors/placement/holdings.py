@@ -1,5 +1,7 @@
 """What the policies ask of a board about a task's inputs."""
 
+from collections.abc import Hashable, Iterable
+
 from .policy import Board, Candidate, Node
 
 
@@ -12,24 +14,25 @@ def input_bytes(task: Candidate) -> int:
 
 
 def objects_held(board: Board[Node], task: Candidate) -> dict[Node, int]:
-    """How many of its inputs each node has. One with none is left out."""
-    held: dict[Node, int] = {}
-    for key, _ in task.inputs:
-        for node in board.holders(key):
-            held[node] = held.get(node, 0) + 1
-    return held
+    return _tally(board, ((key, 1) for key, _ in task.inputs))
 
 
 def bytes_held(board: Board[Node], task: Candidate) -> dict[Node, int]:
-    """How many bytes of its inputs each node has. One with none is left out."""
-    held: dict[Node, int] = {}
-    for key, size in task.inputs:
-        for node in board.holders(key) if size else ():
-            held[node] = held.get(node, 0) + size
-    return held
+    return _tally(board, task.inputs)
 
 
 def richest(held: dict[Node, int]) -> list[Node]:
     """The nodes that have the most, the lowest first."""
     most = max(held.values(), default=0)
     return sorted(node for node, amount in held.items() if amount == most)
+
+
+def _tally(board: Board[Node], inputs: Iterable[tuple[Hashable, int]]) -> dict[Node, int]:
+    """What each node has, but for what all have. A node with nothing is left out."""
+    held: dict[Node, int] = {}
+    everywhere = len(board.nodes())
+    for key, amount in inputs:
+        if amount and len(holders := board.holders(key)) < everywhere:
+            for node in holders:
+                held[node] = held.get(node, 0) + amount
+    return held
