@@ -8,12 +8,7 @@ from typing import Any
 from ..actors.placement import DEFAULT_POLICY, POLICIES, make_policy
 from ..actors.tasks.simulator.errors import BadTrace, Deadlock, quoted
 from ..actors.tasks.simulator.local import DEFAULT_LOCAL_POLICY, LOCAL_POLICIES
-from ..actors.tasks.simulator.paths import measure
-from ..actors.tasks.simulator.reading import read_trace
-from ..actors.tasks.simulator.replay import replay
-from ..actors.tasks.simulator.scenario import Scenario
-from ..actors.tasks.simulator.timeline import timeline
-from ..actors.tasks.simulator.trace import MAX_SECONDS
+from ..actors.tasks.simulator.scenario import MAX_SECONDS, Scenario
 from .errors import ShoalError, UsageError
 from .folders import as_path
 from .options import PathLike
@@ -46,6 +41,8 @@ class Simulation:
 
     def write_timeline(self, file: PathLike) -> None:
         """As trace events in JSON, which Perfetto opens."""
+        from ..actors.tasks.simulator.timeline import timeline
+
         try:
             as_path(file).write_bytes(timeline(self.tasks))
         except OSError as error:
@@ -98,6 +95,10 @@ def compare_policies(
 
 class _Replayer:
     def __init__(self, file: PathLike, scenario: Scenario) -> None:
+        # Not at the top, since every command imports the client.
+        from ..actors.tasks.simulator.paths import measure
+        from ..actors.tasks.simulator.reading import read_trace
+
         self._scenario = scenario
         try:
             self._trace = read_trace(as_path(file))
@@ -108,6 +109,8 @@ class _Replayer:
             raise ShoalError(f"cannot read the trace {file}: {error.strerror}") from error
 
     def run(self, name: str, local: str, max_delay_s: float) -> Simulation:
+        from ..actors.tasks.simulator.replay import replay
+
         trace, paths, scenario = self._trace, self._paths, self._scenario
         policy = make_policy(name, max_delay_s)
         outcome = replay(trace, paths, scenario, policy, LOCAL_POLICIES[local])

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# For any time that a user gives.
+MAX_SECONDS = 1e9
+
 
 @dataclass(frozen=True, slots=True)
 class Scenario:

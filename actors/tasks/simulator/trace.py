@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from .errors import BadTrace, quoted
 from .native import Document, Id, PhaseRecord, Size, TaskRecord
+from .scenario import MAX_SECONDS
 
-MAX_SECONDS = 1e9
 MAX_SIZE_BYTES = 10**18
 
 
