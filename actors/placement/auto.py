@@ -18,8 +18,8 @@ from math import inf
 
 from .holdings import bytes_held, first_free, richest
 from .line import Line
-from .lobby import Lobby
-from .policy import Board, Candidate, Node, Policy
+from .lobby import Patient
+from .policy import Board, Candidate, Node
 
 # The seconds of remaining path that are given up to save a second of copying.
 COPY_WEIGHT = 20
@@ -32,23 +32,16 @@ MAX_STEPS = 256
 MAX_NODES = 16
 
 
-class Auto(Policy[Node]):
+class Auto(Patient[Node]):
     gathers_news = True
 
     def __init__(self) -> None:
-        self._tasks: set[Candidate] = set()
-        self._line = Line(self._tasks)
+        super().__init__()
         self._unfiled: deque[Candidate] = deque()
         self._by_node: dict[Node, Line] = {}
-        self._lobby: Lobby[Node] = Lobby()
         self._booked: dict[Node, list[Candidate]] = {}
         # Kept until a task starts, so that waiting again does not put it off.
         self._deadlines: dict[Candidate, float] = {}
-        self._now = 0.0
-        self._is_behind = False
-
-    def __len__(self) -> int:
-        return len(self._tasks)
 
     def add(self, task: Candidate) -> None:
         self._tasks.add(task)
@@ -69,9 +62,6 @@ class Auto(Policy[Node]):
                 self._by_node.clear()
                 self._booked.clear()
             yield choice
-
-    def wakes_at(self) -> float | None:
-        return self._now if self._is_behind else self._lobby.wakes_at(self._now)
 
     def _file(self, board: Board[Node]) -> None:
         for _ in range(min(len(self._unfiled), MAX_STEPS)):

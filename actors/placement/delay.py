@@ -4,28 +4,19 @@ from collections.abc import Hashable, Iterator
 from itertools import islice
 
 from .holdings import first_free, objects_held, richest
-from .line import Line
-from .lobby import Lobby
-from .policy import Board, Candidate, Node, Policy
+from .lobby import Patient
+from .policy import Board, Candidate, Node
 
 # The tasks that one call may set waiting, and that one new copy may stir.
 MAX_STEPS = 2_000
 
 
-class Delay(Policy[Node]):
+class Delay(Patient[Node]):
     def __init__(self, max_delay_s: float = 1.0) -> None:
+        super().__init__()
         self._max_delay_s = max_delay_s
-        self._tasks: set[Candidate] = set()
-        # Each task is in one of these two.
-        self._line = Line(self._tasks)
-        self._lobby: Lobby[Node] = Lobby()
         # Those in the lobby, by their inputs.
         self._readers: dict[Hashable, dict[Candidate, None]] = {}
-        self._now = 0.0
-        self._is_behind = False
-
-    def __len__(self) -> int:
-        return len(self._tasks)
 
     def add(self, task: Candidate) -> None:
         self._tasks.add(task)
@@ -57,9 +48,6 @@ class Delay(Policy[Node]):
             if (steps := steps + 1) == MAX_STEPS:
                 self._is_behind = True
                 return
-
-    def wakes_at(self) -> float | None:
-        return self._now if self._is_behind else self._lobby.wakes_at(self._now)
 
     def _back_in_line(self, task: Candidate) -> None:
         self._line.add(task)

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Generic
 
 from .line import Line
-from .policy import Board, Candidate, Node
+from .policy import Board, Candidate, Node, Policy
 
 
 class Lobby(Generic[Node]):
@@ -60,3 +60,21 @@ class Lobby(Generic[Node]):
             return self._by_node.keys() & free
         present = board.nodes()
         return {node for node in self._by_node if node in present and board.free(node) > 0}
+
+
+class Patient(Policy[Node]):
+    """A policy that may leave a slot free. Each of its tasks is in its line or in its lobby."""
+
+    def __init__(self) -> None:
+        self._tasks: set[Candidate] = set()
+        self._line = Line(self._tasks)
+        self._lobby: Lobby[Node] = Lobby()
+        self._now = 0.0
+        # The last call stopped at its limit of work, so the next is due at once.
+        self._is_behind = False
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def wakes_at(self) -> float | None:
+        return self._now if self._is_behind else self._lobby.wakes_at(self._now)
