@@ -32,6 +32,8 @@ def ring(count):
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace('"duration": 2', '"duration": "2"').encode(),
+        lambda text: text.replace('"taskId": 7', '"taskId": 7.0', 1).encode(),
         lambda text: gzip.compress(text.encode()),
         lambda text: text.replace("{", '{"format": 1,', 1).encode(),
         lambda text: text.replace('"taskId": 7', '"taskId": "7"', 1).encode(),
@@ -79,6 +81,8 @@ def test_a_workflow_waits_for_parents_and_files_and_finds_its_inputs_on_the_firs
         (trace(task("a", phase(1, submits={"b": -1})), task("b", phase(1))), "negative time"),
         (trace(task("a", phase(-1))), "task 'a', phase 0, has a negative duration"),
         (trace(task("a", phase(1e300))), "over the limit"),
+        (trace(task("a", phase("nan"))), "a duration of nan"),
+        (trace(task("a", phase(1, creates={"x": (1, "nan")}))), "time offset nan"),
         (graph(x="-5"), "object 'x' has a negative size"),
         (graph(x="5 MB"), "'5 MB', which is not a whole number"),
         (graph(x=1.5), "not a whole number"),

@@ -11,7 +11,7 @@ from . import native, wfformat
 from .errors import BadTrace, quoted
 from .trace import Trace, resolve
 
-# Once unpacked. Some 700,000 tasks, which take about 2 GB to replay.
+# Once unpacked. About a million tasks.
 MAX_BYTES = 256 << 20
 
 _GZIP = b"\x1f\x8b"
@@ -55,11 +55,12 @@ def _contents(path: Path) -> bytes:
 
 
 def _document(text: str) -> native.Document:
-    outline = msgspec.json.decode(text, type=_Outline)
+    """Not strict, since exporters write numbers as text, and whole ones as 1.0."""
+    outline = msgspec.json.decode(text, type=_Outline, strict=False)
     if outline.workflow:
         if (version := str(outline.schema_version)) != wfformat.VERSION:
             raise BadTrace(f"WfFormat {quoted(version)}, and only {wfformat.VERSION} can be read")
-        return wfformat.translate(msgspec.json.decode(text, type=wfformat.Instance))
+        return wfformat.translate(msgspec.json.decode(text, type=wfformat.Instance, strict=False))
     if outline.format > native.FORMAT:
         raise BadTrace(
             f"format {outline.format}, from a newer Shoal; this one reads up to {native.FORMAT}. "
@@ -67,4 +68,4 @@ def _document(text: str) -> native.Document:
         )
     if not outline.root_task and not outline.tasks:
         raise BadTrace("not a trace: it has neither `rootTask` and `tasks`, nor `workflow`")
-    return msgspec.json.decode(text, type=native.Document)
+    return msgspec.json.decode(text, type=native.Document, strict=False)

@@ -102,7 +102,7 @@ class _Index:
         length_s = record.duration
         if length_s < 0:
             raise BadTrace(f"has a negative duration, {length_s}")
-        if length_s > MAX_SECONDS:
+        if not length_s <= MAX_SECONDS:  # so also NaN
             raise BadTrace(f"has a duration of {length_s}, over the limit of {MAX_SECONDS:,.0f} s")
         needs = dict.fromkeys(
             _known(self.objects, name, "depends on the unknown object")
@@ -142,7 +142,7 @@ def _check_offsets(offsets_s: Iterable[float], length_s: float) -> None:
     for offset_s in offsets_s:
         if offset_s < 0:
             raise BadTrace(f"has a negative time offset, {offset_s}")
-        if offset_s > length_s:
+        if not offset_s <= length_s:
             raise BadTrace(f"has the time offset {offset_s}, past the phase's end at {length_s}")
 
 
