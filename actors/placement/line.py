@@ -1,6 +1,6 @@
 """Tasks in some order, any of which may be taken from elsewhere meanwhile."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from heapq import heapify, heappop, heappush
 
 from .policy import Candidate
@@ -12,19 +12,17 @@ Entry = tuple[float, int, int, Candidate]
 class Line:
     """A heap of the tasks that are still in `present`. The others are dropped as they are met."""
 
-    def __init__(self, present: Container[Candidate]) -> None:
+    def __init__(self, present: Collection[Candidate]) -> None:
         self._present = present
         self._heap: list[Entry] = []
-        self._sweep_at = 64
 
     def add(self, task: Candidate, rank: float = 0.0) -> None:
         """The lowest rank is first, and then the task that became runnable first."""
         heappush(self._heap, (rank, task.order, id(task), task))
         # Or those that have left would pile up behind one that stays.
-        if len(self._heap) > self._sweep_at:
-            self._heap = [entry for entry in self._heap if entry[-1] in self._present]
+        if len(self._heap) > 64 + 2 * len(self._present):
+            self._heap = list({entry for entry in self._heap if entry[-1] in self._present})
             heapify(self._heap)
-            self._sweep_at = 64 + 2 * len(self._heap)
 
     def first(self) -> Candidate | None:
         heap = self._heap
