@@ -108,12 +108,12 @@ class ClusterConfig(Record, frozen=True):
         return {name: n.place for name, n in self.nodes.items() if n.address and not n.guest}
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-        if len(data) > MAX_CONFIG_BYTES:
-            raise Refused(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB")
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise Refused(f"{path} is over {max_bytes >> 20} MiB")
         return data.decode("utf-8-sig").replace("\r\n", "\n")
     except OSError as error:
         raise Refused(f"cannot read {path}: {error.strerror}") from error
@@ -126,13 +126,13 @@ def parse_config(text: str, path: Path) -> ClusterConfig:
         table = tomllib.loads(text)
         if isinstance(version := table.get("format"), int):
             require_format(version, FORMAT, path)
-        table = _known_keys(table, ClusterConfig, "")
+        table = known_keys(table, ClusterConfig, "")
         nodes = table.pop("nodes", {})
         if not isinstance(nodes, dict) or len(nodes) > MAX_MEMBERS:
             raise ValueError(f"nodes: write a [nodes.NAME] table for each of up to {MAX_MEMBERS}")
         entries = {name: _node(name, entry) for name, entry in nodes.items()}
         _check_apart(entries)
-        config = _convert(table, ClusterConfig, "")
+        config = convert_table(table, ClusterConfig, "")
         _check_bind(config.bind, "")
     except (ValueError, RecursionError) as error:
         raise Refused(f"{path}: {error}") from error
@@ -145,7 +145,7 @@ def _node(name: str, table: object) -> NodeEntry:
         raise ValueError(f"{where}: {NAME_RULE}")
     if not isinstance(table, dict):
         raise ValueError(f"{where}: write a table, [{where}], with an address in it")
-    entry = _convert(_known_keys(table, NodeEntry, f"{where}."), NodeEntry, f"{where}.")
+    entry = convert_table(known_keys(table, NodeEntry, f"{where}."), NodeEntry, f"{where}.")
     _check_bind(entry.bind, f"{where}.")
     if entry.address is not None:
         try:
@@ -155,7 +155,7 @@ def _node(name: str, table: object) -> NodeEntry:
     return entry
 
 
-def _known_keys(table: Mapping[str, Any], kind: type[Record], where: str) -> dict[str, Any]:
+def known_keys(table: Mapping[str, Any], kind: type[Record], where: str) -> dict[str, Any]:
     known, fields = {}, kind.__struct_fields__
     for key, value in table.items():
         if key.lower() not in fields:
@@ -168,7 +168,7 @@ def _known_keys(table: Mapping[str, Any], kind: type[Record], where: str) -> dic
     return known
 
 
-def _convert(table: Mapping[str, Any], kind: type[TableT], where: str) -> TableT:
+def convert_table(table: Mapping[str, Any], kind: type[TableT], where: str) -> TableT:
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:

@@ -15,7 +15,7 @@ from ..bus.keys import ClusterKey
 from ..bus.machine import Machine, Parent
 from ..bus.zeromq import ZeroMQTransport
 from .config import LOOPBACK, PORTS_PER_NODE, REPLACE_AFTER_S, Place
-from .coordinator.actor import Coordinator
+from .coordinator.graphs.desk import TaskCoordinator
 from .coordinator.messages import COORDINATOR, MANAGER
 from .election.actor import Log
 from .election.entries import Limits
@@ -43,6 +43,9 @@ from .replication.store import Store
 from .settings.actor import Settings
 from .settings.messages import SETTINGS
 from .site import Site
+from .tasks.messages import TASKMASTER
+from .tasks.runners import Workshop
+from .tasks.taskmaster import Taskmaster
 
 # The actors that keep a `Replica`. A snapshot waits for each of them.
 READERS = SETTINGS, COORDINATOR, REGISTRAR, REGISTRY
@@ -126,6 +129,10 @@ class Node:
                 config.slots, config.threads, 0, traits(), config.bind, config.worker_port
             )
             node.start_computing(plan)
+        if config.slots and config.cluster:
+            node.start_tasks(
+                Workshop(config.slots, config.threads, config.cluster.path, config.model_cache)
+            )
         return node
 
     def start_keeping(
@@ -144,7 +151,7 @@ class Node:
         runtime.start(LOG, lambda ctx: Log(ctx, voter, log, loaded.pop(), READERS, limits), 0)
         runtime.start(STEWARD, lambda ctx: Steward(ctx, self._home, replace_after_s))
         runtime.start(SETTINGS, Settings)
-        runtime.start(COORDINATOR, Coordinator)
+        runtime.start(COORDINATOR, TaskCoordinator)
         runtime.start(REGISTRAR, lambda ctx: Registrar(ctx, has_warden))
         runtime.start(FILES, lambda ctx: Keeper(ctx, holder_of(voter.name, voter.id), blobs))
         runtime.start(REGISTRY, Registry)
@@ -157,6 +164,10 @@ class Node:
     def start_computing(self, plan: WorkerPlan) -> None:
         """Until this is called, the node only stores and coordinates."""
         self.runtime.start(MANAGER, lambda ctx: Manager(ctx, self._seeds, plan))
+
+    def start_tasks(self, workshop: Workshop) -> None:
+        """They run in the same slots as batches."""
+        self.runtime.start(TASKMASTER, lambda ctx: Taskmaster(ctx, self._seeds, workshop))
 
     async def say_goodbye(self) -> None:
         """Spare the others an election's wait, and a suspicion."""

@@ -16,11 +16,13 @@ from random import Random
 from .codec import unpack
 from .epoch import Epoch
 from .keys import ClusterKey
-from .machine import CHILD_ACTOR, Birth, Machine
+from .machine import CHILD_ACTOR, LAST_CALL, Birth, Machine
+from .offspring import end_offspring
 from .runtime import Runtime
 from .zeromq import ZeroMQTransport
 
 PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
 # Keeps the parent's timers on time while its children use every core.
 NICENESS = 10
 
@@ -28,6 +30,8 @@ NICENESS = 10
 async def live(birth: Birth) -> None:
     actor_class = pkgutil.resolve_name(birth.entry)
     settings = unpack(birth.settings)
+    if birth.has_offspring:
+        _become_guardian()
     transport = ZeroMQTransport(birth.peer, ClusterKey(birth.key))
     transport.introduce(birth.parent, birth.parent_endpoints)
     runtime = Runtime(birth.peer, transport, Machine(), Random(), Epoch(follows_newest=True))
@@ -35,6 +39,22 @@ async def live(birth: Birth) -> None:
     # The parent has no way to a child that has not dialled.
     transport.dial(birth.parent)
     await runtime.failed
+    _exit()
+
+
+def _become_guardian() -> None:
+    """Orphans below it become its children, and it ends them all when its parent dies."""
+    loop, prctl = asyncio.get_running_loop(), ctypes.CDLL(None).prctl
+    loop.add_signal_handler(LAST_CALL, _exit)
+    # A script may signal its whole group. Unlike SIG_IGN, a handler is not inherited.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        loop.add_signal_handler(number, lambda: None)
+    prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    prctl(PR_SET_PDEATHSIG, LAST_CALL, 0, 0, 0)
+
+
+def _exit() -> None:
+    end_offspring()
     os._exit(1)  # an offloaded call may never return
 
 

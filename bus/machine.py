@@ -26,6 +26,8 @@ CHILD_ACTOR = "main"
 LOG_TAIL_BYTES = 16 << 10
 # Of children that have ended.
 OLD_LOGS = 100
+# Has a child end its offspring and then itself, for which it gets this long.
+LAST_CALL, LAST_CALL_S = signal.SIGUSR2, 2.0
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,7 @@ class Birth(Message, frozen=True):
     parent_pid: int
     parent_endpoints: Endpoints
     key: bytes
+    has_offspring: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class Process:
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[Exit] = self._loop.create_future()
         self._log = parent.log_folder / f"{name}.log"
-        self.log = str(self._log)
+        self.log, self._has_offspring = str(self._log), launch.has_offspring
         birth = Birth(
             peer=self.address.peer,
             entry=launch.entry,
@@ -104,6 +107,7 @@ class Process:
             parent_pid=os.getpid(),
             parent_endpoints=parent.endpoints,
             key=parent.key.secret,
+            has_offspring=launch.has_offspring,
         )
         with self._log.open("wb") as output:
             self._process = subprocess.Popen(
@@ -120,6 +124,14 @@ class Process:
         threading.Thread(target=self._attend, args=[pack(birth)], daemon=True).start()
 
     def kill(self) -> None:
+        if not self._has_offspring:
+            self._kill_group()
+        elif self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, LAST_CALL)
+            self._loop.call_later(LAST_CALL_S, self._kill_group)
+
+    def _kill_group(self) -> None:
         """With whatever it has started, which the kernel would spare."""
         if self._process.returncode is None:
             with suppress(ProcessLookupError):
@@ -132,7 +144,7 @@ class Process:
         # Until it is reaped, its id cannot pass to another process's group.
         with suppress(ChildProcessError):
             os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-            self.kill()
+            self._kill_group()
         ending = Exit(self._process.wait(), self._last_output())
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._announce, ending)

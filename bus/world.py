@@ -73,6 +73,8 @@ class Launch:
     entry: str
     settings: Message
     environment: Mapping[str, str] = field(default_factory=dict)
+    # It starts processes of its own, which must end with it however far they stray.
+    has_offspring: bool = False
 
 
 @dataclass(frozen=True)

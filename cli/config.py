@@ -16,9 +16,11 @@ Key = Annotated[str, Argument(metavar="KEY", help="As `config get` lists them; o
 @everywhere
 def example(
     ctx: typer.Context,
-    name: Annotated[str, Argument(metavar="[NAME]", help="local or ten-hosts.")] = "local",
+    name: Annotated[
+        str, Argument(metavar="[NAME]", help="local, ten-hosts or two-models.")
+    ] = "local",
 ) -> None:
-    """Print a commented cluster.toml."""
+    """Print a commented cluster.toml, or a graph of tasks."""
     text = cluster_of(ctx).config_example(name)
     ctx.obj.document({"name": name, "text": text}, text)
 

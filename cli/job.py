@@ -78,7 +78,9 @@ def submit(
             on_progress=show,
             **options,
         )
-    _started(ctx, job, "Submitted", wait)
+    report_start(ctx, job, "Submitted", wait)
+    if wait:
+        report_end(ctx, wait_for_job(ctx, job.id))
 
 
 @app.command()
@@ -105,7 +107,7 @@ def show(ctx: typer.Context, job: Job) -> None:
 @everywhere
 def wait(ctx: typer.Context, job: Job) -> None:
     """Wait until a job ends."""
-    _wait(ctx, job)
+    report_end(ctx, wait_for_job(ctx, job))
 
 
 @app.command()
@@ -188,8 +190,10 @@ def cancel(ctx: typer.Context, job: Job) -> None:
 @app.command()
 @everywhere
 def retry(ctx: typer.Context, job: Job, wait: Wait = False) -> None:
-    """Do a job's failed rows again."""
-    _started(ctx, cluster_of(ctx).jobs.retry(job), "Retrying", wait)
+    """Do a job's failed rows or tasks again."""
+    report_start(ctx, retried := cluster_of(ctx).jobs.retry(job), "Retrying", wait)
+    if wait:
+        report_end(ctx, wait_for_job(ctx, retried.id))
 
 
 @app.command()
@@ -210,36 +214,48 @@ def assignments(ctx: typer.Context) -> None:
     ctx.obj.result([asdict(batch) for batch in batches], assignment_table(batches))
 
 
-def _started(ctx: typer.Context, job: "JobDetails", verb: str, wait: bool) -> None:
-    said = f"{verb} {job.name} (id {job.id}): {job.done:,} of {job.total:,} rows so far."
-    if wait:
-        ctx.obj.note(said)
-        _wait(ctx, job.id)
+def report_start(ctx: typer.Context, job: "JobDetails", verb: str, will_wait: bool) -> None:
+    said = f"{verb} {job.name} (id {job.id})"
+    said += "." if job.kind == "task" else f": {job.done:,} of {job.total:,} {job.unit}s so far."
+    waits = f" It waits on {job.waiting_on}." * (job.waiting_on not in (None, "its turn"))
+    if will_wait:
+        ctx.obj.note(said + waits * (job.kind == "task"))
     else:
-        waits = f" It waits on {job.waiting_on}." * (job.waiting_on not in (None, "its turn"))
         ctx.obj.result(asdict(job), plain(said + waits))
 
 
-def _wait(ctx: typer.Context, job: str) -> None:
-    from .job_views import job_ending, showing_job
+def wait_for_job(ctx: typer.Context, job: str) -> "JobDetails":
+    from .job_views import showing_job
+
+    ctx.obj.after_interrupt = "; the job goes on"
+    with showing_job(ctx.obj) as show:
+        return cluster_of(ctx).jobs.wait(job, on_progress=show)
+
+
+def report_end(
+    ctx: typer.Context, job: "JobDetails", more: dict[str, object] | None = None
+) -> None:
+    """`more` is given for a task whose output is all that stdout should have."""
+    from .job_views import job_ending
 
     terminal: Terminal = ctx.obj
-    terminal.after_interrupt = "; the job goes on"
-    with showing_job(terminal) as show:
-        ended = cluster_of(ctx).jobs.wait(job, on_progress=show)
-    facts = asdict(ended)
-    if ended.state != "done" or ended.failed == ended.total:
-        how = {"failed": f"failed: {ended.error}", "cancelled": "was cancelled"}.get(ended.state)
+    facts = asdict(job) | (more or {})
+    if job.state != "done" or job.failed == job.total:
+        how = {"failed": f"failed: {job.error}", "cancelled": "was cancelled"}.get(job.state)
+        advice = f"\nSee `shoal task ls {job.id}`; `shoal job retry {job.id}` goes on from there."
+        advice *= (job.kind, job.state) == ("graph", "failed")
         del facts["error"]
-        terminal.error(f"job {ended.name} {how or 'is done, but every input failed'}", **facts)
+        terminal.error(
+            f"job {job.name} {how or 'is done, but every input failed'}{advice}", **facts
+        )
         raise typer.Exit(EXIT_FAILURE)
-    terminal.result(facts, job_ending(ended))
-    if ended.failed:
+    terminal.result(facts, None if more else job_ending(job))
+    if job.failed:
         raise typer.Exit(EXIT_SOME_FAILED)
 
 
 def _say_state(terminal: Terminal, job: "JobDetails") -> None:
-    said = f"{job.name} is {job.state}, with {job.done:,} of {job.total:,} rows."
+    said = f"{job.name} is {job.state}, with {job.done:,} of {job.total:,} {job.unit}s."
     terminal.result(asdict(job), plain(said))
 
 

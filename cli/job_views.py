@@ -31,7 +31,7 @@ SPARKS = " ▁▂▃▄▅▆▇█"
 # In `top`, without a height.
 WORK_LINES = 30
 
-_STYLES = {"running": "green", "paused": "yellow", "failed": "red", "cancelled": "dim"}
+STYLES = {"running": "green", "paused": "yellow", "failed": "red", "cancelled": "dim"}
 
 
 def showing_job(terminal: Terminal) -> AbstractContextManager[Callable[[JobInfo], None]]:
@@ -54,16 +54,16 @@ def job_table(jobs: list[JobInfo]) -> RenderableType:
         (
             job.id,
             job.name,
-            job.model,
-            Text(job.state, _STYLES.get(job.state, "")),
+            job.model or f"({job.kind})",
+            Text(job.state, STYLES.get(job.state, "")),
             _progress(job),
             f"{job.failed:,}",
-            f"{job.rate:,.1f}" * bool(job.rate),
+            _rate(job).partition(" ")[0],
         )
         for job in jobs
     )
-    heads = "id", "name~", "model~", "state", "rows>", "failed>", "images/s>"
-    return _table(heads, rows, "No jobs. `shoal job submit` starts one.")
+    heads = "id", "name~", "model~", "state", "done>", "failed>", "per second>"
+    return table_of(heads, rows, "No jobs. `shoal job submit` starts one.")
 
 
 def job_report(job: JobDetails) -> RenderableType:
@@ -72,9 +72,10 @@ def job_report(job: JobDetails) -> RenderableType:
         "Job": f"{job.name} (id {job.id}), submitted {_when(job.submitted_at)}",
         "State": job.state + f": {job.error}" * bool(job.error),
         "Waits on": job.waiting_on,
-        "Model": f"{job.model}{version}; {job.engine} in {job.precision}",
-        "Rows": f"{_progress(job)}; {job.failed:,} failed",
-        "Rate": f"{job.rate:,.1f} images/s" * bool(job.rate)
+        "Model": f"{job.model}{version}; {job.engine} in {job.precision}" * bool(job.model),
+        "Part of": job.parent and f"job {job.parent}",
+        f"{job.unit.capitalize()}s": f"{_progress(job)}; {job.failed:,} failed",
+        "Rate": _rate(job)
         + f", with {job.share:.0%} of the workers' time; ETA {eta(job.eta_s)}" * bool(job.eta_s),
         "Pictures": job.pictures,
         "Terms": terms(job),
@@ -86,16 +87,18 @@ def job_report(job: JobDetails) -> RenderableType:
     return fact_table({name: fact for name, fact in facts.items() if fact})
 
 
-def terms(job: JobInfo) -> str:
-    size = job.batch_size or "automatic"
-    return f"weight {job.weight:g}, priority {job.priority}, batch size {size}"
+def terms(job: JobDetails) -> str:
+    how = f"policy {job.policy}" if job.policy else f"batch size {job.batch_size or 'automatic'}"
+    return f"weight {job.weight:g}, priority {job.priority}, {how}"
 
 
 def job_ending(job: JobDetails) -> RenderableType:
     failed = f", {job.failed:,} failed" * bool(job.failed)
-    rate = f" ({job.rate:,.1f} images/s)" * bool(job.rate)
-    said = f"{job.name} is done: {counted(job.total, 'row')}{failed}{rate}."
+    rate = f" ({_rate(job)})" * bool(_rate(job))
+    said = f"{job.name} is done: {counted(job.total, job.unit)}{failed}{rate}."
     advice = f"`shoal job results {job.id} -o FILE.csv` writes them."
+    if job.unit == "task":
+        advice = f"`shoal task ls {job.id}` shows how each went."
     return Group(plain(said, "bold yellow" if failed else "bold green"), plain(advice))
 
 
@@ -112,13 +115,13 @@ def assignment_table(batches: list[BatchAssignment]) -> RenderableType:
         for it in batches
     )
     heads = "node~", "worker>", "job~", "first>", "images>", "done>"
-    return _table(heads, rows, "No batch is assigned.")
+    return table_of(heads, rows, "No batch is assigned.")
 
 
 def worker_table(workers: list[WorkerInfo]) -> RenderableType:
     rows = ((it.node, str(it.pid), it.state, it.model or "", f"{it.served:,}") for it in workers)
     heads = "node~", "pid>", "state", "model~", "served>"
-    return _table(heads, rows, "No workers. They start when there is work.")
+    return table_of(heads, rows, "No workers. They start when there is work.")
 
 
 def stats_table(models: list[ModelStats]) -> RenderableType:
@@ -133,7 +136,7 @@ def stats_table(models: list[ModelStats]) -> RenderableType:
         for it in models
     )
     times = "mean>", "stdev>", "p25>", "p50>", "p75>", "p90>", "p99>"
-    table = _table(
+    table = table_of(
         ("model~", "images>", "rate>", "batch>", *times), rows, "No model has had a job."
     )
     key = plain("The rate is images/s over the last 10 s. Times are ms per image.", "dim")
@@ -146,7 +149,7 @@ def model_table(models: list[ModelInfo]) -> RenderableType:
         for it in models
     )
     heads = "name~", "version>", "source~", "gives", "weights", "added"
-    return _table(
+    return table_of(
         heads, rows, "No model has been added. Jobs can also name one as `shoal run` does."
     )
 
@@ -172,7 +175,7 @@ def demo_report(demo: Demo) -> RenderableType:
     killed += [f"a worker, pid {demo.killed_worker}"] * bool(demo.killed_worker)
     said = f"Killed {', and '.join(killed)}." if killed else "It ended before anything was killed."
     rows = ((job.model, *(f"{n:,}" for n in astuple(job)[1:])) for job in demo.jobs)
-    table = _table(("model", "inputs>", "rows>", "missing>", "repeated>", "errors>"), rows, "")
+    table = table_of(("model", "inputs>", "rows>", "missing>", "repeated>", "errors>"), rows, "")
     verdict = plain(f"Every input has exactly one row, after {demo.seconds:,.0f} s.", "bold green")
     if any(job.missing or job.repeated for job in demo.jobs):
         verdict = plain("Some inputs do not have exactly one row.", "bold red")
@@ -227,7 +230,7 @@ def _cut(lines: list[Text], room: int) -> list[Text]:
     return [*lines[: room - 1], plain(f"  and {len(lines) - room + 1} more", "dim")]
 
 
-def _table(
+def table_of(
     heads: Sequence[str], rows: Iterable[Sequence[str | Text]], if_empty: str
 ) -> RenderableType:
     """A head that ends in > is for numbers, and one in ~ for text that may be folded."""
@@ -245,6 +248,11 @@ def _table(
     for row in rows:
         table.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
     return table if table.row_count else plain(if_empty)
+
+
+def _rate(job: JobInfo) -> str:
+    unit = "tasks" if job.unit == "task" else "images"
+    return f"{job.rate:,.1f} {unit}/s" * (job.rate >= 0.05 and job.kind != "task")
 
 
 def _progress(job: JobInfo) -> str:

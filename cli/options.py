@@ -22,13 +22,14 @@ INPUT_HELP = "Images, folders, quoted globs, @LIST files with a path on each lin
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 Inputs = Annotated[list[str], typer.Argument(metavar="INPUT", help=INPUT_HELP)]
 
-_UNIT_S = {"s": 1, "m": 60, "h": 3600}
-
 
 def duration_s(text: str) -> float:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh]?)", text.strip().lower())):
-        raise typer.BadParameter(f"{text!r} is not a duration, such as 90s, 10m or 2h")
-    return float(match[1]) * _UNIT_S[match[2] or "s"]
+    from ..client.durations import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def size(text: str) -> tuple[int, int]:

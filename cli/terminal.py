@@ -21,6 +21,8 @@ EXIT_INTERRUPTED = 130
 
 # Control codes, overrides of the writing direction, and bytes that were not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Of a task's output, on a terminal: all but colours, tabs and the ends of lines.
+_COMMANDS = re.compile(rb"\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0b\x0c\x0e-\x1a\x1c-\x1f]|\xc2[\x80-\x9f]")
 # Output that goes to a program is not wrapped.
 _PIPE_WIDTH = 100_000
 
@@ -37,6 +39,7 @@ class Terminal:
         self.as_json = as_json
         # Added to the word "interrupted".
         self.after_interrupt = ""
+        self._is_mid_line = False
 
     @cached_property
     def out(self) -> "Console":
@@ -82,6 +85,17 @@ class Terminal:
             else:
                 self.out.file.writelines(f"{_printable(line)}\n" for line in lines)
                 self.out.file.flush()
+
+    def relay(self, data: bytes, to_stderr: bool, on_new_line: bool = False) -> None:
+        """What a task printed. A file or a program gets the very bytes."""
+        stream = sys.stderr if to_stderr else sys.stdout
+        data = b"\n" * (on_new_line and self._is_mid_line) + data
+        if stream.isatty():
+            data = _COMMANDS.sub(lambda match: b"\\x%02x" % match[0][-1], data)
+        self._is_mid_line = self._is_mid_line if to_stderr else not data.endswith(b"\n")
+        with _writing():
+            stream.buffer.write(data)
+            stream.buffer.flush()
 
     def note(self, text: str) -> None:
         self.err.print(plain(text, "dim"))

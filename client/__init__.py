@@ -52,6 +52,9 @@ from .store.results import (
     StoreSummary,
     Transfer,
 )
+from .tasks.api import Tasks
+from .tasks.results import TaskInfo, TaskOutput
+from .tasks.task import Task
 from .watching import Event, Overview
 
 __all__ = [
@@ -98,6 +101,10 @@ __all__ = [
     "StoreCheck",
     "StoreSummary",
     "StoredFile",
+    "Task",
+    "TaskInfo",
+    "TaskOutput",
+    "Tasks",
     "TimePerImage",
     "Transfer",
     "UsageError",

@@ -35,6 +35,7 @@ from .running import run
 from .service import service_unit
 from .store.api import Store
 from .store.session import OnProgress
+from .tasks.api import Tasks
 
 DEFAULT_TIMEOUT_S = 30.0
 
@@ -56,6 +57,7 @@ class Cluster:
         self._on_note = on_note
         self.store = Store(self._connect, on_note)
         self.jobs = Jobs(self._connect, on_note)
+        self.tasks = Tasks(self._connect, on_note)
         self.models = Models(self._connect, on_note)
 
     # These start a node of their own, so they work whether or not the cluster is up.

@@ -59,13 +59,17 @@ class WholeFile:
 
 class Output(WholeFile):
     def __init__(self, path: Path) -> None:
-        if path.suffix.lower() not in _WRITERS:
-            raise UsageError(f"the output {path} must end in {', '.join(_WRITERS)}")
+        require_known_suffix(path)
         super().__init__(path)
         self._write = _WRITERS[path.suffix.lower()]
 
     def write(self, rows: Iterator[Row], columns: Columns, draft: Path) -> None:
         self.make(lambda path: self._write(path, rows, columns), draft)
+
+
+def require_known_suffix(path: Path) -> None:
+    if path.suffix.lower() not in _WRITERS:
+        raise UsageError(f"the output {path} must end in {', '.join(_WRITERS)}")
 
 
 def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:

@@ -1,7 +1,8 @@
 """The coordinator: writes jobs and rows to the log, and answers for them.
 
 Every voter's coordinator keeps the table of jobs. Only the leader's acts on it: `foreman.py` deals
-out the batches, and `janitor.py` frees what is no longer needed.
+out the batches, `graphs/overseer.py` the tasks, and `janitor.py` frees what is no longer needed.
+`graphs/desk.py` adds the requests that are about tasks.
 """
 
 import asyncio
@@ -10,12 +11,16 @@ from itertools import islice
 
 from ...bus import Actor, Context, Done, Refused, Subscribed, Unavailable, handles
 from ..oversight.messages import note
+from ..placement import POLICIES
 from ..replica import Replica
+from .base import BaseJob
 from .entries import JobRemoved, JobRetried, JobStopped, JobSubmitted, PagesAdded
 from .foreman import Foreman
+from .graphs.overseer import Overseer
 from .janitor import Janitor
 from .jobs import PAGES_PER_ENTRY, Job
 from .messages import (
+    GRAPH_KINDS,
     MAX_INPUTS,
     MAX_JOBS,
     AddPages,
@@ -70,8 +75,12 @@ class Coordinator(Actor):
         if len(self._table.jobs) >= MAX_JOBS and spec.id not in self._table.jobs:
             await self._replica.confirm()
             raise Refused(f"the cluster has {MAX_JOBS:,} jobs.\nRemove some with `shoal job rm`.")
+        if spec.kind in GRAPH_KINDS and (spec.policy not in POLICIES or not spec.is_open):
+            raise Refused(f"this cluster has no policy {spec.policy[:80]!r}")
         await self._replica.record(JobSubmitted(spec))
-        if not (job := self._table.jobs.get(spec.id)):
+        if not (job := self._table.made_for(spec)):
+            if self._table.is_disowned(spec):
+                raise Refused("the task that submits this job has failed, or has been cancelled")
             raise Refused(
                 f"a job named {spec.name} has not ended.\nChoose another --name, or cancel it."
             )
@@ -82,7 +91,8 @@ class Coordinator(Actor):
 
     @handles(AddPages)
     async def _add_pages(self, request: AddPages) -> JobStatus:
-        job, after, pages = await self._known_job(request.job), request.after, request.pages
+        job = _with_rows(await self._known_job(request.job))
+        after, pages = request.after, request.pages
         self._board.fed_at[job.id] = self.ctx.now()
         if (pages or request.is_last) and job.state != "cancelled":
             if (
@@ -128,7 +138,7 @@ class Coordinator(Actor):
         news = [
             (job, rows, sum(len(p) for r in rows.runs for p in job.missing.within(r.span)))
             for rows in block.rows
-            if (job := jobs.get(rows.job)) and job.attempt == rows.attempt
+            if isinstance(job := jobs.get(rows.job), Job) and job.attempt == rows.attempt
         ]
         if any(new for *_, new in news):
             await self._replica.record(block)
@@ -161,17 +171,18 @@ class Coordinator(Actor):
 
     @handles(ListPages)
     async def _list_pages(self, request: ListPages) -> Pages:
-        job = await self._current_job(request.job)
+        job = _with_rows(await self._current_job(request.job))
         return Pages(tuple(job.pages[request.start : request.start + PAGES_PER_ENTRY]))
 
     @handles(ListRows)
     async def _list_rows(self, request: ListRows) -> Segments:
-        job, span = await self._current_job(request.job), range(request.start, request.stop)
+        job = _with_rows(await self._current_job(request.job))
+        span = range(request.start, request.stop)
         return Segments(tuple(job.segments(span, SEGMENTS_PER_REPLY)), job.attempt)
 
     @handles(FollowRows)
     async def _follow_rows(self, request: FollowRows) -> Segments:
-        job, start = await self._current_job(request.job), request.start
+        job, start = _with_rows(await self._current_job(request.job)), request.start
         return Segments(tuple(job.history[start : start + SEGMENTS_PER_REPLY]), job.attempt)
 
     @handles(ReadFigures)
@@ -188,14 +199,13 @@ class Coordinator(Actor):
             if name > request.after and room > 0:
                 report = station.report
                 held = tuple(it for it in report.held if it.computed < it.batch.count)
-                nodes.append(NodeWork(name, station.slots, report.traits, report.workers, held))
+                nodes.append(NodeWork(name, station.offered, report.traits, report.workers, held))
                 room -= 1 + len(held) + len(report.workers)
         return Workforce(tuple(nodes))
 
     @handles(NodeReport)
     def _on_report(self, report: NodeReport) -> Orders:
-        if not self._reign or self._reign != self._replica.reign:
-            raise Unavailable("this node does not lead")
+        self._require_lead()
         return self._foreman.hear(report)
 
     @handles(Subscribed)
@@ -206,12 +216,17 @@ class Coordinator(Actor):
     def _table(self) -> JobTable:
         return self._replica.state
 
+    def _require_lead(self) -> None:
+        if not self._reign or self._reign != self._replica.reign:
+            raise Unavailable("this node does not lead")
+
     def _on_change(self) -> None:
         if self._reign != self._replica.reign:
             self._reign = self._replica.reign
             self._begin_reign()
         if self._reign:
             self._foreman.follow_jobs()
+            self._overseer.follow_jobs()
             self._janitor.woken.set()
             self._follow_endings()
 
@@ -224,10 +239,12 @@ class Coordinator(Actor):
         self._revision = -1
         self._foreman = foreman = Foreman(self.ctx, self._replica)
         self._janitor = Janitor(self.ctx, self._replica)
-        self._board = Scoreboard(self._table, foreman, self.ctx.now())
+        self._overseer = overseer = Overseer(self.ctx, self._replica, foreman)
+        self._board = Scoreboard(self._table, foreman, overseer, self.ctx.now())
         if self._reign:
             duties = foreman.keep_dealing(), foreman.keep_to_settings(), self._janitor.run()
             self._duties += map(self.ctx.start_task, duties)
+            self._duties += map(self.ctx.start_task, overseer.duties())
 
     def _follow_endings(self) -> None:
         if self._revision == self._table.revision:
@@ -235,18 +252,19 @@ class Coordinator(Actor):
         self._revision, jobs = self._table.revision, self._table.jobs
         for id in [id for id in self._endings if id not in jobs or jobs[id].has_ended]:
             self._endings.pop(id).set()
-            if job := jobs.get(id):
+            # What tasks submit would crowd out every other event.
+            if (job := jobs.get(id)) and not job.spec.lineage:
                 note(self.ctx, f"job {job.name}: {job.state}", is_warning=job.state == "failed")
         for id, job in jobs.items():
             if not job.has_ended and id not in self._endings:
                 self._endings[id] = asyncio.Event()
 
-    async def _known_job(self, id: str) -> Job:
+    async def _known_job(self, id: str) -> BaseJob:
         """As this leader has it, which may be a moment behind."""
         job = self._table.jobs.get(id)
         return job if job and self._replica.reign else await self._current_job(id)
 
-    async def _current_job(self, text: str) -> Job:
+    async def _current_job(self, text: str) -> BaseJob:
         await self._replica.confirm()
         if job := self._table.find(text):
             return job
@@ -255,5 +273,11 @@ class Coordinator(Actor):
         there = f"There is {', '.join(dict.fromkeys(near))}; see" if near else "See"
         raise Refused(f"there is no job {text[:100]}.\n{there} `shoal job ls`.")
 
-    def _status(self, job: Job) -> JobStatus:
+    def _status(self, job: BaseJob) -> JobStatus:
         return self._board.status(job, self.ctx.now())
+
+
+def _with_rows(job: BaseJob) -> Job:
+    if not isinstance(job, Job):
+        raise Refused(f"job {job.name} has tasks, not rows.\nSee `shoal task ls {job.id}`.")
+    return job

@@ -5,7 +5,9 @@ So a node never waits for the sake of locality.
 """
 
 from collections import defaultdict, deque
+from collections.abc import Hashable
 
+from ..placement import Candidate, Nearest
 from .jobs import Job
 from .messages import Batch
 from .pace import Cost
@@ -58,11 +60,41 @@ class Backlog:
         return None
 
     def _next_span(self, node: str) -> range | None:
-        if self._returned.size:
-            return next(iter(self._returned))
         runs = self._homes[node]
-        while runs:
-            if parts := self._fresh.within(runs[0]):
-                return parts[0]
+        while runs and not self._fresh.within(runs[0]):
             runs.popleft()
-        return next(iter(self._fresh), None)
+        # Each with the node that has its files. What was given back counts as needing none.
+        offers = [
+            (next(iter(self._returned), None), ()),
+            (self._fresh.within(runs[0])[0] if runs else None, ((node, 1),)),
+            (next(iter(self._fresh), None), ((None, 1),)),
+        ]
+        policy = Nearest[str]()
+        for order, (span, inputs) in enumerate(offers):
+            if span:
+                policy.add(Candidate(order, order, inputs=inputs))
+        return next((offers[it.id][0] for it, _ in policy.place(Asker(node), 0)), None)
+
+
+class Asker:
+    """The board for one node that asks for one batch. Files are known by the node that has them."""
+
+    def __init__(self, node: str) -> None:
+        self._node = node
+
+    def nodes(self) -> list[str]:
+        return [self._node]
+
+    free_nodes = nodes
+
+    def free(self, node: str) -> int:
+        return 1
+
+    def holders(self, key: Hashable) -> list[str]:
+        return [self._node] * (key == self._node)
+
+    def freed_at(self, node: str) -> list[float]:
+        return []
+
+    def transfer_s(self, size_bytes: int) -> float:
+        return 0.0

@@ -8,12 +8,14 @@ nothing that the node has finished is computed again.
 
 import heapq
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import count
 
 from msgspec.structs import replace
 
 from .backlog import Backlog
+from .graphs.timeshare import Claim
+from .jobs import Job
 from .messages import Batch, NodeReport, Stamp
 from .share import FairShare
 from .stations import Lease, Station
@@ -50,6 +52,7 @@ class Dispatch:
         self.batch_sizes: dict[str, int] = {}
         self._table, self._stamp, self._numbers = table, stamp, count(first_number)
         self._changed: dict[str, None] = {}
+        self._lent: Mapping[str, int] = {}
         self._revision = -1
         # The revision of each job for which room has been made.
         self._admitted = {id: (job.attempt, job.revision) for id, job in table.jobs.items()}
@@ -67,7 +70,7 @@ class Dispatch:
         self.backlogs = {
             id: old[id] if id in old and old[id].attempt == job.attempt else Backlog(job)
             for id, job in self._table.jobs.items()
-            if job.state == "running"
+            if isinstance(job, Job) and job.state == "running"
         }
         for id in old.keys() - self.backlogs.keys():
             self.share.forget(id)
@@ -111,15 +114,45 @@ class Dispatch:
             for lease in list(station.leases.values()):
                 if is_silent or now > lease.recalled_at + RECALL_S:
                     self._settle(station, lease)
-                elif station.is_draining:
+                elif not station.slots:
                     self._recall(station, lease, now)
         self._deal(self.stations.values(), now)
         self._relieve(now)
         return lost
 
+    def claim(self) -> Claim | None:
+        """Of the inference jobs together, against tasks."""
+        stations = [station for station in self.stations.values() if station.offered]
+        able = [
+            backlog
+            for backlog in self.backlogs.values()
+            if backlog.job.missing.size and not all(it.obstacle(backlog) for it in stations)
+        ]
+        if not able:
+            return None
+        top = max(backlog.job.priority for backlog in able)
+        weight = sum(backlog.job.weight for backlog in able if backlog.job.priority == top)
+        return Claim(weight, top, 0, all(len(it.due) >= it.slots for it in stations))
+
+    def busy(self, node: str) -> int:
+        station = self.stations.get(node)
+        return min(len(station.due), station.slots) if station else 0
+
+    def lend(self, lent: Mapping[str, int], now: float) -> None:
+        """`lent` are the slots that tasks have on each node. A node halts its surplus itself."""
+        names = [n for n in {**self._lent, **lent} if self._lent.get(n) != lent.get(n)]
+        changed, self._lent = [self.stations[n] for n in names if n in self.stations], lent
+        for station in changed:
+            station.lent = lent.get(station.name, 0)
+            for lease in () if station.slots else station.due:
+                self._recall(station, lease, now)
+        if changed:
+            self._deal(changed, now)
+
     def _adopt(self, report: NodeReport, now: float) -> Station:
         """What an earlier coordinator assigned stays put, so that it is not computed twice."""
-        station = self.stations[report.node] = Station(report, now)
+        lent = self._lent.get(report.node, 0)
+        station = self.stations[report.node] = Station(report, now, lent=lent)
         self._touch(station)
         for batch in (held.batch for held in report.held):
             backlog = self.backlogs.get(batch.job)

@@ -7,6 +7,7 @@ import msgspec
 
 from ...bus import Message
 from ..replication.messages import Digest
+from ..tasks.messages import TaskEnd
 from .messages import JobSpec, Page, Segment, Timing
 
 
@@ -59,6 +60,15 @@ class JobForgotten(Message, frozen=True):
     job: str
 
 
+class TaskPublished(Message, frozen=True):
+    """Its outputs have their names in the store; or they have been lost, and it must run again."""
+
+    job: str
+    task: int
+    tries: int
+    is_lost: bool = False
+
+
 class JobSaved(Message, frozen=True):
     """In snapshots, as are the rest."""
 
@@ -78,6 +88,12 @@ class RowsSaved(Message, frozen=True):
     job: str
     segments: tuple[Segment, ...]
     failed: tuple[int, ...]
+
+
+class TasksSaved(Message, frozen=True):
+    job: str
+    # The index, the phase, the failures so far, those allowed, and the latest end.
+    rows: tuple[tuple[int, int, int, int, TaskEnd | None], ...]
 
 
 class ModelSaved(Message, frozen=True):

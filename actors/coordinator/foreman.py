@@ -7,14 +7,14 @@ when the node subscribes, and at intervals until the node has acknowledged it.
 import asyncio
 from contextlib import suppress
 
-from ...bus import Address, Context, Unavailable
-from ..membership.messages import MEMBERSHIP, ListMembers, Member
+from ...bus import Context, Unavailable
 from ..oversight.messages import note
 from ..replica import Replica
 from ..settings.messages import SETTINGS, SHARE, ReadSettings
 from .dispatch import Dispatch
 from .entries import JobStopped
-from .messages import MANAGER, NodeReport, Orders, Stamp, Summon, assignment_topic
+from .messages import MANAGER, NodeReport, Orders, Stamp, assignment_topic
+from .muster import Muster
 from .stations import Station
 from .table import JobTable
 
@@ -29,25 +29,23 @@ class Foreman:
         self._ctx, self._replica = ctx, replica
         stamp = Stamp(ctx.epoch.current, replica.reign)
         self.dispatch = Dispatch(replica.state, stamp, ctx.random.getrandbits(48))
-        # Those with slots, whatever their state.
-        self.members: list[Member] = []
+        self.nodes = Muster(ctx, MANAGER, self.dispatch.stations.__contains__)
         self._has_work, self._mustering = asyncio.Event(), asyncio.Lock()
-        self._heard = asyncio.Event()
 
     def follow_jobs(self) -> None:
         for backlog, batches in self.dispatch.follow_jobs(self._ctx.now()):
             note(self._ctx, f"batches preempted for {backlog.job.name}: {batches}")
         if self.dispatch.backlogs:
             self._has_work.set()
-        self._publish_changes()
+        self.publish_changes()
 
     def hear(self, report: NodeReport) -> Orders:
         dispatch = self.dispatch
         known = dispatch.stations.get(report.node)
         has_missed = not known or report.stamp < known.stamp
         station = dispatch.hear(report, self._ctx.now())
-        self._publish_changes()
-        self._heard.set()
+        self.publish_changes()
+        self.nodes.note_answer()
         jobs = self._replica.state.jobs
         over = (
             (it.job, it.attempt)
@@ -63,11 +61,7 @@ class Foreman:
     async def muster(self) -> None:
         """Returns once every node that computes has reported, or has had time to."""
         async with self._mustering:
-            await self._look_around()
-            deadline = self._ctx.now() + MUSTER_S * (not self.dispatch.is_dealing)
-            while self._unheard() and (left_s := deadline - self._ctx.now()) > 0:
-                self._heard.clear()
-                await self._ctx.wait(self._heard, left_s)
+            await self.nodes.call(0 if self.dispatch.is_dealing else MUSTER_S)
             self.dispatch.is_dealing = True
             self._tick()
 
@@ -88,40 +82,28 @@ class Foreman:
                 self.dispatch.share.count_by_time(settings.values[SHARE] == "time")
             await self._ctx.sleep(SETTINGS_S)
 
-    async def _look_around(self) -> None:
-        view = await self._ctx.ask(self._ctx.local(MEMBERSHIP), ListMembers())
-        self.members = [member for member in view.members if member.slots]
-        for name in self._unheard():
-            self._ctx.tell(Address(name, MANAGER), Summon())
-
-    def _unheard(self) -> list[str]:
-        at_work = (m.name for m in self.members if m.is_present and not m.intent)
-        return [name for name in at_work if name not in self.dispatch.stations]
+    def publish_changes(self) -> set[Station]:
+        for station in (changed := self.dispatch.take_changed()):
+            self._publish(station)
+        return set(changed)
 
     def _tick(self) -> None:
-        draining = {member.name for member in self.members if member.intent}
-        absent = {member.name for member in self.members if not member.is_present}
-        for name in self.dispatch.tick(self._ctx.now(), draining, absent):
+        for name in self.dispatch.tick(self._ctx.now(), self.nodes.draining, self.nodes.absent):
             note(self._ctx, f"{name} is silent, so its batches go to others", is_warning=True)
-        changed = self._publish_changes()
+        changed = self.publish_changes()
         for station in self.dispatch.stations.values():
             if station.report.stamp < station.stamp and station not in changed:
                 self._publish(station)
 
     async def _fail_the_hopeless(self) -> None:
-        stations = [station for station in self.dispatch.stations.values() if station.slots]
+        stations = [station for station in self.dispatch.stations.values() if station.offered]
         for backlog in list(self.dispatch.backlogs.values()) if stations else ():
             obstacles = (station.obstacle(backlog) for station in stations)
-            if all(it and it.is_final for it in obstacles) and not self._unheard():
+            if all(it and it.is_final for it in obstacles) and not self.nodes.unheard():
                 first = stations[0].obstacle(backlog)
                 assert first
                 await self._replica.record(JobStopped(first.job, first.reason, first.attempt))
                 return
-
-    def _publish_changes(self) -> set[Station]:
-        for station in (changed := self.dispatch.take_changed()):
-            self._publish(station)
-        return set(changed)
 
     def _publish(self, station: Station) -> None:
         self._ctx.publish(assignment_topic(station.name), station.assignment)

@@ -13,15 +13,13 @@ from ..replication.messages import (
     ReleaseBlobs,
     owners_under,
 )
+from .base import BaseJob
 from .entries import InputsFreed, JobForgotten
-from .jobs import Job
 from .messages import MAX_INPUTS, input_owner
-from .ranges import RangeSet
 from .table import JobTable
 
 REST_S = 1.0
 SWEEP_S = 30.0
-SEGMENTS_PER_ROUND = 5000
 
 
 class Janitor:
@@ -51,22 +49,11 @@ class Janitor:
         await self._release([owners_under(id) for id in table.removed])
         await self._release(_inputs(id, range(MAX_INPUTS)) for id in cut_short)
 
-    async def _free_inputs(self, job: Job) -> None:
-        if job.freed is None:
-            return
-        if job.state == "cancelled":
-            entry, unneeded = InputsFreed(job.id, job.attempt, None), RangeSet(range(MAX_INPUTS))
-        elif segments := job.history[job.freed : job.freed + SEGMENTS_PER_ROUND]:
-            entry, unneeded = (
-                InputsFreed(job.id, job.attempt, job.freed + len(segments)),
-                RangeSet(),
-            )
-            for span in (span for segment in segments for span in job.successes(segment)):
-                unneeded.add(span)
-        else:
-            return
-        await self._release(_inputs(job.id, span) for span in unneeded)
-        await self._replica.record(entry)
+    async def _free_inputs(self, job: BaseJob) -> None:
+        if job.freed is not None and (found := job.unneeded()):
+            entry = InputsFreed(job.id, job.attempt, found[0])
+            await self._release(_inputs(job.id, span) for span in found[1])
+            await self._replica.record(entry)
 
     async def _release(self, owners: Iterable[tuple[str, str]]) -> None:
         remaining = iter(owners)

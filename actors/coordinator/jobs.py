@@ -1,4 +1,4 @@
-"""One job as the log describes it: its pages, its terms, and which inputs have rows. Pure."""
+"""An inference job as the log describes it: its pages, and which inputs have rows. Pure."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
@@ -6,31 +6,25 @@ from itertools import chain, islice
 
 from ...bus import Message
 from ..replication.messages import Digest
-from .entries import JobSaved, JobStopped, PagesAdded, RowsSaved
-from .messages import ENDED, Batch, JobSpec, JobState, Page, Run, Segment
+from .base import BaseJob
+from .entries import PagesAdded, RowsSaved
+from .messages import MAX_INPUTS, Batch, JobSpec, Page, Run, Segment
 from .ranges import RangeSet
 
 SAVED_PER_ENTRY = 2000
 PAGES_PER_ENTRY = 200
+FREED_AT_ONCE = 5000
 
 
-class Job:
+class Job(BaseJob):
     def __init__(self, spec: JobSpec, name: str) -> None:
-        self.spec, self.id, self.name = spec, spec.id, name
-        self.weight, self.priority, self.batch_size = spec.weight, spec.priority, spec.batch_size
-        self.is_open, self.is_paused, self.skips_missing = spec.is_open, False, False
-        self.stopped: JobStopped | None = None
-        self.attempt = 0
-        # Counts the changes that should take effect at once. It is not saved.
-        self.revision = 0
-        self.remarks: dict[str, str] = {}
+        super().__init__(spec, name)
         self.pages: list[Page] = []
         # And then the total.
         self.page_starts = [0]
         self.missing, self.failures = RangeSet(), RangeSet()
-        # The segments in the order of their commits; and how many have had their inputs freed.
+        # The segments in the order of their commits. `freed` counts them.
         self.history: list[Segment] = []
-        self.freed: int | None = 0
         self._segments: list[Segment] = []
         self.add_pages(spec.pages)
 
@@ -43,16 +37,17 @@ class Job:
         return self.total - self.missing.size
 
     @property
-    def state(self) -> JobState:
-        if self.stopped:
-            return "failed" if self.stopped.error else "cancelled"
-        if not (self.missing.size or self.is_open):
-            return "done"
-        return "paused" if self.is_paused else "running"
+    def failed(self) -> int:
+        return self.failures.size
 
-    @property
-    def has_ended(self) -> bool:
-        return self.state in ENDED
+    def unneeded(self) -> tuple[int | None, RangeSet] | None:
+        if self.state == "cancelled":
+            return None, RangeSet(range(MAX_INPUTS))
+        assert self.freed is not None
+        segments, spans = self.history[self.freed : self.freed + FREED_AT_ONCE], RangeSet()
+        for span in (span for segment in segments for span in self.successes(segment)):
+            spans.add(span)
+        return (self.freed + len(segments), spans) if segments else None
 
     def add_pages(self, pages: Iterable[Page]) -> None:
         before = self.total
@@ -78,8 +73,8 @@ class Job:
                 self._keep(Segment(part.start, len(part), old.digest, offset))
         for span in self.failures:
             self.missing.add(span)
-        self.failures, self.stopped, self.freed = RangeSet(), None, 0
-        self.attempt, self.skips_missing = self.attempt + 1, False
+        self.failures, self.freed, self.skips_missing = RangeSet(), 0, False
+        super().retry()
 
     def successes(self, segment: Segment) -> RangeSet:
         good = RangeSet(span := range(segment.first, segment.first + segment.count))
@@ -102,18 +97,7 @@ class Job:
         )
 
     def save(self) -> Iterator[Message]:
-        terms = self.weight, self.priority, self.batch_size
-        yield JobSaved(
-            self.spec,
-            self.attempt,
-            self.stopped,
-            self.name,
-            self.is_paused,
-            terms,
-            self.remarks,
-            self.freed,
-            self.skips_missing,
-        )
+        yield from super().save()
         for at in range(len(self.spec.pages), len(self.pages), PAGES_PER_ENTRY):
             yield PagesAdded(self.id, at, tuple(self.pages[at : at + PAGES_PER_ENTRY]))
         if self.spec.is_open and not self.is_open:
@@ -122,16 +106,6 @@ class Job:
         for at in range(0, max(len(self.history), self.failures.size), SAVED_PER_ENTRY):
             segments = tuple(self.history[at : at + SAVED_PER_ENTRY])
             yield RowsSaved(self.id, segments, tuple(islice(failed, SAVED_PER_ENTRY)))
-
-    @classmethod
-    def restored(cls, saved: JobSaved) -> "Job":
-        job = cls(saved.spec, saved.name)
-        job.attempt, job.stopped, job.is_paused = saved.attempt, saved.stopped, saved.is_paused
-        job.remarks, job.freed = dict(saved.remarks), saved.freed
-        job.skips_missing = saved.skips_missing
-        if saved.terms:
-            job.weight, job.priority, job.batch_size = saved.terms
-        return job
 
     def restore_rows(self, rows: RowsSaved) -> None:
         for segment in rows.segments:

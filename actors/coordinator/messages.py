@@ -2,6 +2,7 @@
 
 To the coordinator a job is a count of inputs, listed in pages in the store, each of which needs
 one row. What an input or a row is, and what `settings` mean, is up to the nodes that do its kind.
+A graph is a job too, with tasks for inputs; `tasks/messages.py` has the rest about those.
 """
 
 import math
@@ -31,6 +32,7 @@ Count = Annotated[int, msgspec.Meta(ge=1)]
 Weight = Annotated[float, msgspec.Meta(ge=0.001, le=1000)]
 JobState = Literal["queued", "running", "paused", "done", "failed", "cancelled"]
 ENDED = "done", "failed", "cancelled"
+GRAPH_KINDS = "task", "graph"
 
 
 def assignment_topic(node: str) -> str:
@@ -47,6 +49,18 @@ class Page(Record, frozen=True, array_like=True, omit_defaults=True):
     count: Count
     # From the page's start: runs of inputs that are on one node's disk.
     homes: tuple[tuple[str, Count], ...] = ()
+
+
+class Lineage(Record, frozen=True):
+    """The run of a task that submitted a job."""
+
+    job: str
+    task: int
+    tries: int
+    run: int
+    depth: int
+    # The id under which a later run asked for the same job again, and was given this one.
+    alias: str = ""
 
 
 class JobSpec(Message, frozen=True):
@@ -67,6 +81,9 @@ class JobSpec(Message, frozen=True):
     # Some inputs are claimed under `input_owner`, until their rows have succeeded.
     claims_inputs: bool = False
     submitted_at: float = 0.0
+    lineage: Lineage | None = None
+    # Of a graph.
+    policy: str = ""
 
 
 class JobStatus(Message, frozen=True):
@@ -96,6 +113,8 @@ class JobStatus(Message, frozen=True):
     origin: str
     # How long an open job's client has been silent. None once all its inputs are in.
     unfed_s: float | None
+    # The job whose task submitted it.
+    parent: str | None = None
 
 
 class SubmitJob(Request[JobStatus], frozen=True):
@@ -392,7 +411,13 @@ class NodeReport(Request[Orders], frozen=True):
 
 
 class Summon(Message, frozen=True):
-    """From a leader that has work, to a manager that it has not heard from."""
+    """From a leader that has work, to a node that it would like a report from."""
+
+
+class LendSlots(Message, frozen=True):
+    """To a node's manager: tasks have this many of its slots."""
+
+    slots: Index
 
 
 class NodeWork(Record, frozen=True):

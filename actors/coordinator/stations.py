@@ -39,6 +39,8 @@ class Station:
     heard_at: float
     stamp: Stamp = field(default_factory=Stamp)
     is_draining: bool = False
+    # Its slots that tasks have.
+    lent: int = 0
     # By their batches' numbers, in the order of dealing.
     leases: dict[int, Lease] = field(default_factory=dict)
     # The models that it was dealt last, the latest last.
@@ -51,8 +53,13 @@ class Station:
         return self.report.node
 
     @property
-    def slots(self) -> int:
+    def offered(self) -> int:
         return 0 if self.is_draining else self.report.slots
+
+    @property
+    def slots(self) -> int:
+        """For batches."""
+        return max(0, self.offered - self.lent)
 
     @property
     def due(self) -> list[Lease]:

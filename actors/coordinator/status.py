@@ -4,10 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
 
+from ..tasks.messages import Ending
 from .backlog import Backlog
+from .base import BaseJob
 from .foreman import Foreman
+from .graphs.agenda import Agenda
+from .graphs.overseer import Overseer
 from .jobs import Job
 from .messages import Figures, JobRows, JobStatus, ModelFigures
+from .muster import Muster
 from .pace import WINDOW_S, History, Pace
 from .table import JobTable
 
@@ -20,7 +25,8 @@ SHOWN_MODELS = 100
 
 
 class Scoreboard:
-    def __init__(self, table: JobTable, foreman: Foreman, now: float) -> None:
+    def __init__(self, table: JobTable, foreman: Foreman, overseer: Overseer, now: float) -> None:
+        self._overseer = overseer
         self._table, self._foreman, self._began = table, foreman, now
         self._dispatch = foreman.dispatch
         self._jobs: defaultdict[str, Pace] = defaultdict(Pace)
@@ -39,32 +45,45 @@ class Scoreboard:
             pace.add(new, seconds, now)
         self._history.add(new, now)
 
+    def measure_task(self, job: str, cores: int, ending: Ending, now: float) -> None:
+        self._jobs[job].add(int(not ending.error), cores * ending.seconds, now)
+        self._all.add(0, cores * ending.seconds, now)
+
     def forget(self, job: str) -> None:
         self._jobs.pop(job, None)
         self.fed_at.pop(job, None)
 
-    def status(self, job: Job, now: float) -> JobStatus:
-        pace, backlog = self._jobs.get(job.id) or Pace(), self._dispatch.backlogs.get(job.id)
+    def status(self, job: BaseJob, now: float) -> JobStatus:
+        pace = self._jobs.get(job.id) or Pace()
         unfed_s = now - self.fed_at.get(job.id, self._began) if job.is_open else None
-        obstacles, is_at_work = self._at_the_nodes(backlog) if backlog else ({}, False)
-        waiting_on = "`shoal job resume`" if job.state == "paused" else None
-        if backlog and unfed_s and unfed_s > UNFED_S:
-            waiting_on = "the rest of its inputs: the submit was cut short, so run it again"
-        elif backlog and not is_at_work:
-            waiting_on = self._cause(backlog, obstacles)
+        obstacles, is_at_work, waiting_on = dict[str, str](), False, None
+        if backlog := self._dispatch.backlogs.get(job.id):
+            obstacles, is_at_work = self._at_the_nodes(backlog)
+            waiting_on = None if is_at_work else self._cause(backlog, obstacles)
+        elif agenda := self._overseer.roster.agendas.get(job.id):
+            is_at_work = bool(agenda.runs or agenda.graph.sealed)
+            waiting_on = None if is_at_work else self._cause_for_tasks(agenda, now)
+        if job.state == "paused":
+            waiting_on = "`shoal job resume`"
+        elif job.state == "running" and unfed_s and unfed_s > UNFED_S:
+            waiting_on = "the rest of its inputs: the submit was cut short, so " + (
+                "run it again" if backlog else "cancel the job"
+            )
         return JobStatus(
             id=job.id,
             name=job.name,
             kind=job.spec.kind,
             model=job.spec.model,
-            state="queued" if backlog and not (is_at_work or job.done) else job.state,
+            state="queued"
+            if job.state == "running" and not (is_at_work or job.done)
+            else job.state,
             total=job.total,
             done=job.done,
-            failed=job.failures.size,
+            failed=job.failed,
             rate=pace.rate,
             recent_rate=pace.recent_rate(now),
             share=pace.recent_seconds(now) / (self._all.recent_seconds(now) or 1),
-            error=job.stopped.error if job.stopped else None,
+            error=job.error,
             attempt=job.attempt,
             weight=job.weight,
             priority=job.priority,
@@ -75,6 +94,7 @@ class Scoreboard:
             remarks=dict(islice(job.remarks.items(), SHOWN_NODES)),
             origin=job.spec.origin,
             unfed_s=unfed_s,
+            parent=job.spec.lineage.job if job.spec.lineage else None,
         )
 
     def figures(self, now: float) -> Figures:
@@ -107,13 +127,11 @@ class Scoreboard:
 
     def _cause(self, backlog: Backlog, obstacles: dict[str, str]) -> str | None:
         job, dispatch = backlog.job, self._dispatch
-        at_work = {name for name, station in dispatch.stations.items() if station.slots}
+        at_work = {name for name, station in dispatch.stations.items() if station.offered}
         if not dispatch.is_dealing:
             return None
         if not at_work:
-            if names := _listed(member.name for member in self._foreman.members):
-                return f"a node with workers: {names} are down or draining"
-            return "a node with workers: every node has 0; see `shoal node start --workers`"
+            return _lack_of_nodes(self._foreman.nodes)
         if not job.missing.size:
             return "its inputs, which are being listed or uploaded"
         if at_work <= obstacles.keys():
@@ -124,6 +142,27 @@ class Scoreboard:
         if names := _listed(other.name for other in ahead if other.missing.size):
             return f"jobs of higher priority: {names}"
         return "its turn"
+
+    def _cause_for_tasks(self, agenda: Agenda, now: float) -> str | None:
+        overseer, root = self._overseer, self._table.root_of(agenda.graph)
+        widest = max((bench.slots for bench in overseer.roster.benches.values()), default=0)
+        if not overseer.is_dealing:
+            return None
+        if not widest:
+            return _lack_of_nodes(overseer.muster)
+        if (width := min(agenda.widths(now), default=0)) > widest:
+            return f"a node with {width} slots; the most that one at work has is {widest}"
+        if root.is_paused:
+            return f"`shoal job resume` of {root.name}"
+        if width := overseer.dealer.wide.get(agenda.graph.id, 0):
+            return f"{width} free slots on one node"
+        return "its turn"
+
+
+def _lack_of_nodes(muster: Muster) -> str:
+    if names := _listed(member.name for member in muster.members):
+        return f"a node with workers: {names} are down or draining"
+    return "a node with workers: every node has 0; see `shoal node start --workers`"
 
 
 def _listed(names: Iterable[str]) -> str:

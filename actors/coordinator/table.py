@@ -8,7 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...bus import Message
+from ..tasks.messages import InputsBound, TasksAdded, TasksEnded
+from .base import BaseJob
 from .entries import (
     InputsFreed,
     JobForgotten,
@@ -22,9 +26,21 @@ from .entries import (
     RowsCommitted,
     RowsSaved,
     TableSaved,
+    TaskPublished,
+    TasksSaved,
 )
+from .graphs.graph import Graph
 from .jobs import Job
-from .messages import BlockCommitted, JobChanged, ModelTuned, Run, Timing
+from .messages import (
+    GRAPH_KINDS,
+    BlockCommitted,
+    JobChanged,
+    JobSpec,
+    Lineage,
+    ModelTuned,
+    Run,
+    Timing,
+)
 
 # Far more than can be changed or removed while a repeat is on its way.
 REMEMBERED = 1000
@@ -39,32 +55,48 @@ class ModelTally:
 
 class JobTable:
     def __init__(self) -> None:
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, BaseJob] = {}
         self.models: defaultdict[str, ModelTally] = defaultdict(ModelTally)
         # Each with whether it still has claims in the store.
         self.removed: dict[str, bool] = {}
-        # Changes with anything but a running job's rows. It is not saved.
+        # Changes with anything but a running job's rows or tasks. It is not saved.
         self.revision = 0
+        # The graphs whose tasks have changed, until the leader takes them. Nor is this.
+        self.stirred: dict[str, None] = {}
         self._submitted = 0
         self._tokens: deque[int] = deque(maxlen=REMEMBERED)
 
-    def find(self, text: str) -> Job | None:
+    def find(self, text: str) -> BaseJob | None:
         """By its id; or by its name, an unfinished one first, and then the latest."""
         text = text.strip().lower()
         named = (job for job in reversed(self.jobs.values()) if job.name.lower() == text)
         return self.jobs.get(text) or min(named, key=lambda job: job.has_ended, default=None)
 
-    def batch_size(self, job: Job) -> int | None:
-        return job.batch_size or self.models[job.spec.model].batch_size
+    def made_for(self, spec: JobSpec) -> BaseJob | None:
+        """The job that submitting it has led to."""
+        if spec.id in self.jobs or not spec.lineage:
+            return self.jobs.get(spec.id)
+        children = self._children(spec.lineage.job)
+        return next((job for job, lineage in children if lineage.alias == spec.id), None)
+
+    def root_of(self, job: BaseJob) -> BaseJob:
+        while job.spec.lineage and job.spec.lineage.job in self.jobs:
+            job = self.jobs[job.spec.lineage.job]
+        return job
+
+    def batch_size(self, job: BaseJob) -> int | None:
+        tally = self.models.get(job.spec.model)
+        return job.batch_size or (tally.batch_size if tally else None)
 
     def apply(self, entry: Message) -> None:
         """Entries that belong to other actors are passed over."""
         if handler := _HANDLERS.get(type(entry)):
-            self.revision += not isinstance(entry, BlockCommitted)
+            self.revision += not isinstance(entry, BlockCommitted | TasksEnded)
             handler(self, entry)
-        elif change := _JOB_HANDLERS.get(type(entry)):
-            self.revision += not isinstance(entry, InputsFreed)
-            if job := self.jobs.get(entry.job):  # type: ignore[attr-defined]
+        elif found := _JOB_HANDLERS.get(type(entry)):
+            self.revision += not isinstance(entry, InputsFreed | TaskPublished)
+            kind, change = found
+            if isinstance(job := self.jobs.get(entry.job), kind):  # type: ignore[attr-defined]
                 change(self, job, entry)
 
     def save(self) -> Iterator[Message]:
@@ -76,20 +108,76 @@ class JobTable:
 
     def _submit(self, entry: JobSubmitted) -> None:
         spec = entry.spec
-        if job := self.jobs.get(spec.id):
+        if job := self.made_for(spec):
             if not spec.is_open and job.spec.pages == spec.pages:
                 job.spec, job.stopped, job.batch_size = spec, None, spec.batch_size
             return
+        if spec.id in self.removed or self.is_disowned(spec) or self._adopt(spec):
+            return
         namesake = self.find(spec.name) if spec.name else None
-        if spec.id not in self.removed and not (namesake and not namesake.has_ended):
+        if not (namesake and not namesake.has_ended):
             self._submitted += 1
-            self.jobs[spec.id] = Job(spec, spec.name or f"{spec.model}-{self._submitted}")
+            self._enter(spec, spec.name or f"{spec.model or spec.kind}-{self._submitted}")
+
+    def _enter(self, spec: JobSpec, name: str) -> BaseJob:
+        job = self.jobs[spec.id] = (Graph if spec.kind in GRAPH_KINDS else Job)(spec, name)
+        if isinstance(job, Job):
             self.models.setdefault(spec.model, ModelTally())
+        return job
+
+    def _adopt(self, spec: JobSpec) -> bool:
+        """A task that was lost with its node submits its jobs again, and finds them under way."""
+        if not (asker := spec.lineage):
+            return False
+        for job, lineage in self._children(asker.job):
+            is_forerunner = (lineage.task, lineage.tries) == (asker.task, asker.tries)
+            if not is_forerunner or lineage.run == asker.run or job.stopped:
+                continue
+            if job.spec.origin == spec.origin and not (job.is_open or job.error):
+                job.spec = replace(job.spec, lineage=replace(asker, alias=spec.id))
+                return True
+            if job.is_open or (job.name == spec.name and not job.has_ended):
+                self._stop(job, JobStopped(job.id, None))
+        return False
+
+    def is_disowned(self, spec: JobSpec) -> bool:
+        """The task that submitted it has failed since, or has been cancelled."""
+        if not (lineage := spec.lineage):
+            return False
+        parent = self.jobs.get(lineage.job)
+        return not (isinstance(parent, Graph) and parent.stands_by(lineage.task, lineage.tries))
+
+    def _cancel_the_disowned(self) -> None:
+        """A job comes after its parent, so one pass reaches every generation."""
+        for job in self.jobs.values():
+            if job.spec.lineage and not job.has_ended and self.is_disowned(job.spec):
+                job.stopped = JobStopped(job.id, None)
+                self.revision += 1
+
+    def _children(self, id: str) -> list[tuple[BaseJob, Lineage]]:
+        lineages = ((job, job.spec.lineage) for job in self.jobs.values())
+        return [(job, lineage) for job, lineage in lineages if lineage and lineage.job == id]
+
+    def _end_tasks(self, entry: TasksEnded) -> None:
+        for end in entry.ends:
+            if isinstance(graph := self.jobs.get(end.run.job), Graph):
+                graph.end(end)
+                self._stir(graph)
+        if any(end.ending.error for end in entry.ends):
+            self._cancel_the_disowned()
+
+    def _publish(self, graph: Graph, entry: TaskPublished) -> None:
+        graph.publish(entry)
+        self._stir(graph)
+
+    def _stir(self, graph: Graph) -> None:
+        self.stirred[graph.id] = None
+        self.revision += graph.has_ended
 
     def _commit(self, block: BlockCommitted) -> None:
         for rows in block.rows:
             # An error row from before a retry must not come back.
-            if not (job := self.jobs.get(rows.job)) or rows.attempt != job.attempt:
+            if not isinstance(job := self.jobs.get(rows.job), Job) or rows.attempt != job.attempt:
                 continue
             if new := sum(job.commit(block.digest, run) for run in rows.runs):
                 tally = self.models[job.spec.model]
@@ -118,17 +206,18 @@ class JobTable:
     def _commit_one(self, job: Job, old: RowsCommitted) -> None:
         job.commit(old.digest, Run(old.first, old.count, 0, old.failed))
 
-    def _stop(self, job: Job, entry: JobStopped) -> None:
+    def _stop(self, job: BaseJob, entry: JobStopped) -> None:
         # A failed job may be cancelled, to free its inputs.
         may_stop = not job.has_ended or (job.state == "failed" and not entry.error)
         if may_stop and entry.attempt in (None, job.attempt):
             job.stopped = entry
+            self._cancel_the_disowned()
 
-    def _retry(self, job: Job, entry: JobRetried) -> None:
+    def _retry(self, job: BaseJob, entry: JobRetried) -> None:
         if entry.attempt == job.attempt + 1 and job.state != "cancelled":
             job.retry()
 
-    def _change(self, job: Job, entry: JobChanged) -> None:
+    def _change(self, job: BaseJob, entry: JobChanged) -> None:
         if self._is_new(entry.token):
             job.revision += 1
             job.is_paused = job.is_paused if entry.is_paused is None else entry.is_paused
@@ -138,13 +227,20 @@ class JobTable:
             if entry.batch_size is not None:
                 job.batch_size = entry.batch_size or None
 
-    def _free(self, job: Job, entry: InputsFreed) -> None:
+    def _free(self, job: BaseJob, entry: InputsFreed) -> None:
         if entry.attempt == job.attempt and job.freed is not None:
             job.freed = None if entry.segments is None else max(job.freed, entry.segments)
 
-    def _remove(self, job: Job, _: JobRemoved) -> None:
-        del self.jobs[job.id]
-        self.removed[job.id] = True
+    def _remove(self, job: BaseJob, _: JobRemoved) -> None:
+        """With the jobs that its tasks submitted."""
+        doomed = {job.id: True}
+        for other in self.jobs.values():
+            if other.spec.lineage and other.spec.lineage.job in doomed:
+                doomed[other.id] = True
+        for id in doomed:
+            del self.jobs[id]
+            self.stirred.pop(id, None)
+        self.removed |= doomed
 
     def _is_new(self, token: int) -> bool:
         if is_new := token not in self._tokens:
@@ -159,27 +255,31 @@ class JobTable:
         self.models[entry.model] = ModelTally(entry.count, entry.timing, entry.batch_size)
 
     def _restore_job(self, entry: JobSaved) -> None:
-        self.jobs[entry.spec.id] = Job.restored(entry)
-        self.models.setdefault(entry.spec.model, ModelTally())
+        self._enter(entry.spec, entry.name).restore(entry)
 
 
 _HANDLERS: dict[type[Message], Callable[[JobTable, Any], None]] = {
     JobSubmitted: JobTable._submit,
     BlockCommitted: JobTable._commit,
+    TasksEnded: JobTable._end_tasks,
     ModelTuned: JobTable._tune,
     JobForgotten: JobTable._forget,
     TableSaved: JobTable._restore,
     ModelSaved: JobTable._restore_model,
     JobSaved: JobTable._restore_job,
 }
-# For entries that do nothing without their job.
-_JOB_HANDLERS: dict[type[Message], Callable[[JobTable, Job, Any], None]] = {
-    PagesAdded: JobTable._add_pages,
-    JobStopped: JobTable._stop,
-    JobRetried: JobTable._retry,
-    JobChanged: JobTable._change,
-    InputsFreed: JobTable._free,
-    JobRemoved: JobTable._remove,
-    RowsCommitted: JobTable._commit_one,
-    RowsSaved: lambda _, job, rows: job.restore_rows(rows),
+# For entries that do nothing without their job, which must be of this class.
+_JOB_HANDLERS: dict[type[Message], tuple[type[BaseJob], Callable[[JobTable, Any, Any], None]]] = {
+    JobStopped: (BaseJob, JobTable._stop),
+    JobRetried: (BaseJob, JobTable._retry),
+    JobChanged: (BaseJob, JobTable._change),
+    InputsFreed: (BaseJob, JobTable._free),
+    JobRemoved: (BaseJob, JobTable._remove),
+    PagesAdded: (Job, JobTable._add_pages),
+    RowsCommitted: (Job, JobTable._commit_one),
+    RowsSaved: (Job, lambda _, job, rows: job.restore_rows(rows)),
+    InputsBound: (Graph, lambda _, graph, entry: graph.bind(entry)),
+    TasksAdded: (Graph, lambda _, graph, entry: graph.add(entry)),
+    TaskPublished: (Graph, JobTable._publish),
+    TasksSaved: (Graph, lambda _, graph, entry: graph.restore_tasks(entry)),
 }

@@ -7,6 +7,7 @@ to gateways.
 """
 
 import asyncio
+import math
 from collections.abc import Mapping, Sequence
 
 from ...bus import Actor, Bulk, Context, Done, Endpoints, Refused, handles
@@ -14,6 +15,7 @@ from ..coordinator.messages import (
     Assignment,
     Batch,
     Held,
+    LendSlots,
     NodeReport,
     Orders,
     Stamp,
@@ -44,7 +46,7 @@ MAX_OBSTACLES = 1000
 class Manager(Actor):
     def __init__(self, ctx: Context, seeds: Mapping[str, Endpoints], plan: WorkerPlan) -> None:
         super().__init__(ctx)
-        self._plan, self._stamp = plan, Stamp()
+        self._plan, self._stamp, self._lent = plan, Stamp(), 0
         self._roster = Roster()
         self._liaison = Liaison(ctx, seeds)
         self._supplies = Supplies(ctx, self._liaison, plan.traits)
@@ -74,6 +76,16 @@ class Manager(Actor):
             self.ctx.start_task(self._fetch(batch))
         if not before or not all(map(self._roster.wants, before)):
             self._wind_down()
+
+    @handles(LendSlots)
+    def _on_lending(self, lent: LendSlots) -> None:
+        if lent.slots != self._lent:
+            self._lent = lent.slots
+            self._roster.limit_to(
+                max(0, self._plan.workers - lent.slots) if lent.slots else math.inf
+            )
+            if self._roster.held():
+                self._wind_down()
 
     @handles(KeepWorkers)
     async def _on_demands(self, request: KeepWorkers) -> Staffing:

@@ -73,6 +73,8 @@ class Hand:
 class Roster:
     def __init__(self) -> None:
         self.hands: dict[str, Hand] = {}
+        # The most workers that may have pieces, while tasks have the other slots.
+        self._limit = math.inf
         # The whole assignment, so that what has been done or given up is not begun again.
         self._assigned: set[Batch] = set()
         # Each with its place in the order of work.
@@ -104,6 +106,13 @@ class Roster:
         place = self._wanted.get(batch, math.inf)
         later = {b for b in taken if b.job != batch.job and self._wanted.get(b, -1) > place}
         self._keep_only(self._wanted.keys() - later)
+
+    def limit_to(self, workers: float) -> None:
+        """Gives up the batches of the workers that are too many."""
+        self._limit, busy = workers, self._busy()
+        surplus = busy[int(min(workers, len(busy))) :]
+        theirs = {piece.batch for hand in surplus for piece in hand.pieces.values()}
+        self._keep_only(self._wanted.keys() - theirs)
 
     def wants(self, batch: Batch) -> bool:
         return batch in self._wanted
@@ -141,18 +150,21 @@ class Roster:
 
     def needs_worker(self) -> bool:
         fresh = sum(hand.is_fresh for hand in self.hands.values())
-        return (
-            len(self._for_fresh) > fresh or len(self._queue) + len(self._for_fresh) > self._idle()
-        )
+        room = self._limit - len(self._busy())
+        pieces = min(room, len(self._queue) + len(self._for_fresh))
+        return min(room, len(self._for_fresh)) > fresh or pieces > self._idle()
 
     def take(self, worker: str, ticket: int) -> Piece | None:
         hand = self.hands[worker]
         if ticket <= hand.last_ticket:
             return hand.pieces.get(ticket)
+        room = self._limit - sum(other is not hand for other in self._busy())
+        if room < 1:
+            return None
         # No worker gets a piece in reserve while another has none.
         if hand.is_fresh and self._for_fresh:
             hand.pieces[ticket] = self._for_fresh.popleft()
-        elif len(self._queue) > (self._idle() if hand.pieces else 0):
+        elif len(self._queue) > (min(self._idle(), room - 1) if hand.pieces else 0):
             hand.pieces[ticket] = self._queue.pop(self._best_place(hand))
         else:
             return None
@@ -215,6 +227,11 @@ class Roster:
         place = next((at for at, piece in near if piece.batch.job == hand.latest_job), 0)
         self._times_passed = self._times_passed + 1 if place else 0
         return place
+
+    def _busy(self) -> list[Hand]:
+        """With work that will not be halted."""
+        hands = self.hands.values()
+        return [hand for hand in hands if any(self.wants(it.batch) for it in hand.pieces.values())]
 
     def _idle(self) -> int:
         return sum(not hand.pieces for hand in self.hands.values())

@@ -35,7 +35,8 @@ class Supplies:
         self._staged: set[Batch] = set()
 
     async def clear(self) -> None:
-        await self._ask_store(Unstage(""))
+        for folders in ("batch-*", "model-*"):
+            await self._ask_store(Unstage(folders))
 
     async def equip(self, kit: Kit) -> None:
         """Raises `Refused`, as `inputs` does."""

@@ -1,5 +1,6 @@
 """The policies, by the names that users give them."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -27,3 +28,9 @@ def make_policy(name: str, max_delay_s: float = 1.0) -> Policy[Any]:
     if name not in _MAKERS:
         raise ValueError(f"{name!r} is not a policy; there are {', '.join(POLICIES)}")
     return _MAKERS[name](max_delay_s)
+
+
+def warm_up(name: str) -> None:
+    """Blocks, so that the policy need not when it first places a task."""
+    if name == "transfer-cost":
+        importlib.import_module("scipy.optimize")

@@ -1,7 +1,8 @@
-"""Keeping blobs that are in the store already, for an owner such as a job."""
+"""Keeping blobs that are in the store already, for an owner such as a job, or under names."""
 
 from collections.abc import Sequence
 
+from ...bus import Refused
 from .line import Line
 from .messages import BlobRef, EndUpload, UploadEnded
 
@@ -15,4 +16,18 @@ async def claim(line: Line, claims: Sequence[tuple[str, BlobRef]]) -> set[BlobRe
             outcome = await line.ask(EndUpload(UploadEnded(token, ticket.number, {}, claims=held)))
         if not outcome.refusal:
             return {blob for blob, at in places.items() if not ticket.holders[at]}
+        await line.pause_and_look_again()
+
+
+async def name_blobs(line: Line, files: Sequence[tuple[str, BlobRef]]) -> None:
+    places = {blob: at for at, blob in enumerate(dict.fromkeys(blob for _, blob in files))}
+    while True:
+        async with line.pinning(places) as (token, ticket):
+            named = tuple((name, places[blob]) for name, blob in files if all(ticket.holders))
+            entry = UploadEnded(token, ticket.number, {}, named, skips_unchanged=True)
+            outcome = await line.ask(EndUpload(entry))
+        if not all(ticket.holders):
+            raise Refused("every replica of one of the files is gone")
+        if not outcome.refusal:
+            return
         await line.pause_and_look_again()

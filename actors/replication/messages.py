@@ -72,6 +72,8 @@ class Staged(Message, frozen=True):
     path: bytes
     # Blobs that will never be had, with the reason.
     lost: tuple[tuple[Digest, str], ...]
+    # Of those that were not on this node.
+    fetched_bytes: int = 0
 
 
 class StageBlobs(Request[Staged], frozen=True):
@@ -89,8 +91,27 @@ class PutFiles(Request[Done], frozen=True):
     files: tuple[tuple[str, bytes], ...]
 
 
+class Kept(Message, frozen=True):
+    # For each file: its blob, and the nodes that hold it.
+    blobs: tuple[tuple[BlobRef, tuple[str, ...]], ...]
+
+
+class KeepFiles(Request[Kept], frozen=True):
+    """As `PutBlob`, for files on this node. Refused unless they could later have these names."""
+
+    # Each name, and the path.
+    files: tuple[tuple[bytes, bytes], ...]
+    owner: Owner
+
+
+class NameBlobs(Request[Done], frozen=True):
+    """Give these names to blobs that are in the store, all at once, as `PutFiles` would."""
+
+    files: Annotated[tuple[tuple[str, BlobRef], ...], msgspec.Meta(max_length=MAX_BATCH_FILES)]
+
+
 class Unstage(Request[Done], frozen=True):
-    # Empty for all of them.
+    # It may be a glob.
     folder: str
 
 

@@ -22,7 +22,8 @@ class Staging(Protocol):
     ) -> tuple[Destination, list[BlobRef]]:
         """Brings in the copies on this machine. Returns the rest, and where to put them."""
 
-    def remove(self, folder: str) -> None: ...
+    def remove(self, folders: str) -> None:
+        """It may be a glob."""
 
 
 class StagingFolder:
@@ -30,7 +31,7 @@ class StagingFolder:
 
     def __init__(self, root: Path, own: BlobFolder) -> None:
         self._root, self._own = root, own
-        self.remove("")
+        shutil.rmtree(root, ignore_errors=True)
 
     def path(self, folder: str) -> bytes:
         return os.fsencode(self._root / folder)
@@ -47,8 +48,9 @@ class StagingFolder:
         lacking = [b for b, path in paths.items() if not (path.exists() or bring(b, path))]
         return StagedFiles(paths), lacking
 
-    def remove(self, folder: str) -> None:
-        shutil.rmtree(self._root / folder, ignore_errors=True)
+    def remove(self, folders: str) -> None:
+        for folder in list(self._root.glob(folders)):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _link(blob: BlobRef, source: str, path: Path) -> bool:

@@ -1,8 +1,10 @@
 """The store for a node's own actors: blobs that fit a message, and files for its children."""
 
+import asyncio
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from hashlib import sha256
 
 from ...bus import Actor, Bulk, Context, Done, Endpoints, Refused, Request, Unavailable, handles
@@ -10,6 +12,7 @@ from ...bus.codec import MAX_MESSAGE_BYTES
 from ...bus.message import ReplyT
 from ..caller import Caller
 from .assembly import Draft
+from .claims import name_blobs
 from .download import FINAL, download
 from .line import Line
 from .messages import (
@@ -17,7 +20,10 @@ from .messages import (
     Blob,
     BlobRef,
     GetBlob,
+    KeepFiles,
+    Kept,
     LocateBlobs,
+    NameBlobs,
     Pulse,
     PutBlob,
     PutFiles,
@@ -25,7 +31,9 @@ from .messages import (
     Staged,
     Stored,
     Unstage,
+    name_of,
 )
+from .names import fault_of
 from .sources import Source, batches
 from .staging import Staging
 from .storage import BlobStorage
@@ -71,6 +79,8 @@ class Store(Actor):
     ) -> None:
         super().__init__(ctx)
         self._storage, self._staging = storage, staging
+        # By folder and blob: set once it has been staged.
+        self._under_way: dict[tuple[str, BlobRef], asyncio.Event] = {}
         self._caller = Caller(ctx, seeds)
         self._line = Line(ctx, self._ask_registrar, PATIENCE_S, gossips=not is_guest)
 
@@ -87,15 +97,22 @@ class Store(Actor):
 
     @handles(PutFiles)
     async def _put_files(self, request: PutFiles) -> Done:
-        def fail(path: str, why: str) -> None:
-            raise Refused(f"cannot read {path}: {why}")
+        await self._upload_files(request.files, None)
+        return Done()
 
-        groups = batches(_sources(request), lambda _: None, fail)
-        while group := await self.ctx.offload(next, groups, None):
-            receipt = await upload(self._line, list(group.values()), skips_unchanged=True)
-            for path, version in zip(group, receipt.versions, strict=True):
-                if isinstance(version, str):
-                    fail(path, version)
+    @handles(KeepFiles)
+    async def _keep_files(self, request: KeepFiles) -> Kept:
+        files = [(os.fsdecode(name), path) for name, path in request.files]
+        for name, _ in files:
+            if fault := fault_of(name):
+                raise Refused(f"{name[:80]!r} cannot be a name in the store: {fault}")
+        blobs = await self._upload_files(files, request.owner)
+        located = dict((await self._line.ask(LocateBlobs(tuple(it.digest for it in blobs)))).blobs)
+        return Kept(tuple((it, tuple(map(name_of, located.get(it, ())))) for it in blobs))
+
+    @handles(NameBlobs)
+    async def _name(self, request: NameBlobs) -> Done:
+        await name_blobs(self._line, request.files)
         return Done()
 
     @handles(GetBlob)
@@ -115,6 +132,19 @@ class Store(Actor):
         raise Refused(f"cannot fetch blob {request.digest.hex()[:12]}: {why}")
 
     @handles(StageBlobs)
+    async def _stage_once(self, request: StageBlobs) -> Staged:
+        """Tasks that start together may need the same files."""
+        keys = dict.fromkeys((request.folder, blob) for _, blob in request.files)
+        while other := next(filter(None, map(self._under_way.get, keys)), None):
+            await other.wait()
+        self._under_way |= dict.fromkeys(keys, done := asyncio.Event())
+        try:
+            return await self._stage(request)
+        finally:
+            for key in keys:
+                del self._under_way[key]
+            done.set()
+
     async def _stage(self, request: StageBlobs) -> Staged:
         names, missed = {blob: name for name, blob in request.files}, {}
         try:
@@ -129,12 +159,33 @@ class Store(Actor):
         if why := next((why for why in missed.values() if why not in FINAL), None):
             raise Unavailable(f"cannot fetch from the store: {why}")
         lost = tuple((blob.digest, why) for blob, why in missed.items())
-        return Staged(self._staging.path(request.folder), lost)
+        fetched_bytes = sum(blob.size_bytes for blob in lacking if blob not in missed)
+        return Staged(self._staging.path(request.folder), lost, fetched_bytes)
 
     @handles(Unstage)
     async def _unstage(self, request: Unstage) -> Done:
         await self.ctx.offload(self._staging.remove, request.folder)
         return Done()
+
+    async def _upload_files(
+        self, files: Iterable[tuple[str, bytes]], owner: str | None
+    ) -> list[BlobRef]:
+        """For an owner, they get no names."""
+
+        def fail(path: str, why: str) -> None:
+            raise Refused(f"cannot read {path}: {why}")
+
+        blobs, groups = list[BlobRef](), batches(_sources(files), lambda _: None, fail)
+        while group := await self.ctx.offload(next, groups, None):
+            parcels = [
+                replace(p, name=None, owners=(owner,)) if owner else p for p in group.values()
+            ]
+            receipt = await upload(self._line, parcels, skips_unchanged=True)
+            for path, version in zip(group, receipt.versions, strict=True):
+                if isinstance(version, str):
+                    fail(path, version)
+            blobs += (parcel.blob for parcel in parcels)
+        return blobs
 
     def _own_copy(self, digest: bytes) -> bytes | None:
         with suppress(OSError):
@@ -147,8 +198,8 @@ class Store(Actor):
         return await self._caller.ask_leader(REGISTRAR, request, FOR_EVER_S)
 
 
-def _sources(request: PutFiles) -> Iterator[Source]:
-    for name, path in request.files:
+def _sources(files: Iterable[tuple[str, bytes]]) -> Iterator[Source]:
+    for name, path in files:
         try:
             yield Source(os.fsdecode(path), name, os.path.getsize(path))
         except OSError as error:

@@ -2,16 +2,14 @@
 
 import os
 import secrets
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import asdict
 from typing import Any
 
 from ...actors.coordinator.messages import (
     COORDINATOR,
     ENDED,
-    AwaitJob,
+    GRAPH_KINDS,
     ChangeJobs,
     JobChanged,
     JobStatus,
@@ -25,13 +23,15 @@ from ..listing import Inputs, as_arguments
 from ..options import Options, PathLike
 from ..preparing import Observer
 from ..results import Progress, Row
+from ..tasks.nesting import without_slots
+from ..tasks.submitting import rebind
 from . import figures, writing
-from .reading import POLL_S, JobReader
-from .results import BatchAssignment, JobDetails, JobInfo, Written, job_info
+from .details import Job, details_of, status_of
+from .reading import JobReader
+from .results import BatchAssignment, JobDetails, JobInfo, Written, job_info, unit_of
 from .submitting import Order, Submission
 from .terms import check_terms
-
-Job = str | JobInfo
+from .waiting import wait_for_end
 
 
 class Jobs:
@@ -65,7 +65,7 @@ class Jobs:
         order = Order(os.fspath(model), arguments, checked, name, weight, priority, count, in_place)
         with self._connect() as connection:
             id = Submission(connection, order, Observer(on_progress, self._on_note)).run()
-            return _details(connection, id)
+            return details_of(connection, id)
 
     def ls(self) -> list[JobInfo]:
         """Oldest first."""
@@ -74,29 +74,25 @@ class Jobs:
 
     def show(self, job: Job) -> JobDetails:
         with self._connect() as connection:
-            return _details(connection, job)
+            return details_of(connection, job)
 
     def wait(self, job: Job, *, on_progress: Callable[[JobInfo], None] | None = None) -> JobDetails:
         """Returns once it is done, has failed, or is cancelled; `state` says which."""
         with self._connect() as connection:
-            status = _status(connection, job)
-            while status.state not in ENDED:
-                if on_progress:
-                    on_progress(job_info(status))
-                time.sleep(POLL_S)
-                status = _status(connection, status.id)
-            return _details(connection, status.id)
+            show = (lambda status: on_progress(job_info(status))) if on_progress else None
+            status = wait_for_end(connection, status_of(connection, job), show)
+            return details_of(connection, status.id)
 
     def rows(self, job: Job, *, partial: bool = False) -> Iterator[Row]:
         """In input order. Only with `partial` may the job be unfinished."""
         with self._connect() as connection:
-            reader = JobReader(connection, _readable(_status(connection, job), partial).id)
+            reader = JobReader(connection, _readable(status_of(connection, job), partial).id)
             yield from (found.row for found in reader.in_order())
 
     def stream(self, job: Job) -> Iterator[Row]:
         """Every row, in the order of their commits, as they come. Raises unless the job is done."""
-        with self._connect() as connection:
-            yield from JobReader(connection, _status(connection, job).id).as_committed()
+        with self._connect() as connection, without_slots(connection):
+            yield from JobReader(connection, status_of(connection, job).id).as_committed()
 
     def results(
         self,
@@ -109,7 +105,7 @@ class Jobs:
         """Writes `rows` to a .csv, .jsonl, .json or .parquet file."""
         write = writing.results_to(output)
         with self._connect() as connection:
-            status = _readable(_status(connection, job), partial)
+            status = _readable(status_of(connection, job), partial)
             return write(connection, status, Observer(on_progress, None))
 
     def report(
@@ -118,7 +114,7 @@ class Jobs:
         """Writes an HTML page about the rows so far."""
         write = writing.report_to(output)
         with self._connect() as connection:
-            return write(connection, _details(connection, job), Observer(on_progress, None))
+            return write(connection, details_of(connection, job), Observer(on_progress, None))
 
     def set(
         self,
@@ -153,25 +149,27 @@ class Jobs:
     def cancel(self, job: Job) -> JobDetails:
         """Its rows stay, and its uploads are freed. A job that is done stays done."""
         with self._connect() as connection:
-            connection.ask_leader(COORDINATOR, StopJob(id := _status(connection, job).id))
-            return _details(connection, id)
+            connection.ask_leader(COORDINATOR, StopJob(id := status_of(connection, job).id))
+            return details_of(connection, id)
 
     def retry(self, job: Job) -> JobDetails:
-        """Does the inputs with error rows again. A job that has failed carries on."""
+        """Does the inputs with error rows, or the failed tasks, again. A failed job carries on."""
         with self._connect() as connection:
-            status = _status(connection, job)
+            status = status_of(connection, job)
             if status.state == "cancelled":
                 raise ShoalError(f"job {status.name} was cancelled.\nSubmit it anew.")
             if status.failed or status.error:
+                if status.kind in GRAPH_KINDS:
+                    rebind(connection, status)
                 connection.ask_leader(COORDINATOR, RetryJob(status.id, status.attempt + 1))
             else:
-                self._on_note(f"No row of {status.name} has failed.")
-            return _details(connection, status.id)
+                self._on_note(f"No {unit_of(status.kind)} of {status.name} has failed.")
+            return details_of(connection, status.id)
 
     def rm(self, job: Job) -> JobInfo:
         """Deletes a job that has ended, with its rows."""
         with self._connect() as connection:
-            if (status := _status(connection, job)).state not in ENDED:
+            if (status := status_of(connection, job)).state not in ENDED:
                 raise ShoalError(
                     f"job {status.name} is {status.state}.\nEnd it first, with `shoal job cancel`."
                 )
@@ -185,37 +183,15 @@ class Jobs:
 
     def _change(self, job: Job, **changes: Any) -> JobDetails:
         with self._connect() as connection:
-            if (status := _status(connection, job)).state in ENDED:
+            if (status := status_of(connection, job)).state in ENDED:
                 raise ShoalError(f"job {status.name} has ended: its state is {status.state}")
             change = JobChanged(status.id, secrets.randbits(63), **changes)
             connection.ask_leader(COORDINATOR, ChangeJobs(change))
-            return _details(connection, status.id)
-
-
-def _status(connection: Connection, job: Job) -> JobStatus:
-    text = job.id if isinstance(job, JobInfo) else job
-    if not isinstance(text, str) or not text.isprintable():
-        raise UsageError(f"{text!r} is not a job's id or name")
-    return connection.ask_leader(COORDINATOR, AwaitJob(text[:200], 0))
-
-
-def _details(connection: Connection, job: Job) -> JobDetails:
-    status = _status(connection, job)
-    shipment = JobReader(connection, status.id).shipment
-    return JobDetails(
-        **asdict(job_info(status)),
-        model_version=shipment.version,
-        engine=shipment.settings.model.engine,
-        precision=shipment.settings.model.precision,
-        in_place=shipment.in_place,
-        fallbacks=status.remarks,
-        obstacles=status.obstacles,
-        pictures=os.fsdecode(shipment.settings.pictures) or None,
-    )
+            return details_of(connection, status.id)
 
 
 def _readable(job: JobStatus, is_partial: bool) -> JobStatus:
-    if job.state != "done" and not is_partial:
+    if job.state != "done" and not (is_partial or job.kind in GRAPH_KINDS):
         advice = "" if job.state in ENDED else "Wait with `shoal job wait`, or "
         raise ShoalError(
             f"job {job.name} is not done: its state is {job.state}, with {job.done:,} of "

@@ -20,6 +20,7 @@ from ...actors.coordinator.messages import (
     input_owner,
 )
 from ...actors.inference.blobs import InputFile, InputPage, encode_page
+from ...actors.inference.messages import Shipment
 from ...actors.replication.claims import claim
 from ...actors.replication.download import REMOVED
 from ...actors.replication.messages import BlobRef
@@ -35,7 +36,6 @@ from .homes import arrange
 from .inputs import Draft
 from .reading import require_done
 from .room import measure_room
-from .shipping import Cargo
 
 PAGES_IN_FLIGHT = 3
 HEARTBEAT_S = 0.5
@@ -86,15 +86,25 @@ class Feeder:
         self._flying: deque[Future[None]] = deque()
         self._is_uploading = self._has_waited = False
 
-    def feed(self, cargo: Cargo, drafts: Iterable[Draft], room: Room) -> None:
-        """The model goes first; or, if the nodes can do without the upload, beside the pages."""
-        nearby = {blob for it in cargo.shipment.variants if it.nearby for _, blob in it.files}
-        first = [parcel for parcel in cargo.parcels if parcel.blob not in nearby]
-        rest = [parcel for parcel in cargo.parcels if parcel.blob in nearby]
+    def feed(
+        self,
+        shipment: Shipment,
+        parcels: list[Parcel],
+        stored: list[BlobRef],
+        drafts: Iterable[Draft],
+        room: Room,
+    ) -> None:
+        """The model goes first; or, if the nodes can do without the upload, beside the pages.
+
+        `parcels` are its blobs to upload, and `stored` those that the store has.
+        """
+        nearby = {blob for it in shipment.variants if it.nearby for _, blob in it.files}
+        first = [parcel for parcel in parcels if parcel.blob not in nearby]
+        rest = [parcel for parcel in parcels if parcel.blob in nearby]
         beating = self._connection.start(self._keep_beating())
         shipping = self._connection.start(blobs.keep(self._line, rest, self._job.id))
         try:
-            self._flying.append(self._connection.start(self._ship(cargo.stored, first)))
+            self._flying.append(self._connection.start(self._ship(stored, first)))
             for draft in drafts:
                 self._is_uploading |= bool(draft.parcels)
                 self._land(PAGES_IN_FLIGHT - 1)

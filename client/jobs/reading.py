@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...actors.coordinator.messages import (
     COORDINATOR,
     ENDED,
+    GRAPH_KINDS,
     AwaitJob,
     DescribeJob,
     FollowRows,
@@ -67,7 +68,9 @@ class JobReader:
 
     @cached_property
     def shipment(self) -> Shipment:
-        shipment = unpack(self._ask(DescribeJob(self._id)).settings)
+        if (spec := self._ask(DescribeJob(self._id))).kind in GRAPH_KINDS:
+            raise ShoalError(f"job {spec.id} has tasks, not rows.\nSee `shoal task ls {spec.id}`.")
+        shipment = unpack(spec.settings)
         assert isinstance(shipment, Shipment)
         return shipment
 

@@ -1,10 +1,10 @@
 """What jobs and models give back. Later releases may add fields, so read them by name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ...actors.coordinator.messages import ENDED, JobStatus
+from ...actors.coordinator.messages import ENDED, GRAPH_KINDS, JobStatus
 from ..results import Preprocessing
 
 
@@ -12,6 +12,7 @@ from ..results import Preprocessing
 class JobInfo:
     id: str
     name: str
+    # "classify" or "image"; or "task" or "graph", which count tasks and have no model.
     kind: str
     model: str
     state: Literal["queued", "running", "paused", "done", "failed", "cancelled"]
@@ -33,20 +34,29 @@ class JobInfo:
     # Of the workers' time in the last 10 s.
     share: float
     submitted_at: float  # as `time.time()` gives it
+    # The id of the job whose task submitted it.
+    parent: str | None = field(default=None, kw_only=True)
+
+    @property
+    def unit(self) -> str:
+        """What `total` counts: "row" or "task"."""
+        return unit_of(self.kind)
 
 
 @dataclass(frozen=True)
 class JobDetails(JobInfo):
     # Of a model from `models.add`.
-    model_version: int | None
-    engine: str
-    precision: str
-    in_place: bool
+    model_version: int | None = None
+    engine: str = ""
+    precision: str = ""
+    in_place: bool = False
     # By node, up to ten: the precision that it has used instead; why it takes none of the job.
-    fallbacks: dict[str, str]
-    obstacles: dict[str, str]
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    obstacles: dict[str, str] = field(default_factory=dict)
     # The folder or store:// prefix of an image-to-image job.
-    pictures: str | None
+    pictures: str | None = None
+    # Of a graph.
+    policy: str | None = None
 
 
 @dataclass(frozen=True)
@@ -121,6 +131,10 @@ class ModelInfo:
     added_at: float
 
 
+def unit_of(kind: str) -> str:
+    return "task" if kind in GRAPH_KINDS else "row"
+
+
 def job_info(job: JobStatus) -> JobInfo:
     has_ended, is_listing = job.state in ENDED, job.unfed_s is not None
     rate = job.rate if has_ended else job.recent_rate
@@ -146,4 +160,5 @@ def job_info(job: JobStatus) -> JobInfo:
         batch_size=job.batch_size,
         share=round(job.share, 3),
         submitted_at=job.submitted_at,
+        parent=job.parent,
     )

@@ -36,6 +36,7 @@ from ..manifest import draw_sample, encode_sample
 from ..options import Options
 from ..preparing import Observer
 from ..store.session import Session
+from ..tasks.nesting import lineage
 from . import blobs
 from .feeding import HEARTBEAT_S, Feeder, NoRoom, Room
 from .figures import all_jobs, workforce
@@ -93,7 +94,7 @@ class Submission:
         cargo = shipping.pack([it.traits for it in nodes], sample, pictures, self._is_one_host)
         spec = self._spec(shipping, pack(replace(cargo.shipment, in_place=in_place)))
         pages, room = 0, Room(connection)
-        if job := self._deserted(spec.origin):
+        if job := None if spec.lineage else self._deserted(spec.origin):
             self._observer.note(f"Resuming job {job.name}, which has {job.total:,} inputs so far.")
             pages, inputs = self._without_those_added(job.id, inputs)
         remaining = drafts(inputs, uploads=not in_place)
@@ -102,9 +103,12 @@ class Submission:
             if not room.has(draft.size_bytes):
                 raise room.refusal(draft.size_bytes)
             job = connection.ask_leader(COORDINATOR, SubmitJob(spec))
+            if job.id != spec.id:  # an earlier run of this task submitted it
+                return job.id
         slots = {node.node: node.slots for node in nodes}
         try:
-            Feeder(connection, job, pages, slots, self._observer).feed(cargo, remaining, room)
+            feeder = Feeder(connection, job, pages, slots, self._observer)
+            feeder.feed(cargo.shipment, cargo.parcels, cargo.stored, remaining, room)
         except ShoalError as error:
             # A mistake in the inputs would only be met again.
             with suppress(Refused):
@@ -185,6 +189,7 @@ class Submission:
             origin=hashlib.sha256(msgspec.msgpack.encode([facts, order.options.limit])).hexdigest(),
             claims_inputs=True,
             submitted_at=time.time(),
+            lineage=lineage(self._connection),
         )
 
     def _deserted(self, origin: str) -> JobStatus | None:

@@ -1,6 +1,7 @@
 """Simulated machines: a disk that outlives a crash, and a real node that does not."""
 
 import errno
+import fnmatch
 import math
 from pathlib import Path
 from types import SimpleNamespace
@@ -131,8 +132,9 @@ class MemoryStaging(dict):
                 files[name], self.linked = self.own[blob.digest], self.linked + 1
         return fetched, [blob for blob, name in names.items() if name not in files]
 
-    def remove(self, folder):
-        self.pop(folder, None) if folder else self.clear()
+    def remove(self, folders):
+        for folder in fnmatch.filter(self, folders):
+            del self[folder]
 
     def read(self, path):
         *_, folder, name = path.decode().split("/")

@@ -1,0 +1,126 @@
+"""Gives free slots to tasks. Pure.
+
+`timeshare.py` says whose turn it is, and that graph's policy says which task goes where. A graph
+and the jobs that its tasks have submitted are one family, in which the deepest go first, since the
+others may be waiting for them. Batches have every slot that is not lent to tasks.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+from ..table import JobTable
+from .agenda import Agenda
+from .benches import Bench, LiveBoard
+from .roster import TaskRoster
+from .timeshare import Claim, TimeShare
+
+# The inference jobs' account. No job has this id.
+BATCHES = ""
+# A task that waits for others keeps its processes. With this many for each slot, a node takes only
+# the tasks that other tasks have submitted.
+MOST_WAITING = 4
+
+
+class Rival(Protocol):
+    def claim(self) -> Claim | None: ...
+
+    def busy(self, node: str) -> int:
+        """Its slots that have batches."""
+
+    def lend(self, lent: Mapping[str, int], now: float) -> None: ...
+
+
+class Dealer:
+    def __init__(self, table: JobTable, roster: TaskRoster, rival: Rival) -> None:
+        self._table, self._roster, self._rival = table, roster, rival
+        self._share = TimeShare()
+        self._claims: dict[str, Claim] = {}
+        # Nodes that are being emptied for a wide task.
+        self._reserved: set[str] = set()
+        # By job: the cores that it waits for.
+        self.wide: dict[str, int] = {}
+
+    def deal(self, now: float) -> None:
+        families = self._families(now)
+        self._reserved, self.wide = set(), {}
+        self._serve(families, now, goes_by_share=BATCHES in self._claims)
+        self._lend(now)
+        if BATCHES in self._claims:
+            # What the batches have left idle is anyone's.
+            self._serve(families, now, goes_by_share=False)
+            self._lend(now)
+        self._count_batches()
+
+    def wakes_at(self) -> Iterator[float]:
+        return (at for agenda in self._roster.agendas.values() for at in agenda.wakes_at())
+
+    def _families(self, now: float) -> dict[str, list[Agenda]]:
+        """Those that want slots. Also brings the claims up to date."""
+        claims, families = dict[str, Claim](), defaultdict[str, list[Agenda]](list)
+        widest = max((bench.slots for bench in self._roster.benches.values()), default=0)
+        for agenda in self._roster.agendas.values():
+            root = self._table.root_of(agenda.graph)
+            claim = claims.setdefault(root.id, Claim(root.weight, root.priority, 0, False))
+            claim.slots += sum(self._roster.stints[run].cores for run in agenda.runs.values())
+            fits = any(width <= widest for width in agenda.widths(now))
+            if fits and not (root.is_paused or agenda.graph.is_paused):
+                claim.is_hungry = True
+                families[root.id].append(agenda)
+        if claims and (batches := self._rival.claim()):
+            claims[BATCHES] = batches
+        self._claims = claims
+        self._share.follow(claims, now)
+        return {id: sorted(agendas, key=lambda it: -_depth(it)) for id, agendas in families.items()}
+
+    def _serve(self, families: dict[str, list[Agenda]], now: float, goes_by_share: bool) -> None:
+        benches = self._roster.benches.values()
+        turns = sorted((self._share.rank(id), at, id) for at, id in enumerate(families))
+        while turns and any(b.used < b.slots and b.name not in self._reserved for b in benches):
+            _, at, id = heapq.heappop(turns)
+            waiting = ((agenda, width) for agenda in families[id] for width in agenda.widths(now))
+            if any(self._start(id, *task, now, goes_by_share) for task in waiting):
+                heapq.heappush(turns, (self._share.rank(id), at, id))
+
+    def _start(self, id: str, agenda: Agenda, width: int, now: float, goes_by_share: bool) -> bool:
+        """Starts one of these tasks, if it can."""
+        roster = self._roster
+        benches = [it for it in roster.benches.values() if self._admits(it, agenda, width)]
+        spare = {it.name: it.slots - it.used - self._rival.busy(it.name) for it in benches}
+        offers = [spare]
+        if goes_by_share:
+            # The batches' claim is to all that tasks do not hold.
+            self._claims[BATCHES].slots = sum(b.slots - b.used for b in roster.benches.values())
+            if not self._share.may_take(id, BATCHES, width, has_tenure=True):
+                return False
+            if self._share.may_take(id, BATCHES, width, has_tenure=False):
+                offers.append({it.name: it.slots - it.used for it in benches})
+        if not (cores := next((it for it in offers if max(it.values(), default=0) >= width), None)):
+            if benches and width > 1 and (len(offers) > 1 or not goes_by_share):
+                self._reserved.add(max(benches, key=lambda it: it.slots - it.used).name)
+                self.wide[agenda.graph.id] = width
+            return False
+        if found := agenda.take(width, LiveBoard(agenda, width, roster.benches, cores), now):
+            roster.begin(agenda, found[0], roster.benches[found[1]], now)
+            self._claims[id].slots += width
+        return bool(found)
+
+    def _admits(self, bench: Bench, agenda: Agenda, width: int) -> bool:
+        is_crowded = not _depth(agenda) and bench.waiting >= MOST_WAITING * bench.slots
+        return bench.slots >= width and bench.name not in self._reserved and not is_crowded
+
+    def _lend(self, now: float) -> None:
+        benches = self._roster.benches
+        for bench in benches.values():
+            bench.lent = min(bench.used, bench.report.slots)
+        self._rival.lend({name: bench.lent for name, bench in benches.items() if bench.lent}, now)
+
+    def _count_batches(self) -> None:
+        if BATCHES in self._claims:
+            self._claims[BATCHES].slots = sum(map(self._rival.busy, self._roster.benches))
+
+
+def _depth(agenda: Agenda) -> int:
+    lineage = agenda.graph.spec.lineage
+    return lineage.depth if lineage else 0

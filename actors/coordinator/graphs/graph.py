@@ -1,0 +1,232 @@
+"""A graph as the log describes it: its tasks, and how each has ended. Pure.
+
+A task's outputs are committed by one entry, and only the first for a task counts. It is *sealed*
+from then until the leader has given them their names in the store, and only then done. So a reader
+of the store never sees the outputs of a run that lost.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import msgspec
+
+from ....bus import Message
+from ...tasks.messages import (
+    MAX_GRAPH_BYTES,
+    MAX_TASK_BYTES,
+    MAX_TASKS,
+    InputsBound,
+    Named,
+    TaskEnd,
+    TasksAdded,
+    TaskSpec,
+)
+from ..base import BaseJob
+from ..entries import TaskPublished, TasksSaved
+from ..messages import MAX_INPUTS, JobSpec
+from ..ranges import RangeSet
+
+INPUTS_PER_ENTRY = 400
+
+
+class Phase(IntEnum):
+    """The numbers are stored."""
+
+    PENDING = 0
+    READY = 1
+    SEALED = 2
+    DONE = 3
+    FAILED = 4
+    # Something that it needs has failed.
+    SKIPPED = 5
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    spec: TaskSpec
+    # The number of its first output.
+    first_file: int
+    depth: int
+    # The tasks that it needs, and that are not done.
+    blockers: int
+    # It runs again while its failures are no more than this.
+    allowance: int
+    dependents: list[int] = field(default_factory=list)
+    phase: Phase = Phase.PENDING
+    tries: int = 0
+    end: TaskEnd | None = None
+    # If it was skipped, the task that failed.
+    cause: int = -1
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self.dependents or self.spec.writes)
+
+
+class Graph(BaseJob):
+    def __init__(self, spec: JobSpec, name: str) -> None:
+        super().__init__(spec, name)
+        self.tasks: list[Task] = []
+        self.inputs: list[Named] = []
+        self.sealed: dict[int, None] = {}
+        # The tasks whose phases or tries have changed, in order. It is not saved.
+        self.changes: list[int] = []
+        self._pages: list[TasksAdded] = []
+        self._size_bytes = self._succeeded = self._skipped = 0
+        # For each output, its task.
+        self._writers: list[int] = []
+        self._failures: set[int] = set()
+
+    @property
+    def total(self) -> int:
+        return len(self.tasks)
+
+    @property
+    def done(self) -> int:
+        return self._succeeded + self.failed
+
+    @property
+    def failed(self) -> int:
+        return len(self._failures) + self._skipped
+
+    @property
+    def error(self) -> str | None:
+        if self.stopped or not self._failures or self.done < self.total:
+            return super().error
+        first, others = self.tasks[min(self._failures)], len(self._failures) - 1
+        assert first.end
+        said = f"task {first.spec.name}: " * (self.total > 1) + str(first.end.ending.error)
+        return said + f" (and {others:,} more)" * bool(others)
+
+    def unneeded(self) -> tuple[int | None, RangeSet] | None:
+        is_over = self.state in ("done", "cancelled") and not self.sealed
+        return (None, RangeSet(range(MAX_INPUTS))) if is_over else None
+
+    def stands_by(self, index: int, tries: int) -> bool:
+        """Whether a run that began after these failures is wanted, or has succeeded."""
+        return not self.stopped and 0 <= index < self.total and self.tasks[index].tries == tries
+
+    def file(self, number: int) -> Named:
+        """An input, or an output that has been committed."""
+        if number < 0:
+            return self.inputs[~number]
+        task = self.tasks[self._writers[number]]
+        assert task.end
+        place = number - task.first_file
+        return task.spec.writes[place], task.end.ending.outputs[place]
+
+    def bind(self, entry: InputsBound) -> None:
+        stop = entry.after + len(entry.inputs)
+        fits = (entry.after if self.is_open else stop) <= len(self.inputs)
+        if fits and entry.attempt == self.attempt:
+            self.inputs[entry.after : stop] = entry.inputs
+
+    def add(self, page: TasksAdded) -> None:
+        """A page that makes no sense, or passes a limit, is left out."""
+        size_bytes = self._size_bytes + len(msgspec.msgpack.encode(page.tasks))
+        fits = size_bytes <= MAX_GRAPH_BYTES and self.total + len(page.tasks) <= MAX_TASKS
+        if self.is_open and page.after == self.total and fits and self._is_sound(page):
+            self._pages.append(page)
+            self._size_bytes, self.is_open = size_bytes, not page.is_last
+            for spec in page.tasks:
+                self._append(spec)
+
+    def end(self, end: TaskEnd) -> None:
+        index, ending = end.run.task, end.ending
+        task = self.tasks[index] if index < self.total else None
+        if not task or (task.phase, task.tries) != (Phase.READY, end.run.tries):
+            return
+        if self.stopped:
+            task.end = end  # for what it printed
+        elif ending.was_stopped:
+            return
+        elif ending.error:
+            task.end, task.tries = end, task.tries + 1
+            self._move(index, Phase.FAILED if task.tries > task.allowance else Phase.READY)
+        elif len(ending.outputs) == len(task.spec.writes):
+            task.end = end
+            self._move(index, Phase.SEALED if ending.outputs else Phase.DONE)
+
+    def publish(self, entry: TaskPublished) -> None:
+        if entry.task in self.sealed and (task := self.tasks[entry.task]).tries == entry.tries:
+            del self.sealed[entry.task]
+            task.tries += entry.is_lost
+            task.allowance += entry.is_lost
+            self._move(entry.task, Phase.READY if entry.is_lost else Phase.DONE)
+
+    def retry(self) -> None:
+        for task in self.tasks:
+            task.phase = Phase.PENDING if task.phase is Phase.SKIPPED else task.phase
+        for index in sorted(self._failures):
+            task = self.tasks[index]
+            task.allowance = task.tries + task.spec.retries
+            self._move(index, Phase.READY)
+        self._failures, self._skipped = set(), 0
+        super().retry()
+
+    def save(self) -> Iterator[Message]:
+        yield from super().save()
+        for at in range(0, len(self.inputs), INPUTS_PER_ENTRY):
+            inputs = tuple(self.inputs[at : at + INPUTS_PER_ENTRY])
+            yield InputsBound(self.id, self.attempt, at, inputs)
+        yield from self._pages
+        rows, size_bytes = [], 0
+        for index, task in enumerate(self.tasks):
+            if task.end:
+                rows.append((index, int(task.phase), task.tries, task.allowance, task.end))
+                size_bytes += len(msgspec.msgpack.encode(task.end))
+            if rows and (size_bytes > MAX_TASK_BYTES or index == self.total - 1):
+                yield TasksSaved(self.id, tuple(rows))
+                rows, size_bytes = [], 0
+
+    def restore_tasks(self, saved: TasksSaved) -> None:
+        for index, phase, tries, allowance, end in saved.rows:
+            task = self.tasks[index]
+            task.tries, task.allowance, task.end = tries, allowance, end
+            self._move(index, Phase(phase))
+
+    def _is_sound(self, page: TasksAdded) -> bool:
+        files = len(self._writers)
+        for index, spec in enumerate(page.tasks, page.after):
+            reads_nothing_later = all(-len(self.inputs) <= file < files for file in spec.reads)
+            if not reads_nothing_later or any(earlier >= index for earlier in spec.after):
+                return False
+            files += len(spec.writes)
+        return True
+
+    def _append(self, spec: TaskSpec) -> None:
+        index = self.total
+        writers = (self._writers[file] for file in spec.reads if file >= 0)
+        needed = [self.tasks[earlier] for earlier in {*writers, *spec.after}]
+        depth = max((task.depth + 1 for task in needed), default=0)
+        self.tasks.append(Task(spec, len(self._writers), depth, len(needed), spec.retries))
+        self._writers += [index] * len(spec.writes)
+        for task in needed:
+            task.dependents.append(index)
+        if not needed:
+            self._move(index, Phase.READY)
+
+    def _move(self, index: int, phase: Phase) -> None:
+        task = self.tasks[index]
+        task.phase = phase
+        self.changes.append(index)
+        if phase is Phase.SEALED:
+            self.sealed[index] = None
+        elif phase is Phase.FAILED:
+            self._failures.add(index)
+            self._skip_dependents(index)
+        elif phase is Phase.DONE:
+            self._succeeded += 1
+            for dependent in task.dependents:
+                self.tasks[dependent].blockers -= 1
+                if not self.tasks[dependent].blockers:
+                    self._move(dependent, Phase.READY)
+
+    def _skip_dependents(self, cause: int) -> None:
+        stack = list(self.tasks[cause].dependents)
+        while stack:
+            if (task := self.tasks[stack.pop()]).phase is Phase.PENDING:
+                task.phase, task.cause = Phase.SKIPPED, cause
+                self._skipped += 1
+                stack += task.dependents

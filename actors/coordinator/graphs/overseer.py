@@ -1,0 +1,120 @@
+"""The coordinator's dealings with the nodes' taskmasters, for one reign.
+
+Orders travel only in the replies to a node's reports, so they arrive in order. To have one sooner,
+the overseer summons the node.
+"""
+
+import asyncio
+import math
+from collections.abc import Coroutine
+from typing import Any
+
+import msgspec
+
+from ....bus import Address, Bulk, Context
+from ...oversight.messages import note
+from ...placement import warm_up
+from ...replica import Replica
+from ...tasks.messages import TASKMASTER, TaskOrders, TaskReport
+from ..foreman import TICK_S, Foreman
+from ..messages import Summon
+from ..muster import Muster
+from ..table import JobTable
+from .benches import Bench
+from .dealer import Dealer
+from .graph import Graph
+from .publisher import Publisher
+from .roster import TaskRoster
+
+# For the nodes to say what they run, or a task could be started a second time.
+MUSTER_S = 2.0
+SOONEST_S = 0.005
+# With one more order, a reply still fits a message.
+ORDERS_BYTES = 2 << 20
+
+
+class Overseer:
+    def __init__(self, ctx: Context, replica: Replica[JobTable], foreman: Foreman) -> None:
+        self._ctx, self._table, self._foreman = ctx, replica.state, foreman
+        self.roster = TaskRoster(self._table, ctx.random.getrandbits(62))
+        self.dealer = Dealer(self._table, self.roster, foreman.dispatch)
+        self.muster = Muster(ctx, TASKMASTER, lambda node: node in self.roster.benches)
+        self.is_dealing = False
+        self._publisher = Publisher(ctx, replica)
+        self._has_work, self._has_alarm = asyncio.Event(), asyncio.Event()
+        self._alarm_at = math.inf
+        # What each node was last told, or summoned to hear.
+        self._told: dict[str, tuple[object, ...]] = {}
+        # Policies that are ready for use; and whether a graph waits for another.
+        self._warm: set[str] = set()
+        self._is_cold, self._revision = False, -1
+        self._table.stirred = dict.fromkeys(self._table.jobs)
+
+    def follow_jobs(self) -> None:
+        stirred, self._table.stirred = self._table.stirred, {}
+        if stirred or self._revision != self._table.revision:
+            self.roster.follow(stirred)
+            jobs = map(self._table.jobs.get, stirred)
+            self._publisher.follow(job for job in jobs if isinstance(job, Graph))
+            if self._revision != self._table.revision:
+                self._revision, self._is_cold = self._table.revision, bool(self._cold_policies())
+            if self.roster.agendas:
+                self._has_work.set()
+            self._deal()
+
+    def hear(self, report: TaskReport) -> TaskOrders:
+        bench = self.roster.hear(report, self._ctx.now())
+        self.muster.note_answer()
+        self._deal(bench)
+        start, size_bytes = list[msgspec.Raw](), 0
+        for order in self.roster.orders(bench):
+            start.append(msgspec.Raw(msgspec.msgpack.encode(order)))
+            if (size_bytes := size_bytes + len(start[-1])) > ORDERS_BYTES:
+                break
+        return TaskOrders(Bulk(msgspec.msgpack.encode(start)), tuple(bench.strays), bench.lent)
+
+    def duties(self) -> list[Coroutine[Any, Any, None]]:
+        return [self._keep_dealing(), self._keep_waking()]
+
+    async def _keep_dealing(self) -> None:
+        while await self._has_work.wait():
+            await self.muster.call(0 if self.is_dealing else MUSTER_S)
+            for policy in self._cold_policies():
+                await self._ctx.offload(warm_up, policy)
+                self._warm.add(policy)
+            self.is_dealing, self._is_cold = True, bool(self._cold_policies())
+            members, now = self.muster, self._ctx.now()
+            for name in self.roster.tick(now, members.draining, members.absent):
+                note(self._ctx, f"{name} is silent, so its tasks go to others", is_warning=True)
+            self._told.clear()  # a summons may have been lost
+            self._deal()
+            await self._ctx.sleep(TICK_S)
+            if not (self.roster.agendas or any(it.lent for it in self.roster.benches.values())):
+                self._has_work.clear()
+
+    async def _keep_waking(self) -> None:
+        """For a policy that waits no longer than so long."""
+        while True:
+            await self._ctx.wait(self._has_alarm, min(3600, self._alarm_at - self._ctx.now()))
+            self._has_alarm.clear()
+            if self._ctx.now() >= self._alarm_at:
+                self._alarm_at = math.inf
+                self._deal()
+
+    def _cold_policies(self) -> list[str]:
+        return sorted({it.graph.spec.policy for it in self.roster.agendas.values()} - self._warm)
+
+    def _deal(self, listener: Bench | None = None) -> None:
+        """`listener` is about to get a reply."""
+        if self.is_dealing and not self._is_cold:
+            self.dealer.deal(now := self._ctx.now())
+            self._foreman.publish_changes()
+            soonest = min((at for at in self.dealer.wakes_at() if at >= now), default=math.inf)
+            if soonest < self._alarm_at:
+                self._alarm_at = max(soonest, now + SOONEST_S)
+                self._has_alarm.set()
+        for name, bench in self.roster.benches.items():
+            news = *(run for run, stint in bench.stints.items() if not stint.state), *bench.strays
+            if news and news != self._told.get(name) and bench is not listener:
+                self._ctx.tell(Address(name, TASKMASTER), Summon())
+            self._told[name] = news

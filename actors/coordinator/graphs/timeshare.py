@@ -1,0 +1,70 @@
+"""Whose turn it is for a slot: a graph's, or the inference jobs' together. Pure.
+
+Each account runs up the slot-seconds that it holds, over its weight, and the lowest goes next. A
+task cannot be preempted, so a graph that has had more than its share waits afterwards. An account
+that wants nothing saves up nothing: it is kept level with a clock that follows the hungry ones.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+# What is held now counts as if it were held for this long, or one account would take every slot.
+HORIZON_S = 5.0
+# A newcomer starts no further behind the account that is owed most.
+GRACE_S = 5.0
+# How far a graph may get ahead on a slot that it has already: changing hands costs a little.
+TENURE_S = 2.0
+
+
+@dataclass
+class Claim:
+    weight: float
+    priority: int
+    slots: int
+    is_hungry: bool
+
+
+class TimeShare:
+    def __init__(self) -> None:
+        self._claims: Mapping[str, Claim] = {}
+        self._usage: dict[str, float] = {}
+        self._clock = self._counted_at = 0.0
+
+    def follow(self, claims: Mapping[str, Claim], now: float) -> None:
+        """Charges the last call's claims for the time since. The caller keeps these up to date."""
+        self._charge(now - self._counted_at)
+        self._usage = {id: self._usage.get(id, self._clock) for id in claims}
+        self._claims, self._counted_at = claims, now
+
+    def rank(self, id: str) -> tuple[int, float]:
+        """Among graphs, the lowest goes next."""
+        return -self._claims[id].priority, self._standing(id, 0)
+
+    def may_take(self, id: str, rival: str, slots: int, has_tenure: bool) -> bool:
+        """Whether it should have these slots, which the rival holds."""
+        mine, theirs = self._claims[id], self._claims[rival]
+        if mine.priority != theirs.priority:
+            return mine.priority > theirs.priority
+        lead = self._standing(id, slots / 2) - self._standing(rival, -slots / 2)
+        return lead <= has_tenure * TENURE_S / max(mine.weight, theirs.weight)
+
+    def _standing(self, id: str, more_slots: float) -> float:
+        claim = self._claims[id]
+        return self._usage[id] + HORIZON_S * (claim.slots + more_slots) / claim.weight
+
+    def _charge(self, seconds: float) -> None:
+        active = {id: claim for id, claim in self._claims.items() if claim.slots or claim.is_hungry}
+        for id, claim in active.items():
+            self._usage[id] += seconds * claim.slots / claim.weight
+        if active:
+            held = sum(claim.slots for claim in active.values())
+            self._clock += seconds * held / sum(claim.weight for claim in active.values())
+        top = max((claim.priority for claim in active.values() if claim.is_hungry), default=None)
+        owed = {id for id, claim in active.items() if claim.is_hungry and claim.priority == top}
+        if owed:
+            lowest = min(self._usage[id] for id in owed)
+            self._clock = min(max(self._clock, lowest), lowest + GRACE_S)
+        else:
+            self._clock = max([self._clock, *self._usage.values()])
+        for id in self._claims.keys() - owed:
+            self._usage[id] = max(self._usage[id], self._clock)

@@ -1,0 +1,70 @@
+"""A node's cache of tasks' files, named by digest and shared by its runners. Every call blocks.
+
+A task gets copies, so nothing that it does can spoil the cache, or the replicas linked into it.
+"""
+
+import os
+import shutil
+import stat
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from ..replication.messages import BlobRef
+
+MAX_BYTES = 20 << 30
+# Of the room that the disk would have without it.
+MAX_SHARE = 0.25
+# It is measured again once this much has passed through it.
+SWEEP_BYTES = 128 << 20
+# A newer file may be on its way to a task.
+LEAST_AGE_S = 30.0
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._passed_bytes = folder, 0
+
+    def copy_out(self, files: Iterable[tuple[Path, BlobRef]]) -> bool:
+        """Says whether they were all still here."""
+        for path, blob in files:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.utime(cached := self._folder / blob.digest.hex())
+                shutil.copyfile(cached, path)
+            except FileNotFoundError:
+                return False
+            self._count(blob)
+        return True
+
+    def take_in(self, files: Iterable[tuple[Path, BlobRef]]) -> None:
+        """They are moved; but not a link, whose file is not the task's to give."""
+        for path, blob in files:
+            with suppress(OSError):
+                status = path.lstat()
+                if stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and path.resolve() == path:
+                    self._folder.mkdir(exist_ok=True)
+                    os.utime(path)
+                    path.replace(self._folder / blob.digest.hex())
+                    self._count(blob)
+
+    def sweep(self) -> None:
+        """Removes what was used longest ago."""
+        files = []
+        for path in self._folder.iterdir():
+            with suppress(FileNotFoundError):
+                files.append(((status := path.stat()).st_mtime, status.st_size, path))
+        size_bytes = sum(size for _, size, _ in files)
+        limit = min(MAX_BYTES, MAX_SHARE * (shutil.disk_usage(self._folder).free + size_bytes))
+        for used_at, size, path in sorted(files):
+            if size_bytes <= limit or used_at > time.time() - LEAST_AGE_S:
+                break
+            path.unlink(missing_ok=True)
+            size_bytes -= size
+
+    def _count(self, blob: BlobRef) -> None:
+        self._passed_bytes += blob.size_bytes
+        if self._passed_bytes > SWEEP_BYTES:
+            self._passed_bytes = 0
+            self.sweep()

@@ -1,0 +1,315 @@
+"""Tasks, as clients, the coordinator and nodes see them.
+
+To the coordinator a task is a width, the files that it reads and writes, and an opaque step. Files
+have numbers: a graph's outputs count from 0 in the order of its tasks, and its inputs from -1 down.
+"""
+
+from typing import Annotated, Literal, Self
+
+import msgspec
+
+from ...bus import Bulk, Done, Message, Record, Request
+from ..coordinator.messages import Count, Index, JobStatus
+from ..durable import require_format
+from ..replication.messages import MAX_BATCH_FILES, BlobRef
+
+# On every node that computes.
+TASKMASTER = "taskmaster"
+
+FORMAT = 1
+MAX_TASKS = 100_000
+# Of one task: the files or folders that it reads, with the tasks that it follows; those it writes.
+MAX_NEEDS = 10_000
+MAX_WRITES = MAX_BATCH_FILES
+# Packed: one task, a page of them, and all of a graph's.
+MAX_TASK_BYTES = 256 << 10
+MAX_GRAPH_BYTES = 64 << 20
+# Of tasks that submit tasks.
+MAX_DEPTH = 32
+
+TaskState = Literal["pending", "runnable", "running", "done", "failed", "cancelled"]
+# `waiting` and `over` take no slots. `stopping` has been told to stop.
+RunState = Literal["running", "waiting", "stopping", "over"]
+
+
+class Content(Record, frozen=True, array_like=True, gc=False):
+    """One exact version of a file; or of a folder, in which case the blob lists its files."""
+
+    blob: BlobRef
+    size_bytes: Index
+    is_folder: bool = False
+    # Nodes that had it on their disks when it was made.
+    homes: tuple[str, ...] = ()
+
+
+Named = tuple[str, Content]
+
+
+class Versioned(Record, frozen=True, array_like=True):
+    """Stored as a blob, or within an entry: msgpack, with its format first."""
+
+    format: int = FORMAT
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+    @classmethod
+    def decode(cls, content: bytes) -> Self:
+        format = msgspec.msgpack.decode(content, type=Versioned).format
+        require_format(format, FORMAT, "a task's record")
+        return msgspec.msgpack.decode(content, type=cls)
+
+
+class FolderPage(Versioned, frozen=True, array_like=True):
+    """Up to 500 of a folder's files, by their whole names. Its first page lists the others."""
+
+    files: tuple[tuple[str, BlobRef], ...] = ()
+    more: tuple[BlobRef, ...] = ()
+
+
+class Step(Versioned, frozen=True, array_like=True):
+    """What a task does: a command, or a function."""
+
+    command: tuple[bytes, ...] = ()
+    # "module:name", with msgpack of its arguments and its keywords.
+    function: str = ""
+    arguments: bytes = b""
+    environment: tuple[tuple[bytes, bytes], ...] = ()
+    # Where modules are looked for: the folder of the graph's file, or of whoever submitted it.
+    home: bytes = b""
+    # Where it runs, if not in its scratch folder; and whether it may do without.
+    folder: bytes = b""
+    is_folder_optional: bool = False
+    time_limit_s: float = 0.0
+    # Of a folder that has any of these names in it, only they are needed.
+    parts: tuple[str, ...] = ()
+    # If not, the function's first argument is its packed inputs, which it reads from the store.
+    is_staged: bool = True
+
+
+class Remains(Versioned, frozen=True, array_like=True):
+    # See `transcript.py`.
+    transcript: bytes = b""
+    # msgpack of what a function returned.
+    value: bytes = b""
+
+
+class TaskSpec(Record, frozen=True, array_like=True, gc=False):
+    name: str
+    step: bytes
+    # Tasks of one routine are expected to take equally long, unless they say otherwise.
+    routine: str = ""
+    reads: tuple[int, ...] = ()
+    writes: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_WRITES)] = ()
+    after: tuple[Index, ...] = ()
+    cores: Count = 1
+    retries: Index = 0
+    estimate_s: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
+
+
+class InputsBound(Message, frozen=True):
+    """A log entry, as are `TasksAdded` and `TasksEnded`. Their names and fields never change."""
+
+    job: str
+    attempt: int
+    # The number of inputs before these. Before a retry, they may replace those that are there.
+    after: Index
+    inputs: tuple[Named, ...]
+
+
+class TasksAdded(Message, frozen=True):
+    """Each needs only earlier ones. Nothing runs until the last is in."""
+
+    job: str
+    after: Index
+    tasks: tuple[TaskSpec, ...]
+    is_last: bool = False
+
+
+class BindInputs(Request[Done], frozen=True):
+    entry: InputsBound
+
+
+class AddTasks(Request[JobStatus], frozen=True):
+    entry: TasksAdded
+
+
+class TaskRun(Record, frozen=True, array_like=True, gc=False):
+    job: str
+    task: Index
+    # The task's failures before this run. A run that is lost with its node is not one.
+    tries: Index
+    # Tells it from any other run.
+    number: int
+
+
+class Ending(Record, frozen=True, array_like=True, gc=False):
+    error: str | None = None
+    exit_code: int | None = None
+    # One for each of its writes, unless it failed.
+    outputs: tuple[Content, ...] = ()
+    # What it printed and returned (`Remains`): here, or else in the store.
+    remains: bytes = b""
+    remains_blob: BlobRef | None = None
+    # Of the step itself, without the moving of files.
+    started_at: float = 0.0
+    seconds: float = 0.0
+    fetched_bytes: Index = 0
+    was_stopped: bool = False
+
+
+class TaskEnd(Record, frozen=True, array_like=True, gc=False):
+    run: TaskRun
+    node: str
+    ending: Ending
+
+
+class TasksEnded(Message, frozen=True):
+    """Of the runs that follow the same failures, the first to end is the one that counts."""
+
+    ends: tuple[TaskEnd, ...]
+
+
+class CommitTasks(Request[Done], frozen=True):
+    entry: TasksEnded
+
+
+class TaskOrder(Record, frozen=True, array_like=True):
+    run: TaskRun
+    name: str
+    step: bytes
+    cores: int
+    inputs: tuple[Named, ...]
+    writes: tuple[str, ...]
+    # Something waits for its end to be committed.
+    is_awaited: bool
+    # Tasks of one family may share a process. It is new with each submit and retry of the root.
+    family: str
+    # The tasks above it, each of which submitted the next.
+    depth: int
+
+
+class TaskOrders(Message, frozen=True):
+    # A packed list of `TaskOrder`: those that the node has yet to acknowledge.
+    start: Bulk
+    stop: tuple[int, ...]
+    # The slots that batches should leave alone, also between one task and the next.
+    lent: int
+
+
+class HeldTask(Record, frozen=True, array_like=True):
+    run: TaskRun
+    cores: int
+    state: RunState
+    elapsed_s: float
+
+
+class TaskReport(Request[TaskOrders], frozen=True):
+    """A node has one under way at a time, and starts tasks only on the reply."""
+
+    node: str
+    slots: Index
+    # Random for each life of its taskmaster; and counting within that.
+    life: int
+    sequence: int
+    # Each stays until its end is committed.
+    held: tuple[HeldTask, ...]
+
+
+class Printed(Message, frozen=True):
+    # More of its transcript. None if the run is no longer there.
+    transcript: Bulk | None
+
+
+class PeekTask(Request[Printed], frozen=True):
+    """To the leader, which passes it on, as it does `TaskWaits`: a guest has no port."""
+
+    node: str
+    number: int
+    offset: Index
+
+
+class TaskWaits(Request[Done], frozen=True):
+    """A task gives up its slots while it repeats this. The last is answered once it has them."""
+
+    node: str
+    number: int
+    # Random, since it may wait for several things at once.
+    token: int
+    is_over: bool = False
+
+
+class TaskStatus(Record, frozen=True, array_like=True):
+    name: str
+    state: TaskState
+    cores: int
+    tries: int
+    reads: tuple[int, ...]
+    after: tuple[int, ...]
+    writes: tuple[str, ...]
+    # The node and the number of the run that is under way.
+    running: tuple[str, int] | None
+    # Its latest.
+    end: TaskEnd | None
+    # The task whose failure kept it from running.
+    cause: str | None
+
+
+class TaskStatuses(Message, frozen=True):
+    # The index of the first.
+    start: int
+    # Packed.
+    tasks: Bulk
+
+
+class ListTasks(Request[TaskStatuses], frozen=True):
+    """Some of them, and none at the end; or only the one of this name."""
+
+    job: str
+    start: Index = 0
+    name: str | None = None
+
+
+class GraphInputs(Message, frozen=True):
+    inputs: tuple[Named, ...]
+
+
+class ListGraphInputs(Request[GraphInputs], frozen=True):
+    """Some of them; none at the end."""
+
+    job: str
+    start: Index
+
+
+class Situation(Record, frozen=True):
+    """What a task finds in SHOAL_TASK, as JSON, so that the client knows where it is."""
+
+    cluster_folder: bytes
+    node: str
+    run: TaskRun
+    depth: int
+    home: bytes
+
+
+class RunnerSettings(Message, frozen=True):
+    node: str
+    cluster_folder: bytes
+    # For each slot.
+    threads: int
+
+
+class TaskOver(Message, frozen=True):
+    ending: Ending
+
+
+class RunTask(Request[TaskOver], frozen=True):
+    """To a runner, which does one at a time. Answered once all that the task made is stored."""
+
+    # A packed `TaskOrder`.
+    order: Bulk
+
+
+class StopTask(Request[Done], frozen=True):
+    """It may come before the order."""
+
+    number: int

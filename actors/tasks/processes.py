@@ -1,0 +1,141 @@
+"""A task's processes: a command's, or the executor that calls functions."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgpack
+
+from ...bus import Context
+from ...bus.offspring import end_offspring
+from .transcript import STDERR, STDOUT, Transcript
+
+READ_BYTES = 1 << 16
+# More than a pipe holds, so that only what keeps printing is cut short.
+LAST_READS = 32
+
+
+class Verdict(NamedTuple):
+    error: str | None = None
+    exit_code: int | None = None
+    value: bytes = b""
+
+
+class Command:
+    """Raises `OSError` if it cannot be started."""
+
+    def __init__(
+        self,
+        ctx: Context,
+        arguments: Sequence[bytes | str],
+        folder: bytes,
+        environment: Mapping[bytes, bytes],
+        transcript: Transcript,
+        shared_fds: Sequence[int] = (),
+    ) -> None:
+        self.transcript = transcript
+        self._loop = asyncio.get_running_loop()
+        self._process = process = subprocess.Popen(
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=folder,
+            env=environment,
+            pass_fds=shared_fds,
+        )
+        assert process.stdout and process.stderr
+        self._pipes = {STDOUT: process.stdout, STDERR: process.stderr}
+        for stream, pipe in self._pipes.items():
+            os.set_blocking(pipe.fileno(), False)
+            self._loop.add_reader(pipe, self._read, stream)
+        self.exited = asyncio.ensure_future(ctx.offload(process.wait))
+
+    async def verdict(self) -> Verdict:
+        code = await asyncio.shield(self.exited)
+        return Verdict(describe_exit(code) if code else None, code if code >= 0 else 128 - code)
+
+    async def close(self) -> None:
+        """Ends it, with all that it has started."""
+        self._process.kill()
+        await asyncio.shield(self.exited)
+        end_offspring()
+        self.drain()
+        for stream in list(self._pipes):
+            self._close_pipe(stream)
+
+    def drain(self) -> None:
+        for stream in (STDOUT, STDERR):
+            for _ in range(LAST_READS):
+                if not self._read(stream):
+                    break
+
+    def _read(self, stream: int) -> bool:
+        with suppress(BlockingIOError, KeyError):
+            if data := os.read(self._pipes[stream].fileno(), READ_BYTES):
+                self.transcript.add(stream, data)
+                return True
+            self._close_pipe(stream)
+        return False
+
+    def _close_pipe(self, stream: int) -> None:
+        self._loop.remove_reader(pipe := self._pipes.pop(stream))
+        pipe.close()
+
+
+class Executor(Command):
+    def __init__(
+        self, ctx: Context, environment: Mapping[bytes, bytes], transcript: Transcript
+    ) -> None:
+        self._channel, theirs = socket.socketpair()
+        with theirs:
+            program = [sys.executable, "-P", "-u", "-m", f"{__package__}.executor"]
+            fd = theirs.fileno()
+            super().__init__(ctx, [*program, str(fd)], b"/", environment, transcript, [fd])
+        self._channel.setblocking(False)
+        self._answers = msgpack.Unpacker()
+        self._answer: asyncio.Future[Verdict] = self._loop.create_future()
+        self._loop.add_reader(self._channel, self._receive)
+        self.exited.add_done_callback(self._on_exit)
+
+    async def call(self, *call: object) -> Verdict:
+        """`executor.py` says what a call holds."""
+        self._answer = self._loop.create_future()
+        with suppress(ConnectionError):  # its exit will tell why
+            await self._loop.sock_sendall(self._channel, msgpack.packb(call))
+        if self.exited.done():
+            self._on_exit(self.exited)
+        return await self._answer
+
+    async def close(self) -> None:
+        await super().close()
+        self._loop.remove_reader(self._channel)
+        self._channel.close()
+
+    def _receive(self) -> None:
+        data = b""
+        with suppress(ConnectionError):
+            data = self._channel.recv(READ_BYTES)
+        if not data:
+            self._loop.remove_reader(self._channel)
+        self._answers.feed(data)
+        for error, value in self._answers:
+            self.drain()
+            if not self._answer.done():
+                self._answer.set_result(Verdict(error, None, value))
+
+    def _on_exit(self, exited: "asyncio.Future[int]") -> None:
+        if not self._answer.done():
+            self._answer.set_result(Verdict(f"its process ended: {describe_exit(exited.result())}"))
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exit code {code}"
+    return f"signal {-code}, {str(signal.strsignal(-code)).lower()}"

@@ -1,0 +1,231 @@
+"""A runner: the child that sees one task at a time through, from its inputs to its outputs.
+
+Whatever a task starts ends with it, as it does with the runner and with the node. Only the executor
+lives on, for further functions of the same family.
+"""
+
+import asyncio
+import os
+import sys
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgpack
+import msgspec
+from msgspec.structs import replace
+
+from ...bus import Actor, Bulk, Context, Done, Refused, handles
+from .messages import (
+    Content,
+    Ending,
+    PeekTask,
+    Printed,
+    Remains,
+    RunnerSettings,
+    RunTask,
+    Situation,
+    Step,
+    StopTask,
+    TaskOrder,
+    TaskOver,
+)
+from .processes import Command, Executor, Verdict
+from .transcript import Transcript
+from .workspace import Workspace
+
+# More than this goes to the store, not into the log.
+INLINE_BYTES = 512
+MAX_ERROR_CHARS = 500
+# Below the workers, which answer online requests too.
+EXTRA_NICENESS = 5
+
+
+@dataclass
+class Errand:
+    order: TaskOrder
+    transcript: Transcript = field(default_factory=Transcript)
+    verdict: Verdict = field(default_factory=Verdict)
+    outputs: tuple[Content, ...] = ()
+    started_at: float = 0.0
+    seconds: float = 0.0
+
+
+class Runner(Actor):
+    def __init__(self, ctx: Context, settings: RunnerSettings) -> None:
+        super().__init__(ctx)
+        self._settings, self._workspace = settings, Workspace(ctx, settings.node)
+        self._process: Command | None = None
+        # What the process was started for, if it is an executor.
+        self._purpose: object = None
+        self._errand: Errand | None = None
+        self._to_stop: int | None = None
+        self._work: asyncio.Task[None] | None = None
+        self._ending: asyncio.Future[Ending] = asyncio.Future()
+        self._turn = asyncio.Lock()
+
+    async def start(self) -> None:
+        os.nice(EXTRA_NICENESS)
+        await self._workspace.open()
+
+    @handles(RunTask)
+    async def _on_order(self, request: RunTask) -> TaskOver:
+        order = msgspec.msgpack.decode(request.order.data, type=TaskOrder)
+        if not (self._errand and self._errand.order.run == order.run):
+            self._errand, self._ending = Errand(order), asyncio.Future()
+            self.ctx.start_task(self._see_through(self._errand, self._ending))
+        return TaskOver(await asyncio.shield(self._ending))
+
+    @handles(StopTask)
+    def _on_stop(self, request: StopTask) -> Done:
+        self._to_stop = request.number
+        if self._work and self._errand and self._errand.order.run.number == request.number:
+            self._work.cancel()
+        return Done()
+
+    @handles(PeekTask)
+    def _peek(self, request: PeekTask) -> Printed:
+        if self._errand and self._errand.order.run.number == request.number:
+            return Printed(Bulk(bytes(self._errand.transcript.content[request.offset :])))
+        return Printed(None)
+
+    async def _see_through(self, errand: Errand, ending: asyncio.Future[Ending]) -> None:
+        async with self._turn:
+            was_stopped = self._to_stop == errand.order.run.number
+            if not was_stopped:
+                self._work = work = asyncio.create_task(self._try(errand))
+                await asyncio.wait([work])
+                if was_stopped := work.cancelled():
+                    await self._end_process()
+                else:
+                    work.result()
+                self._work = None
+            ending.set_result(await self._sum_up(errand, was_stopped))
+            await self._workspace.clear()
+
+    async def _try(self, errand: Errand) -> None:
+        order, workspace = errand.order, self._workspace
+        try:
+            step = Step.decode(order.step)
+            await workspace.prepare(
+                order.inputs if step.is_staged else (), step.parts, order.writes
+            )
+            errand.verdict = await self._perform(errand, step)
+            if not errand.verdict.error:
+                errand.outputs = await workspace.collect(order)
+        except Refused as error:
+            errand.verdict = errand.verdict._replace(error=str(error))
+        except OSError as error:
+            where = f": {os.fsdecode(error.filename)}" if error.filename else ""
+            errand.verdict = errand.verdict._replace(error=f"{error.strerror}{where}")
+
+    async def _perform(self, errand: Errand, step: Step) -> Verdict:
+        folder = os.fsencode(self._workspace.path)
+        is_there = bool(step.folder) and await self.ctx.offload(os.path.isdir, step.folder)
+        if is_there:
+            folder = step.folder
+        elif step.folder and not step.is_folder_optional:
+            raise Refused(f"{self._settings.node} has no folder {os.fsdecode(step.folder)}")
+        begin = self._call if step.function else self._command
+        verdict = await begin(errand, step, folder)
+        errand.started_at, began = time.time(), self.ctx.now()
+        try:
+            async with asyncio.timeout(step.time_limit_s or None):
+                found = await verdict
+        except TimeoutError:
+            found, self._purpose = (
+                Verdict(f"it passed its time limit of {step.time_limit_s:g} s"),
+                None,
+            )
+        finally:
+            errand.seconds = self.ctx.now() - began
+        # A function that has failed may have left its process in any state.
+        if found.error or not self._purpose:
+            await self._end_process()
+        return found
+
+    async def _command(
+        self, errand: Errand, step: Step, folder: bytes
+    ) -> Coroutine[Any, Any, Verdict]:
+        await self._end_process()
+        environment = self._environment(errand.order, step) | self._marks(errand.order, step)
+        environment[b"PWD"], name = folder, os.fsdecode(step.command[0])
+        try:
+            self._process = Command(self.ctx, step.command, folder, environment, errand.transcript)
+        except FileNotFoundError:
+            advice = "; for a whole command line, ask for a shell" * (" " in name)
+            raise Refused(f"{self._settings.node} has no command {name!r}{advice}") from None
+        except OSError as error:
+            raise Refused(f"cannot run {name!r}: {error.strerror}") from None
+        return self._process.verdict()
+
+    async def _call(
+        self, errand: Errand, step: Step, folder: bytes
+    ) -> Coroutine[Any, Any, Verdict]:
+        order, executor = errand.order, self._process
+        purpose = order.family, order.cores, step.environment, step.home
+        is_new = purpose != self._purpose or not executor or executor.exited.done()
+        if is_new or not isinstance(executor, Executor):
+            await self._end_process()
+            executor = Executor(self.ctx, self._environment(order, step), errand.transcript)
+            self._process, self._purpose = executor, purpose
+        executor.transcript, arguments = errand.transcript, step.arguments
+        if not step.is_staged:
+            args, kwargs = msgpack.unpackb(arguments)
+            arguments = msgpack.packb([[msgspec.msgpack.encode(order.inputs), *args], kwargs])
+        search = [os.fsencode(self._workspace.path), *filter(None, [step.home])]
+        search *= is_new or bool(order.inputs)
+        return executor.call(step.function, arguments, folder, search, self._marks(order, step))
+
+    def _environment(self, order: TaskOrder, step: Step) -> dict[bytes, bytes]:
+        path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+        ours = {
+            b"PATH": os.fsencode(path),
+            b"OMP_NUM_THREADS": b"%d" % (order.cores * self._settings.threads),
+            b"SHOAL_CORES": b"%d" % order.cores,
+            b"SHOAL_NODE": self._settings.node.encode(),
+            b"SHOAL_SCRATCH": os.fsencode(self._workspace.path),
+        }
+        return {**os.environb, **ours, **dict(step.environment)}
+
+    def _marks(self, order: TaskOrder, step: Step) -> dict[bytes, bytes]:
+        settings = self._settings
+        situation = Situation(
+            settings.cluster_folder, settings.node, order.run, order.depth, step.home
+        )
+        return {b"SHOAL_TASK": msgspec.json.encode(situation)}
+
+    async def _end_process(self) -> None:
+        """If a stop cuts this short, it is done again."""
+        self._purpose = None
+        if process := self._process:
+            await process.close()
+            self._process = None
+
+    async def _sum_up(self, errand: Errand, was_stopped: bool) -> Ending:
+        error, exit_code, value = errand.verdict
+        ending = Ending(
+            error=error and _for_the_log(error),
+            exit_code=exit_code,
+            outputs=errand.outputs,
+            started_at=errand.started_at,
+            seconds=errand.seconds,
+            fetched_bytes=self._workspace.fetched_bytes,
+            was_stopped=was_stopped,
+        )
+        if not ((transcript := errand.transcript.closed()) or value):
+            return ending
+        if len(remains := Remains(transcript=transcript, value=value).encode()) <= INLINE_BYTES:
+            return replace(ending, remains=remains)
+        try:
+            blob = await self._workspace.put(remains, errand.order.run.job)
+        except Refused as refusal:
+            error = error or f"its output cannot be stored: {refusal}"
+            return replace(ending, error=_for_the_log(error), outputs=())
+        return replace(ending, remains_blob=blob)
+
+
+def _for_the_log(error: str) -> str:
+    line = " ".join(error[: 2 * MAX_ERROR_CHARS].split())
+    return line.encode(errors="backslashreplace").decode()[:MAX_ERROR_CHARS]

@@ -1,0 +1,38 @@
+"""A node's slots, given out in the order of asking.
+
+The coordinator deals no more than there are, but a task that has waited for others comes back
+when it likes, and one that has been told to stop takes a moment.
+"""
+
+import asyncio
+
+
+class Slots:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        # By the numbers of runs.
+        self._held: dict[int, int] = {}
+        self._queue: dict[int, tuple[int, asyncio.Event]] = {}
+
+    def ask(self, run: int, cores: int) -> None:
+        self._queue[run] = min(cores, self.total), asyncio.Event()
+        self._grant()
+
+    async def granted(self, run: int) -> None:
+        """Or released."""
+        if run in self._queue:
+            await self._queue[run][1].wait()
+
+    def release(self, run: int) -> None:
+        self._held.pop(run, None)
+        if run in self._queue:
+            self._queue.pop(run)[1].set()
+        self._grant()
+
+    def _grant(self) -> None:
+        for run, (cores, granted) in list(self._queue.items()):
+            if sum(self._held.values()) + cores > self.total:
+                return
+            self._held[run] = cores
+            del self._queue[run]
+            granted.set()

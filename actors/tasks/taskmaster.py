@@ -1,0 +1,216 @@
+"""The taskmaster: turns a node's orders into committed ends of tasks.
+
+Each task runs under a runner, a child that does all that is heavy. The taskmaster reports what the
+node holds, keeps tasks within its slots, and commits their ends in groups.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+
+from ...bus import (
+    Actor,
+    Bulk,
+    Child,
+    ChildDied,
+    Context,
+    Done,
+    Endpoints,
+    NoReply,
+    Request,
+    handles,
+)
+from ...bus.message import ReplyT
+from ..caller import Caller
+from ..coordinator.messages import COORDINATOR, MANAGER, LendSlots, Summon
+from .messages import (
+    CommitTasks,
+    Ending,
+    HeldTask,
+    PeekTask,
+    Printed,
+    RunState,
+    RunTask,
+    StopTask,
+    TaskEnd,
+    TaskOrder,
+    TaskOrders,
+    TaskReport,
+    TasksEnded,
+    TaskWaits,
+)
+from .runners import Runners, Workshop
+from .slots import Slots
+
+BUSY_REPORT_S = 0.5
+# A leader that has work summons the nodes that it has not heard from.
+IDLE_REPORT_S = 10.0
+# Ends that nothing waits for gather for this long, since a commit costs more than a short task.
+GATHER_S = 0.1
+ENTRY_BYTES = 256 << 10
+# A task that has not repeated that it waits for this long takes its slots back.
+WAIT_LEASE_S = 5.0
+STOP_S = 5.0
+FOR_EVER_S = 1e9
+
+
+@dataclass(eq=False)
+class Run:
+    order: TaskOrder
+    began_at: float
+    runner: Child | None = None
+    is_stopping: bool = False
+    is_over: bool = False
+    # By token: when each wait lapses, which is at once for one that has ended.
+    waits: dict[int, float] = field(default_factory=dict)
+    is_waiting: bool = False
+
+    @property
+    def state(self) -> RunState:
+        if self.is_over or self.is_stopping:
+            return "over" if self.is_over else "stopping"
+        return "waiting" if self.is_waiting else "running"
+
+
+class Taskmaster(Actor):
+    def __init__(self, ctx: Context, seeds: Mapping[str, Endpoints], workshop: Workshop) -> None:
+        super().__init__(ctx)
+        self._caller, self._runners = Caller(ctx, seeds), Runners(ctx, workshop)
+        self._slots = Slots(workshop.slots)
+        self._runs: dict[int, Run] = {}
+        self._ends: deque[TaskEnd] = deque()
+        self._has_news, self._has_ends = asyncio.Event(), asyncio.Event()
+        self._is_urgent = asyncio.Event()
+        # What the manager was last told, and when.
+        self._lent, self._lent_at = -1, 0.0
+
+    async def start(self) -> None:
+        self.ctx.start_task(self._keep_reporting())
+        self.ctx.start_task(self._keep_committing())
+
+    @handles(Summon)
+    def _on_summons(self, _: Summon) -> None:
+        self._has_news.set()
+
+    @handles(PeekTask)
+    async def _peek(self, request: PeekTask) -> Printed:
+        if (run := self._runs.get(request.number)) and run.runner:
+            with suppress(ChildDied):
+                return await self.ctx.ask_child(run.runner, request)
+        return Printed(None)
+
+    @handles(TaskWaits)
+    async def _on_wait(self, request: TaskWaits) -> Done:
+        run = self._runs.get(request.number)
+        if run and not run.is_over and run.waits.get(request.token) != 0:
+            run.waits[request.token] = 0 if request.is_over else self.ctx.now() + WAIT_LEASE_S
+            self._follow_waits(run)
+        if request.is_over:
+            await self._slots.granted(request.number)
+        return Done()
+
+    def _follow_waits(self, run: Run) -> None:
+        now, number = self.ctx.now(), run.order.run.number
+        is_waiting = any(now < lapses_at for lapses_at in run.waits.values())
+        if is_waiting != run.is_waiting and not run.is_over:
+            run.is_waiting = is_waiting
+            if is_waiting:
+                self._slots.release(number)
+            else:
+                self._slots.ask(number, run.order.cores)
+            self._has_news.set()
+
+    async def _keep_reporting(self) -> None:
+        node, life, sequence = self.ctx.address.peer, self.ctx.random.getrandbits(62), 0
+        while True:
+            for run in self._runs.values():
+                self._follow_waits(run)
+            self._has_news.clear()
+            now, sequence = self.ctx.now(), sequence + 1
+            held = tuple(
+                HeldTask(it.order.run, it.order.cores, it.state, now - it.began_at)
+                for it in self._runs.values()
+            )
+            self._obey(await self._ask(TaskReport(node, self._slots.total, life, sequence, held)))
+            is_busy = self._runs or self._lent
+            await self.ctx.wait(self._has_news, BUSY_REPORT_S if is_busy else IDLE_REPORT_S)
+
+    def _obey(self, orders: TaskOrders) -> None:
+        now = self.ctx.now()
+        for run in filter(None, map(self._runs.get, orders.stop)):
+            if not (run.is_stopping or run.is_over):
+                run.is_stopping = True
+                self.ctx.start_task(self._stop(run))
+        for order in msgspec.msgpack.decode(orders.start.data, type=list[TaskOrder]):
+            if order.run.number not in self._runs:
+                run = self._runs[order.run.number] = Run(order, now)
+                self._slots.ask(order.run.number, order.cores)
+                self.ctx.start_task(self._see_through(run))
+        # Repeated, since the manager may have been restarted.
+        if orders.lent != self._lent or (orders.lent and now > self._lent_at + BUSY_REPORT_S):
+            self._lent, self._lent_at = orders.lent, now
+            self.ctx.tell(self.ctx.local(MANAGER), LendSlots(orders.lent))
+
+    async def _see_through(self, run: Run) -> None:
+        order = run.order
+        await self._slots.granted(order.run.number)
+        ending = Ending(was_stopped=True) if run.is_stopping else await self._run(run)
+        run.is_over = True
+        self._slots.release(order.run.number)
+        self._ends.append(TaskEnd(order.run, self.ctx.address.peer, ending))
+        self._has_ends.set()
+        if order.is_awaited or ending.error:
+            self._is_urgent.set()
+        if not order.is_awaited or ending.was_stopped:
+            self._has_news.set()
+
+    async def _run(self, run: Run) -> Ending:
+        family, request = run.order.family, RunTask(Bulk(msgspec.msgpack.encode(run.order)))
+        try:
+            run.runner = runner = self._runners.take(family)
+            ending = (await self.ctx.ask_child(runner, request)).ending
+        except OSError as error:
+            return Ending(f"cannot start a process: {error.strerror}")
+        except ChildDied as death:
+            return Ending(
+                f"the process that looks after it ended: {death}", was_stopped=run.is_stopping
+            )
+        finally:
+            run.runner = None
+        if ending.was_stopped:
+            runner.kill()  # a thread of it may still be copying files
+        else:
+            self._runners.give_back(runner, family)
+        return ending
+
+    async def _stop(self, run: Run) -> None:
+        number = run.order.run.number
+        if not (runner := run.runner):
+            self._slots.release(number)
+            return
+        try:
+            await self.ctx.ask_child(runner, StopTask(number), STOP_S)
+        except (NoReply, ChildDied):
+            if run.runner is runner:
+                runner.kill()
+
+    async def _keep_committing(self) -> None:
+        while await self._has_ends.wait():
+            began, ends, size_bytes = self.ctx.now(), list[TaskEnd](), 0
+            while self._ends and size_bytes < ENTRY_BYTES:
+                ends.append(self._ends.popleft())
+                size_bytes += len(msgspec.msgpack.encode(ends[-1]))
+            if not self._ends:
+                self._has_ends.clear()
+                self._is_urgent.clear()
+            await self._ask(CommitTasks(TasksEnded(tuple(ends))))
+            for end in ends:
+                del self._runs[end.run.number]
+            await self.ctx.wait(self._is_urgent, began + GATHER_S - self.ctx.now())
+
+    async def _ask(self, request: Request[ReplyT]) -> ReplyT:
+        return await self._caller.ask_leader(COORDINATOR, request, FOR_EVER_S)

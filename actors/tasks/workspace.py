@@ -1,0 +1,177 @@
+"""A runner's scratch folder: inputs come into it from the store, and outputs leave it for there.
+
+Files have their names in the store as their paths within it. Methods raise `Refused` with the
+reason for which the task fails.
+"""
+
+import os
+import shutil
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from ...bus import Address, Bulk, Context, Refused, Request, Unavailable
+from ...bus.message import ReplyT
+from ..coordinator.messages import input_owner
+from ..replication.messages import (
+    MAX_BATCH_FILES,
+    STORE,
+    BlobRef,
+    GetBlob,
+    KeepFiles,
+    PutBlob,
+    StageBlobs,
+)
+from .cache import Cache
+from .messages import Content, FolderPage, Named, TaskOrder
+from .runners import CACHE, scratch_of
+
+# So that their names and paths fit a message.
+FILES_AT_ONCE = 200
+RETRY_S = 1.0
+
+File = tuple[str, BlobRef]
+
+
+class Workspace:
+    def __init__(self, ctx: Context, node: str) -> None:
+        self._ctx, self._node = ctx, node
+        self.fetched_bytes = 0
+
+    async def open(self) -> None:
+        staged = await self._ask(StageBlobs(scratch_of(self._ctx.address.peer), ()))
+        self._root = await self._ctx.offload(Path(os.fsdecode(staged.path)).resolve)
+        # The same for each task, so that a module that was imported from it stays valid.
+        self.path = self._root / "files"
+        self._cache = Cache(self._root.with_name(CACHE))
+        self.path.mkdir()
+
+    async def prepare(
+        self, inputs: Sequence[Named], parts: Sequence[str], writes: Sequence[str]
+    ) -> None:
+        self.fetched_bytes, files = 0, list[File]()
+        for name, content in inputs:
+            async for file in self._files_of(name, content, parts):
+                files.append(file)
+                if len(files) == MAX_BATCH_FILES:
+                    await self._bring(files)
+        await self._bring(files)
+        for name in [*(name for name, _ in inputs if name.endswith("/")), *writes]:
+            (self.path / name.rpartition("/")[0]).mkdir(parents=True, exist_ok=True)
+
+    async def collect(self, order: TaskOrder) -> tuple[Content, ...]:
+        """The outputs get no names yet: only the run whose end is committed will have them."""
+        if missing := [name for name in order.writes if not self._was_written(name)]:
+            more = f", or {len(missing) - 1:,} more" * (len(missing) > 1)
+            raise Refused(f"it did not write {missing[0]}{more}")
+        owner, outputs = input_owner(order.run.job, 0), dict[str, Content]()
+        plain = [name for name in order.writes if not name.endswith("/")]
+        async for name, blob, holders in self._keep(iter(plain), owner):
+            outputs[name] = Content(
+                blob, blob.size_bytes, False, tuple(sorted({self._node, *holders}))
+            )
+        for name in (name for name in order.writes if name.endswith("/")):
+            outputs[name] = await self._keep_folder(name, owner)
+        return tuple(outputs[name] for name in order.writes)
+
+    async def put(self, content: bytes, owner: str) -> BlobRef:
+        return BlobRef((await self._ask(PutBlob(Bulk(content), (owner,)))).digest, len(content))
+
+    async def clear(self) -> None:
+        with suppress(OSError):
+            if not os.listdir(self.path):
+                return
+        await self._ctx.offload(self._empty)
+
+    def _empty(self) -> None:
+        for folder, inner, _ in os.walk(self._root):
+            for path in (Path(folder, name) for name in inner):
+                with suppress(OSError):
+                    if not path.is_symlink():
+                        path.chmod(0o700)
+        shutil.rmtree(self._root)
+        self.path.mkdir(parents=True)
+
+    async def _files_of(
+        self, name: str, content: Content, parts: Sequence[str]
+    ) -> AsyncIterator[File]:
+        if not content.is_folder:
+            yield name, content.blob
+            return
+        wanted = {
+            part.removesuffix("/") for part in parts if name.endswith("/") and part.startswith(name)
+        }
+        absent, pages = set(wanted), [content.blob]
+        while pages:
+            page = FolderPage.decode((await self._ask(GetBlob(pages.pop().digest))).content.data)
+            pages += page.more
+            for file in page.files:
+                absent -= (found := wanted.intersection(_and_folders(file[0])))
+                if found or not wanted:
+                    yield file
+        if absent:
+            raise Refused(f"its input {min(absent)} is not among the files of {name}")
+
+    async def _bring(self, files: list[File]) -> None:
+        """Empties the list."""
+        while files:
+            names = tuple((blob.digest.hex(), blob) for _, blob in files)
+            staged = await self._ask(StageBlobs(CACHE, names))
+            self.fetched_bytes += staged.fetched_bytes
+            for digest, why in staged.lost:
+                name = next(name for name, blob in files if blob.digest == digest)
+                raise Refused(f"cannot read {name}: {why}")
+            paths = [(self.path / name, blob) for name, blob in files]
+            if await self._ctx.offload(self._cache.copy_out, paths):
+                files.clear()
+
+    def _was_written(self, name: str) -> bool:
+        return (os.path.isdir if name.endswith("/") else os.path.isfile)(self.path / name)
+
+    async def _keep(
+        self, names: Iterator[str], owner: str
+    ) -> AsyncIterator[tuple[str, BlobRef, tuple[str, ...]]]:
+        while some := await self._ctx.offload(lambda: list(islice(names, FILES_AT_ONCE))):
+            files = tuple((os.fsencode(name), os.fsencode(self.path / name)) for name in some)
+            kept = list(zip(some, (await self._ask(KeepFiles(files, owner))).blobs, strict=True))
+            await self._ctx.offload(self._cache.take_in, [(self.path / n, b) for n, (b, _) in kept])
+            for name, (blob, holders) in kept:
+                yield name, blob, holders
+
+    async def _keep_folder(self, name: str, owner: str) -> Content:
+        first, files, more, size_bytes = list[File](), list[File](), list[BlobRef](), 0
+        names = await self._ctx.offload(self._names_under, name)
+        async for file, blob, _ in self._keep(iter(names), owner):
+            (first if len(first) < MAX_BATCH_FILES else files).append((file, blob))
+            size_bytes += blob.size_bytes
+            if files and (len(files) == MAX_BATCH_FILES or file == names[-1]):
+                more.append(await self.put(FolderPage(files=tuple(files)).encode(), owner))
+                files = []
+        listing = await self.put(FolderPage(files=tuple(first), more=tuple(more)).encode(), owner)
+        return Content(listing, size_bytes, True, (self._node,))
+
+    def _names_under(self, name: str) -> list[str]:
+        def fail(error: OSError) -> None:
+            raise error
+
+        names = []
+        for folder, inner, files in os.walk(self.path / name, onerror=fail):
+            links = (it for it in inner if os.path.islink(os.path.join(folder, it)))
+            for path in (Path(folder, it) for it in (*files, *links)):
+                names.append(str(path.relative_to(self.path)))
+                if not path.is_file():
+                    raise Refused(f"its output {names[-1]} is not a regular file")
+        return sorted(names)
+
+    async def _ask(self, request: Request[ReplyT]) -> ReplyT:
+        while True:
+            with suppress(Unavailable):  # the nodes may yet return, and it is not the task's fault
+                return await self._ctx.ask(Address(self._node, STORE), request)
+            await self._ctx.sleep(RETRY_S)
+
+
+def _and_folders(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = name.rpartition("/")[0]

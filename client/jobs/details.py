@@ -1,0 +1,44 @@
+"""Finding the job that a user means, and all that there is to say of it."""
+
+import os
+from dataclasses import asdict
+
+from ...actors.coordinator.messages import (
+    COORDINATOR,
+    GRAPH_KINDS,
+    AwaitJob,
+    DescribeJob,
+    JobStatus,
+)
+from ..connection import Connection
+from ..errors import UsageError
+from .reading import JobReader
+from .results import JobDetails, JobInfo, job_info
+
+Job = str | JobInfo
+
+
+def status_of(connection: Connection, job: Job) -> JobStatus:
+    text = job.id if isinstance(job, JobInfo) else job
+    if not isinstance(text, str) or not text.isprintable():
+        raise UsageError(f"{text!r} is not a job's id or name")
+    return connection.ask_leader(COORDINATOR, AwaitJob(text[:200], 0))
+
+
+def details_of(connection: Connection, job: Job) -> JobDetails:
+    status = status_of(connection, job)
+    info = asdict(job_info(status))
+    if status.kind in GRAPH_KINDS:
+        policy = connection.ask_leader(COORDINATOR, DescribeJob(status.id)).policy
+        return JobDetails(**info, policy=policy)
+    shipment = JobReader(connection, status.id).shipment
+    return JobDetails(
+        **info,
+        model_version=shipment.version,
+        engine=shipment.settings.model.engine,
+        precision=shipment.settings.model.precision,
+        in_place=shipment.in_place,
+        fallbacks=status.remarks,
+        obstacles=status.obstacles,
+        pictures=os.fsdecode(shipment.settings.pictures) or None,
+    )

@@ -1,0 +1,133 @@
+"""`Cluster.tasks`: every `shoal task` command. `Cluster.jobs` waits, cancels and retries."""
+
+import json
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from itertools import islice
+from typing import Any
+
+import msgpack
+
+from ...actors.coordinator.messages import ENDED
+from ...actors.placement import DEFAULT_POLICY
+from ...actors.tasks.messages import MAX_TASKS
+from ..connection import Connection
+from ..errors import ShoalError, UsageError
+from ..folders import as_path
+from ..jobs.details import Job, details_of, status_of
+from ..jobs.reading import require_done
+from ..jobs.results import JobDetails
+from ..jobs.waiting import wait_for_end
+from ..options import PathLike
+from ..outputs import WholeFile
+from ..preparing import Observer
+from ..results import Progress
+from .graph_file import read_graph
+from .nesting import without_slots
+from .reading import GraphReader
+from .results import TaskInfo, TaskOutput, task_info
+from .submitting import GraphOrder, GraphSubmission
+from .task import Task
+
+
+class Tasks:
+    """A task or a graph is a job. A `job` is its id, its name, or what `submit` returned."""
+
+    def __init__(
+        self,
+        connect: Callable[[], AbstractContextManager[Connection]],
+        on_note: Callable[[str], None],
+    ) -> None:
+        self._connect, self._on_note = connect, on_note
+
+    def submit(
+        self,
+        tasks: Task | Iterable[Task],
+        *,
+        name: str | None = None,
+        policy: str = DEFAULT_POLICY,
+        weight: float = 1,
+        priority: int = 0,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> JobDetails:
+        """Returns once the cluster has them all. A lone task with no files runs in this folder."""
+        listed = [tasks] if isinstance(tasks, Task) else list(islice(tasks, MAX_TASKS + 1))
+        if not all(isinstance(task, Task) for task in listed):
+            raise UsageError("submit a Task, or a list of them")
+        order = GraphOrder(listed, isinstance(tasks, Task), name, _tidy(policy), weight, priority)
+        return self._submit(GraphSubmission(order), on_progress)
+
+    def submit_file(
+        self,
+        file: PathLike,
+        *,
+        name: str | None = None,
+        policy: str | None = None,
+        weight: float = 1,
+        priority: int = 0,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> JobDetails:
+        """A graph's TOML file. `name` and `policy` replace those in it."""
+        graph = read_graph(path := as_path(file))
+        policy, folder = _tidy(policy or graph.policy or DEFAULT_POLICY), path.absolute().parent
+        order = GraphOrder(graph.tasks, False, name or graph.name, policy, weight, priority, folder)
+        return self._submit(GraphSubmission(order), on_progress)
+
+    def ls(self, job: Job) -> list[TaskInfo]:
+        """Each comes after those that it needs."""
+        with self._connect() as connection:
+            return [*map(task_info, GraphReader(connection, status_of(connection, job)).tasks())]
+
+    def logs(
+        self, job: Job, task: str | None = None, *, follow: bool = False
+    ) -> Iterator[TaskOutput]:
+        """What one task, or each in turn, has printed. With `follow`, until they have ended."""
+        with self._connect() as connection:
+            reader = GraphReader(connection, status_of(connection, job))
+            for status in reader.tasks(None if task is None else _printable(task)):
+                if follow and status.state not in ENDED:
+                    with without_slots(connection):
+                        yield from reader.follow(status.name)
+                else:
+                    yield from reader.output(status)
+
+    def values(self, job: Job) -> dict[str, Any]:
+        """Waits, and gives what each task's function returned. Raises unless the job is done."""
+        with self._connect() as connection:
+            require_done(status := wait_for_end(connection, status_of(connection, job)))
+            reader = GraphReader(connection, status)
+            packed = ((t.name, reader.remains(t.end.ending).value) for t in reader.tasks() if t.end)
+            return {
+                name: msgpack.unpackb(value, strict_map_key=False) if value else None
+                for name, value in packed
+            }
+
+    def trace(self, job: Job, output: PathLike | None = None) -> dict[str, Any]:
+        """Of a graph that is done, for `simulate`. It is also written to `output`, as JSON."""
+        file = WholeFile(as_path(output)) if output else None
+        with self._connect() as connection:
+            if (status := status_of(connection, job)).state != "done":
+                raise ShoalError(f"job {status.name} has no trace: its state is {status.state}")
+            trace = GraphReader(connection, status).trace()
+        if file:
+            draft = file.path.with_name(f".shoal-{secrets.token_hex(8)}.partial")
+            file.make(lambda path: path.write_text(json.dumps(trace) + "\n"), draft)
+        return trace
+
+    def _submit(
+        self, submission: GraphSubmission, on_progress: Callable[[Progress], None] | None
+    ) -> JobDetails:
+        with self._connect() as connection:
+            id = submission.run(connection, Observer(on_progress, self._on_note))
+            return details_of(connection, id)
+
+
+def _tidy(policy: str) -> str:
+    return str(policy).strip().lower().replace("_", "-").replace(" ", "-")
+
+
+def _printable(name: str) -> str:
+    if not (isinstance(name, str) and name.isprintable()):
+        raise UsageError(f"{name!r} is not a task's name")
+    return name[:1000]

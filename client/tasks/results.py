@@ -1,0 +1,49 @@
+"""What tasks give back. Later releases may add fields, so read them by name."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ...actors.tasks.messages import Ending, TaskStatus
+
+
+@dataclass(frozen=True)
+class TaskInfo:
+    name: str
+    state: Literal["pending", "runnable", "running", "done", "failed", "cancelled"]
+    cores: int
+    # Where it runs, or last ran.
+    node: str | None
+    # Of its runs so far, those that failed.
+    failures: int
+    # The rest is about its last run that ended. A command that a signal ended has 128 and that.
+    exit_code: int | None
+    error: str | None
+    started_at: float | None  # as `time.time()` gives it
+    seconds: float | None
+    # Of its inputs that were not on its node.
+    fetched_bytes: int
+
+
+@dataclass(frozen=True)
+class TaskOutput:
+    """A piece of what a task has printed."""
+
+    task: str
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+
+
+def task_info(task: TaskStatus) -> TaskInfo:
+    ending = task.end.ending if task.end else Ending()
+    return TaskInfo(
+        name=task.name,
+        state=task.state,
+        cores=task.cores,
+        node=task.running[0] if task.running else task.end.node if task.end else None,
+        failures=task.tries,
+        exit_code=ending.exit_code,
+        error=f"it needs task {task.cause}, which failed" if task.cause else ending.error,
+        started_at=ending.started_at or None,
+        seconds=round(ending.seconds, 6) if ending.started_at else None,
+        fetched_bytes=ending.fetched_bytes,
+    )

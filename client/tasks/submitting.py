@@ -1,0 +1,221 @@
+"""Submitting a graph. All that can be wrong with it is found before the cluster has any of it."""
+
+import hashlib
+import os
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from ...actors.coordinator.messages import COORDINATOR, JobSpec, JobStatus, RemoveJob, SubmitJob
+from ...actors.placement import POLICIES
+from ...actors.tasks.messages import (
+    MAX_GRAPH_BYTES,
+    MAX_TASK_BYTES,
+    AddTasks,
+    BindInputs,
+    InputsBound,
+    ListGraphInputs,
+    Step,
+    TasksAdded,
+    TaskSpec,
+)
+from ...bus import NoReply, Refused
+from ..connection import GLANCE_S, Connection
+from ..errors import ClusterUnavailable, ShoalError, UsageError
+from ..jobs.terms import check_name, check_terms
+from ..preparing import Observer
+from ..store.selecting import missing
+from ..store.session import Session
+from . import binding, nesting
+from .inferring import Shipper
+from .steps import routine_of, step_of
+from .task import Task
+from .wiring import Wired, wire
+
+INPUTS_PER_PAGE = 400
+TASKS_PER_PAGE = 1000
+
+
+@dataclass(frozen=True)
+class GraphOrder:
+    tasks: Sequence[Task]
+    # Whether it is one task that was submitted by itself.
+    is_single: bool
+    name: str | None
+    policy: str
+    weight: float
+    priority: int
+    # That of its file, if it has one.
+    folder: Path | None = None
+
+    def __post_init__(self) -> None:
+        check_terms(self.weight, self.priority, None)
+        if self.name is not None:
+            check_name(self.name, "a job")
+        if self.policy not in POLICIES:
+            raise UsageError(
+                f"there is no policy {self.policy[:80]!r}; there are {', '.join(POLICIES)}"
+            )
+
+
+class GraphSubmission:
+    def __init__(self, order: GraphOrder) -> None:
+        self._order, self._wired = order, wire(order.tasks)
+        # Each with its first reader.
+        self._inputs: dict[str, Task] = {}
+        for wired in self._wired:
+            for name in wired.inputs:
+                self._inputs.setdefault(name, wired.task)
+
+    def run(self, connection: Connection, observer: Observer) -> str:
+        """Returns the job's id."""
+        order, session, lineage = self._order, Session(connection), nesting.lineage(connection)
+        self._check_widths(connection)
+        inputs = self._find_inputs(session)
+        here = nesting.situation(connection)
+        home = order.folder or Path(os.fsdecode(here.home) if here else "").absolute()
+        shipper = Shipper(connection, observer, home)
+        pages = _in_pages(self._specs(shipper, home, is_nested=bool(here)))
+        spec = JobSpec(
+            id=secrets.token_hex(5),
+            kind="task" if order.is_single else "graph",
+            settings=b"",
+            pages=(),
+            name=order.name or "",
+            weight=float(order.weight),
+            priority=int(order.priority),
+            is_open=True,
+            origin=hashlib.sha256(msgspec.msgpack.encode([pages, *self._inputs])).hexdigest(),
+            claims_inputs=bool(inputs) or any(wired.task.writes for wired in self._wired),
+            submitted_at=time.time(),
+            lineage=lineage,
+            policy=order.policy,
+        )
+        job = connection.ask_leader(COORDINATOR, SubmitJob(spec))
+        if job.id != spec.id:  # an earlier run of this task submitted it
+            return job.id
+        with _removed_on_failure(connection, job.id):
+            session.run(shipper.ship(session, job.id))
+            for at in range(0, len(inputs), INPUTS_PER_PAGE):
+                _bind(connection, job, at, inputs[at : at + INPUTS_PER_PAGE])
+            for after, page in zip(accumulate(map(len, pages), initial=0), pages, strict=False):
+                entry = TasksAdded(job.id, after, page, is_last=page is pages[-1])
+                connection.ask_leader(COORDINATOR, AddTasks(entry))
+        return job.id
+
+    def _check_widths(self, connection: Connection) -> None:
+        widest = max((wired.task for wired in self._wired), key=lambda task: task.cores)
+        if widest.cores > 1:
+            members = connection.survey().members
+            slots = max(member.slots for member in members if member.intent != "leaving")
+            if widest.cores > slots:
+                raise ShoalError(
+                    f"task {widest.name} wants {widest.cores} cores, and no node has more than "
+                    f"{slots}.\nAsk for fewer, or start a node with more --workers."
+                )
+
+    def _find_inputs(self, session: Session) -> list[tuple[str, binding.Found]]:
+        found, inputs = session.run(binding.find(session.line, [*self._inputs])), []
+        for (name, reader), it in zip(self._inputs.items(), found, strict=True):
+            if not it:
+                there = str(session.run(missing(session.line, name))).partition("\n")[2]
+                raise ShoalError(
+                    f"task {reader.name} reads {name}, which no task writes and the store does "
+                    f"not have.\n{there or 'Put it there with `shoal store put`.'}"
+                )
+            inputs.append((name, it))
+        return inputs
+
+    def _specs(self, shipper: Shipper, home: Path, is_nested: bool) -> Iterator[TaskSpec]:
+        inputs = {name: ~number for number, name in enumerate(self._inputs)}
+        counts = (len(tuple(wired.task.writes)) for wired in self._wired)
+        first_files = list(accumulate(counts, initial=0))
+        for wired in self._wired:
+            task, step = wired.task, self._step(wired, shipper, home, is_nested)
+            outputs = (first_files[writer.index] + place for writer, place in wired.outputs)
+            yield TaskSpec(
+                name=task.name,
+                step=step.encode(),
+                routine=routine_of(step),
+                reads=(*map(inputs.__getitem__, wired.inputs), *outputs),
+                writes=tuple(task.writes),
+                after=tuple(earlier.index for earlier in wired.after),
+                cores=int(task.cores),
+                retries=int(task.retries),
+                estimate_s=float(task.estimate_s or 0),
+            )
+
+    def _step(self, wired: Wired, shipper: Shipper, home: Path, is_nested: bool) -> Step:
+        task, order = wired.task, self._order
+        try:
+            step = replace(step_of(task, home, bool(order.folder)), parts=tuple(wired.parts))
+            if task.model:
+                return shipper.complete(task, step)
+        except ClusterUnavailable:
+            raise
+        except (ShoalError, Refused) as error:
+            kind = UsageError if isinstance(error, UsageError) and not order.folder else ShoalError
+            raise kind(f"task {task.name}: {error}") from error
+        if order.is_single and not (is_nested or step.folder or task.reads or task.writes):
+            return replace(step, folder=os.fsencode(home), is_folder_optional=True)
+        return step
+
+
+def rebind(connection: Connection, job: JobStatus) -> None:
+    """Before a retry, a graph's inputs become their newest versions, since one may be the cause."""
+    session, at = Session(connection), 0
+    while inputs := connection.ask_leader(COORDINATOR, ListGraphInputs(job.id, at)).inputs:
+        names = [name for name, _ in inputs]
+        found = zip(names, session.run(binding.find(session.line, names)), strict=True)
+        bound = dict(
+            session.run(binding.bind(session.line, job.id, [(n, f) for n, f in found if f]))
+        )
+        renewed = tuple((name, bound.get(name, old)) for name, old in inputs)
+        connection.ask_leader(
+            COORDINATOR, BindInputs(InputsBound(job.id, job.attempt, at, renewed))
+        )
+        at += len(inputs)
+
+
+def _bind(
+    connection: Connection, job: JobStatus, at: int, inputs: Sequence[tuple[str, binding.Found]]
+) -> None:
+    session = Session(connection)
+    bound = tuple(session.run(binding.bind(session.line, job.id, inputs)))
+    connection.ask_leader(COORDINATOR, BindInputs(InputsBound(job.id, job.attempt, at, bound)))
+
+
+def _in_pages(specs: Iterator[TaskSpec]) -> list[tuple[TaskSpec, ...]]:
+    pages: list[list[TaskSpec]] = [[]]
+    page_bytes = all_bytes = 0
+    for spec in specs:
+        size_bytes = len(msgspec.msgpack.encode(spec))
+        page_bytes, all_bytes = page_bytes + size_bytes, all_bytes + size_bytes + 1
+        if size_bytes > MAX_TASK_BYTES or all_bytes > MAX_GRAPH_BYTES:
+            raise ShoalError(
+                f"task {spec.name} is too large: arguments and names may take "
+                f"{MAX_TASK_BYTES >> 10} KiB for a task, and {MAX_GRAPH_BYTES >> 20} MiB for a "
+                "graph.\nPut data in the store, and list it in `reads`."
+            )
+        if page_bytes > MAX_TASK_BYTES or len(pages[-1]) == TASKS_PER_PAGE:
+            pages.append([])
+            page_bytes = size_bytes
+        pages[-1].append(spec)
+    return [tuple(page) for page in pages]
+
+
+@contextmanager
+def _removed_on_failure(connection: Connection, job: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        with suppress(Refused, NoReply):
+            connection.ask_leader(COORDINATOR, RemoveJob(job), GLANCE_S)
+        raise

@@ -1,0 +1,119 @@
+"""A task as a user declares it, checked as far as it can be by itself."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from ...actors.config import MAX_WORKERS
+from ...actors.tasks.messages import MAX_NEEDS, MAX_WRITES
+from ..errors import UsageError
+from ..options import PathLike
+from ..store.selecting import checked_name
+
+MAX_NAME_CHARS = 200
+MAX_RETRIES = 1000
+MAX_SECONDS = 1e8
+
+# One name, or several.
+Names = str | Iterable[str]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One of `command`, `shell`, `function` and `model` says what it does.
+
+    `reads` and `writes` are names in the store; one that ends in / is a folder. A task runs after
+    those that write what it reads, and after those that `after` names.
+    """
+
+    name: str
+    _: KW_ONLY
+    # A program and its arguments, which no shell sees.
+    command: Sequence[PathLike] | None = None
+    # A line for `sh -c`.
+    shell: str | None = None
+    # At the top of a module that the nodes can import; or "module:name".
+    function: Callable[..., Any] | str | None = None
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    # An inference job on what it reads, whose rows it writes. `options` are those of `Options`.
+    model: PathLike | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    reads: Names = ()
+    writes: Names = ()
+    after: Names = ()
+    cores: int = 1
+    env: Mapping[str, str] = field(default_factory=dict)
+    # On the node. By default it runs in a scratch folder, with what it reads.
+    folder: PathLike | None = None
+    time_limit_s: float | None = None
+    retries: int = 0
+    # How long it is expected to take, which helps the `auto` policy.
+    estimate_s: float | None = None
+
+    def __post_init__(self) -> None:
+        name = self.name
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME_CHARS):
+            raise UsageError(
+                f"{repr(name)[:80]} cannot name a task: "
+                f"use 1 to {MAX_NAME_CHARS} printable characters"
+            )
+        try:
+            self._check_step()
+            self._check_numbers()
+            self._tidy_names()
+        except UsageError as error:
+            raise UsageError(f"task {name}: {error}") from None
+
+    def _check_step(self) -> None:
+        steps = "command", "shell", "function", "model"
+        given = [key for key in steps if getattr(self, key) is not None]
+        if len(given) != 1:
+            has = f"it has {' and '.join(given)}" if given else "it does nothing"
+            raise UsageError(f"{has}; give one of command, shell, function and model")
+        if self.command is not None:
+            is_list = isinstance(self.command, list | tuple)
+            _require(is_list, 'command is a list, such as ["ls", "-l"]; or use shell for a line')
+            _require(all(map(_is_text, self.command)), "the words of command must be text")
+        first = self.command[0] if self.command else getattr(self, given[0])
+        _require(bool(first), f"{given[0]} is empty")
+        _require(self.shell is None or _is_text(self.shell), "shell must be text")
+        _require(
+            self.function is not None or not (self.args or self.kwargs),
+            "only a function takes args",
+        )
+        _require(isinstance(self.args, list | tuple), "args must be a list")
+        _require(self.model is not None or not self.options, "only a model takes options")
+        _require(self.folder is None or _is_text(self.folder), "folder must be a path")
+        for key, value in self.env.items():
+            is_name = _is_text(key) and key and "=" not in key
+            _require(bool(is_name) and _is_text(value), f"env.{key} must be a name with a text")
+
+    def _check_numbers(self) -> None:
+        for key, low, high in (("cores", 1, MAX_WORKERS), ("retries", 0, MAX_RETRIES)):
+            fits = isinstance(value := getattr(self, key), Integral) and low <= int(value) <= high
+            _require(fits, f"{key} must be a whole number from {low} to {high:,}")
+        for key, what in (("time_limit_s", "the time limit"), ("estimate_s", "the estimate")):
+            value = getattr(self, key)
+            fits = value is None or (isinstance(value, Real) and 0 < float(value) <= MAX_SECONDS)
+            _require(fits, f"{what} must be above 0, and under 3 years")
+
+    def _tidy_names(self) -> None:
+        for key, most in (("reads", MAX_NEEDS), ("writes", MAX_WRITES), ("after", MAX_NEEDS)):
+            names = [names] if isinstance(names := getattr(self, key), str) else list(names)
+            _require(len(names) <= most, f"{key} has over {most:,} names; a folder counts as one")
+            _require(all(isinstance(name, str) for name in names), f"{key} must be names")
+            if key != "after":
+                names = [checked_name(name, may_be_folder=True) for name in names]
+            object.__setattr__(self, key, tuple(dict.fromkeys(names)))
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and "\0" not in os.fsdecode(value)
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise UsageError(problem)

@@ -1,0 +1,173 @@
+"""From the files that tasks read and write to the order that they need each other in. Pure."""
+
+import difflib
+import glob
+import heapq
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from unicodedata import normalize
+
+from ...actors.tasks.messages import MAX_NEEDS, MAX_TASKS
+from ..errors import ShoalError
+from ..globs import Pattern
+from .task import Task
+
+# Of all of a graph's tasks together.
+MAX_LINKS = 1_000_000
+SHOWN_TASKS = 12
+
+
+@dataclass(eq=False)
+class Wired:
+    task: Task
+    # Its place as it was declared; and later, in the graph's order.
+    index: int
+    # Each with the place among its writer's writes.
+    outputs: dict[tuple["Wired", int], None] = field(default_factory=dict)
+    # What it reads from the store; and what it reads of a folder that another task writes.
+    inputs: list[str] = field(default_factory=list)
+    parts: list[str] = field(default_factory=list)
+    after: list["Wired"] = field(default_factory=list)
+
+    @property
+    def needs(self) -> dict["Wired", None]:
+        return dict.fromkeys([*(writer for writer, _ in self.outputs), *self.after])
+
+
+def wire(tasks: Sequence[Task]) -> list[Wired]:
+    """Each comes after those that it needs, and otherwise as it was declared."""
+    if not 0 < len(tasks) <= MAX_TASKS:
+        raise ShoalError(f"a graph has from 1 to {MAX_TASKS:,} tasks")
+    named: dict[str, Wired] = {}
+    for index, task in enumerate(tasks):
+        if named.setdefault(normalize("NFC", task.name), Wired(task, index)).index != index:
+            raise ShoalError(f"two tasks are named {task.name}")
+    writers, links = Writers(list(named.values())), 0
+    for wired in named.values():
+        wired.after = [_named(name, wired.task, named) for name in wired.task.after]
+        writers.connect(wired)
+        links += (own := len(wired.outputs) + len(wired.inputs) + len(wired.after))
+        if own > MAX_NEEDS or links > MAX_LINKS:
+            raise ShoalError(
+                f"task {wired.task.name} needs too much: the limit is {MAX_NEEDS:,} files and "
+                f"tasks for one, and {MAX_LINKS:,} for a graph. A folder that one task writes "
+                "counts as one."
+            )
+    return _in_order(list(named.values()))
+
+
+class Writers:
+    def __init__(self, tasks: Sequence[Wired]) -> None:
+        self._by_key: dict[str, tuple[Wired, int]] = {}
+        for wired in tasks:
+            for place, name in enumerate(wired.task.writes):
+                if (other := self._by_key.setdefault(_key(name), (wired, place))) != (wired, place):
+                    raise _clash(other, (wired, place))
+        for key, output in self._by_key.items():
+            if outer := self._around(key):
+                raise _clash(outer, output)
+        self._keys = sorted(self._by_key)
+
+    def connect(self, wired: Wired) -> None:
+        whole, parts = set[tuple[Wired, int]](), dict[str, tuple[Wired, int]]()
+        for name in wired.task.reads:
+            key = _key(name)
+            if key in self._by_key:
+                found = [self._by_key[key]]
+            elif outer := self._around(key):
+                found = [outer]
+                if not _name(outer).endswith("/"):
+                    raise ShoalError(
+                        f"task {wired.task.name} reads {name}, but task {outer[0].task.name} "
+                        f"writes {_name(outer)} as a file; a folder's name ends in /"
+                    )
+                if not glob.has_magic(name):
+                    parts[name] = outer
+            else:
+                found = [it for it in self._matching(key) if it[0] is not wired]
+            wired.outputs |= dict.fromkeys(found)
+            wired.inputs += [name] * (not found)
+            whole.update(found * (name not in parts))
+        wired.parts = [name for name, folder in parts.items() if folder not in whole]
+
+    def _around(self, key: str) -> tuple[Wired, int] | None:
+        while key := key.rpartition("/")[0]:
+            if key in self._by_key:
+                return self._by_key[key]
+        return None
+
+    def _matching(self, key: str) -> Iterator[tuple[Wired, int]]:
+        """What is written in a folder of that name; or else what it matches as a glob."""
+        keys = self._beginning_with(f"{key}/")
+        if not keys and glob.has_magic(key):
+            pattern = Pattern(key.split("/"), sees_hidden=True)
+            keys = [*filter(pattern.matches, self._beginning_with(re.split(r"[*?[]", key)[0]))]
+        return map(self._by_key.__getitem__, keys)
+
+    def _beginning_with(self, prefix: str) -> list[str]:
+        keys = self._keys
+        return keys[bisect_left(keys, prefix) : bisect_left(keys, prefix + "\U0010ffff")]
+
+
+def _key(name: str) -> str:
+    return normalize("NFC", name).removesuffix("/")
+
+
+def _name(output: tuple[Wired, int]) -> str:
+    return tuple(output[0].task.writes)[output[1]]
+
+
+def _clash(first: tuple[Wired, int], second: tuple[Wired, int]) -> ShoalError:
+    one, other = first[0].task.name, second[0].task.name
+    if _name(first) == _name(second):
+        return ShoalError(f"tasks {one} and {other} both write {_name(first)}")
+    return ShoalError(
+        f"task {other} writes {_name(second)}, which overlaps {_name(first)} of task {one}"
+    )
+
+
+def _named(name: str, asker: Task, named: dict[str, Wired]) -> Wired:
+    if found := named.get(normalize("NFC", name)):
+        return found
+    close = difflib.get_close_matches(name[:100], list(named)[:1000], 1)
+    hint = f"; did you mean {close[0]}?" if close else ""
+    raise ShoalError(f"task {asker.name} is after {name[:100]}, and there is no such task{hint}")
+
+
+def _in_order(tasks: list[Wired]) -> list[Wired]:
+    blockers, dependents = {}, {wired: list[Wired]() for wired in tasks}
+    for wired in tasks:
+        blockers[wired] = len(needs := wired.needs)
+        for needed in needs:
+            dependents[needed].append(wired)
+    ready, ordered = [wired.index for wired in tasks if not blockers[wired]], list[Wired]()
+    while ready:
+        ordered.append(wired := tasks[heapq.heappop(ready)])
+        for dependent in dependents[wired]:
+            blockers[dependent] -= 1
+            if not blockers[dependent]:
+                heapq.heappush(ready, dependent.index)
+    if len(ordered) < len(tasks):
+        raise _cycle({wired: None for wired in tasks if blockers[wired]})
+    for index, wired in enumerate(ordered):
+        wired.index = index
+    return ordered
+
+
+def _cycle(stuck: dict[Wired, None]) -> ShoalError:
+    path, wired = dict[Wired, int](), next(iter(stuck))
+    while wired not in path:
+        path[wired] = len(path)
+        wired = next(needed for needed in wired.needs if needed in stuck)
+    ring = list(path)[path[wired] :]
+    steps = [_link(one, other) for one, other in zip(ring, [*ring[1:], wired], strict=True)]
+    more = f"; and {len(steps) - SHOWN_TASKS:,} more" * (len(steps) > SHOWN_TASKS)
+    return ShoalError(f"the tasks form a cycle: {'; '.join(steps[:SHOWN_TASKS])}{more}")
+
+
+def _link(wired: Wired, needed: Wired) -> str:
+    output = next((output for output in wired.outputs if output[0] is needed), None)
+    how = f"reads {_name(output)} from" if output else "is after"
+    return f"{wired.task.name} {how} {needed.task.name}"
