@@ -7,7 +7,7 @@ SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
 # Through the environment, so that the shell takes any folder name as it is.
 export PHOTOS
 
-.PHONY: demo test test-slow test-hosts soak lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online
+.PHONY: demo test test-slow test-hosts soak lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator
 
 demo: .venv/installed
 	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
@@ -50,6 +50,12 @@ benchmark-jobs: .venv/installed
 
 benchmark-online: .venv/installed
 	$(BIN)/python -m benchmarks.online
+
+benchmark-tasks: .venv/installed
+	$(BIN)/python -m benchmarks.tasks
+
+benchmark-simulator: .venv/installed
+	$(BIN)/python -m benchmarks.simulator
 
 # pip compiles what it copies, but not a checkout, and not every Python may write there later.
 .venv/installed: pyproject.toml

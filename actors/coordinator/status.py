@@ -154,9 +154,7 @@ class Scoreboard:
             return f"a node with {width} slots; the most that one at work has is {widest}"
         if root.is_paused:
             return f"`shoal job resume` of {root.name}"
-        if width := overseer.dealer.wide.get(agenda.graph.id, 0):
-            return f"{width} free slots on one node"
-        return "its turn"
+        return f"{width} free slots on one node" if width > 1 else "its turn"
 
 
 def _lack_of_nodes(muster: Muster) -> str:

@@ -17,6 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ...bus import Actor, Bulk, Context, Done, Refused, handles
+from ..durable import UnreadableFormat
 from .messages import (
     Content,
     Ending,
@@ -112,9 +113,9 @@ class Runner(Actor):
                 order.inputs if step.is_staged else (), step.parts, order.writes
             )
             errand.verdict = await self._perform(errand, step)
-            if not errand.verdict.error:
+            if order.writes and not errand.verdict.error:
                 errand.outputs = await workspace.collect(order)
-        except Refused as error:
+        except (Refused, UnreadableFormat) as error:
             errand.verdict = errand.verdict._replace(error=str(error))
         except OSError as error:
             where = f": {os.fsdecode(error.filename)}" if error.filename else ""

@@ -50,7 +50,7 @@ BUSY_REPORT_S = 0.5
 # A leader that has work summons the nodes that it has not heard from.
 IDLE_REPORT_S = 10.0
 # Ends that nothing waits for gather for this long, since a commit costs more than a short task.
-GATHER_S = 0.1
+GATHER_S = 0.25
 ENTRY_BYTES = 256 << 10
 # A task that has not repeated that it waits for this long takes its slots back.
 WAIT_LEASE_S = 5.0
@@ -150,6 +150,8 @@ class Taskmaster(Actor):
                 run = self._runs[order.run.number] = Run(order, now)
                 self._slots.ask(order.run.number, order.cores)
                 self.ctx.start_task(self._see_through(run))
+        if self._ends and all(run.is_over for run in self._runs.values()):
+            self._is_urgent.set()
         # Repeated, since the manager may have been restarted.
         if orders.lent != self._lent or (orders.lent and now > self._lent_at + BUSY_REPORT_S):
             self._lent, self._lent_at = orders.lent, now

@@ -153,7 +153,7 @@ class Machine:
         self.seeds, self.charter, self.is_guest = seeds, charter, is_guest
         self.limits, self.replace_after_s, self.clock_rate = limits or Limits(), REPLACE_AFTER_S, 1
         self.on_actor = lambda machine, actor: None
-        self.node = self.plan = None
+        self.node = self.plan = self.workshop = None
         self.wipe()
 
     def wipe(self):
@@ -175,6 +175,8 @@ class Machine:
         self.node.start_fetching(self.blobs, self.staging)
         if self.plan:
             self.node.start_computing(self.plan)
+        if self.workshop:
+            self.node.start_tasks(self.workshop)
 
     def introduce(self, id):
         """Its record, as a new process."""

@@ -3,6 +3,8 @@
 from msgspec.structs import replace
 
 from shoal.actors.coordinator.backlog import Backlog
+from shoal.actors.coordinator.graphs.agenda import Agenda
+from shoal.actors.coordinator.graphs.graph import Graph, Phase
 from shoal.actors.coordinator.jobs import Job
 from shoal.actors.coordinator.ranges import RangeSet
 from shoal.actors.election.entries import EntryLog
@@ -103,6 +105,23 @@ def failed_rows_input_is_freed(patch):
     patch(Job, "successes", lambda job, it: RangeSet(range(it.first, it.first + it.count)))
 
 
+def second_run_is_committed_too(patch):
+    end = Graph.end
+
+    def end_again(graph, it):
+        task = graph.tasks[it.run.task]
+        if task.phase is Phase.DONE and it.ending.outputs and task.end != it:
+            task.end, task.phase, graph.sealed[it.run.task] = it, Phase.SEALED, None
+            graph._succeeded -= 1
+        end(graph, it)
+
+    patch(Graph, "end", end_again)
+
+
+def lost_task_is_forgotten(patch):
+    patch(Agenda, "give_back", lambda agenda, index: agenda.runs.pop(index))
+
+
 # With the violation that each must end in.
 BUGS = {
     vote_is_not_saved: "a crash would forget",
@@ -124,4 +143,8 @@ JOB_BUGS = {
     late_commit_is_kept_too: "does not have exactly one row",
     unfinished_batch_is_forgotten: "still waiting for the jobs",
     failed_rows_input_is_freed: "a failed row's input",
+}
+TASK_BUGS = {
+    second_run_is_committed_too: "was committed 2 times",
+    lost_task_is_forgotten: "still waiting for the graphs",
 }

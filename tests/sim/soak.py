@@ -14,6 +14,7 @@ from tests.sim.chaos import run_seed
 from tests.sim.job_chaos import run_job_seed
 from tests.sim.online_chaos import run_online_seed
 from tests.sim.store_chaos import run_store_seed
+from tests.sim.task_chaos import run_task_seed
 from tests.sim.world import simulate
 
 SEEDS_AT_A_TIME = 50
@@ -22,6 +23,7 @@ SCENARIOS = {
     "store": run_store_seed,
     "jobs": run_job_seed,
     "online": run_online_seed,
+    "tasks": run_task_seed,
 }
 
 

@@ -5,9 +5,10 @@ import pytest
 from tests.sim.chaos import run_seed
 from tests.sim.job_chaos import run_job_seed
 from tests.sim.online_chaos import run_online_seed
-from tests.sim.planted import BUGS, JOB_BUGS, STORE_BUGS
-from tests.sim.soak import attempt
+from tests.sim.planted import BUGS, JOB_BUGS, STORE_BUGS, TASK_BUGS
+from tests.sim.soak import SCENARIOS, attempt
 from tests.sim.store_chaos import run_store_seed
+from tests.sim.task_chaos import run_task_seed
 from tests.sim.world import simulate
 
 
@@ -33,14 +34,24 @@ def test_every_request_gets_its_own_answer_or_a_refusal_and_the_pool_heals(seed)
     assert simulate(run_online_seed(seed))["answers"]
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_every_graph_finishes_and_each_output_is_committed_once(seed):
+    assert simulate(run_task_seed(seed))["tasks"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", [run_seed, run_store_seed, run_job_seed, run_online_seed])
+@pytest.mark.parametrize("scenario", SCENARIOS.values())
 def test_a_seed_replays_exactly(scenario):
     first, again, other = (simulate(scenario(seed)) for seed in (0, 0, 8))
     assert first == again and first["trace"] != other["trace"]
 
 
-SUITES = (BUGS, run_seed), (STORE_BUGS, run_store_seed), (JOB_BUGS, run_job_seed)
+SUITES = (
+    (BUGS, run_seed),
+    (STORE_BUGS, run_store_seed),
+    (JOB_BUGS, run_job_seed),
+    (TASK_BUGS, run_task_seed),
+)
 
 
 # The search for these begins at a seed that has found them, to save time.
@@ -52,7 +63,7 @@ LATE_SEEDS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plant", BUGS | STORE_BUGS | JOB_BUGS)
+@pytest.mark.parametrize("plant", BUGS | STORE_BUGS | JOB_BUGS | TASK_BUGS)
 def test_a_planted_bug_is_found(plant, monkeypatch):
     symptom, scenario = next((bugs[plant], run) for bugs, run in SUITES if plant in bugs)
     plant(monkeypatch.setattr)

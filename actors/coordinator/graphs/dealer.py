@@ -39,12 +39,13 @@ class Dealer:
         self._claims: dict[str, Claim] = {}
         # Nodes that are being emptied for a wide task.
         self._reserved: set[str] = set()
-        # By job: the cores that it waits for.
-        self.wide: dict[str, int] = {}
+        # By node: the slots that tasks do not hold.
+        self._free: dict[str, int] = {}
 
     def deal(self, now: float) -> None:
         families = self._families(now)
-        self._reserved, self.wide = set(), {}
+        self._reserved = set()
+        self._free = {name: it.slots - it.used for name, it in self._roster.benches.items()}
         self._serve(families, now, goes_by_share=BATCHES in self._claims)
         self._lend(now)
         if BATCHES in self._claims:
@@ -75,9 +76,8 @@ class Dealer:
         return {id: sorted(agendas, key=lambda it: -_depth(it)) for id, agendas in families.items()}
 
     def _serve(self, families: dict[str, list[Agenda]], now: float, goes_by_share: bool) -> None:
-        benches = self._roster.benches.values()
         turns = sorted((self._share.rank(id), at, id) for at, id in enumerate(families))
-        while turns and any(b.used < b.slots and b.name not in self._reserved for b in benches):
+        while turns and any(n > 0 and node not in self._reserved for node, n in self._free.items()):
             _, at, id = heapq.heappop(turns)
             waiting = ((agenda, width) for agenda in families[id] for width in agenda.widths(now))
             if any(self._start(id, *task, now, goes_by_share) for task in waiting):
@@ -86,24 +86,25 @@ class Dealer:
     def _start(self, id: str, agenda: Agenda, width: int, now: float, goes_by_share: bool) -> bool:
         """Starts one of these tasks, if it can."""
         roster = self._roster
-        benches = [it for it in roster.benches.values() if self._admits(it, agenda, width)]
-        spare = {it.name: it.slots - it.used - self._rival.busy(it.name) for it in benches}
-        offers = [spare]
+        benches = (it for it in roster.benches.values() if self._admits(it, agenda, width))
+        free = {it.name: self._free[it.name] for it in benches}
+        # Slots that have no batches go first.
+        offers = [{node: slots - self._rival.busy(node) for node, slots in free.items()}]
         if goes_by_share:
             # The batches' claim is to all that tasks do not hold.
-            self._claims[BATCHES].slots = sum(b.slots - b.used for b in roster.benches.values())
+            self._claims[BATCHES].slots = sum(max(0, slots) for slots in self._free.values())
             if not self._share.may_take(id, BATCHES, width, has_tenure=True):
                 return False
             if self._share.may_take(id, BATCHES, width, has_tenure=False):
-                offers.append({it.name: it.slots - it.used for it in benches})
+                offers.append(free)
         if not (cores := next((it for it in offers if max(it.values(), default=0) >= width), None)):
-            if benches and width > 1 and (len(offers) > 1 or not goes_by_share):
-                self._reserved.add(max(benches, key=lambda it: it.slots - it.used).name)
-                self.wide[agenda.graph.id] = width
+            if free and width > 1 and (len(offers) > 1 or not goes_by_share):
+                self._reserved.add(max(free, key=free.__getitem__))
             return False
         if found := agenda.take(width, LiveBoard(agenda, width, roster.benches, cores), now):
             roster.begin(agenda, found[0], roster.benches[found[1]], now)
             self._claims[id].slots += width
+            self._free[found[1]] -= width
         return bool(found)
 
     def _admits(self, bench: Bench, agenda: Agenda, width: int) -> bool:
@@ -113,7 +114,7 @@ class Dealer:
     def _lend(self, now: float) -> None:
         benches = self._roster.benches
         for bench in benches.values():
-            bench.lent = min(bench.used, bench.report.slots)
+            bench.lent = min(bench.slots - self._free[bench.name], bench.report.slots)
         self._rival.lend({name: bench.lent for name, bench in benches.items() if bench.lent}, now)
 
     def _count_batches(self) -> None:

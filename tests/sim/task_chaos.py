@@ -1,0 +1,87 @@
+"""One seed's worth of trouble for graphs, beside an inference job."""
+
+import asyncio
+import json
+from collections import Counter
+
+from shoal.actors.coordinator.messages import RemoveJob, RetryJob
+from shoal.actors.placement import POLICIES
+from tests.sim.chaos import TROUBLE_S, Nemesis, draw_cluster
+from tests.sim.tasks import Shop, task
+
+
+def draw_graph(random, id, slots):
+    tasks = []
+    for number in range(random.choice([3, 12, 30])):
+        earlier = random.sample(tasks, min(len(tasks), random.randrange(3)))
+        declared = {
+            "reads": [name for it in earlier for name in it.writes],
+            "after": [it.name for it in earlier if not it.writes],
+            "writes": [f"{id}/{number}.{at}" for at in range(random.randrange(3))],
+            "cores": random.choice([1, 1, slots]),
+            "retries": random.randrange(2),
+        }
+        children = [{"seconds": 1}] * random.choice([0, 0, 0, 0, 2])
+        seconds, fails = random.choice([0, 0.3, 3]), random.choice([0] * 8 + [1, 2])
+        tasks.append(task(f"t{number}", seconds, fails, children, **declared))
+    return tasks
+
+
+async def live_through_it(shop, id):
+    random, require = shop.cluster.random, shop.cluster.invariants.require
+    await asyncio.sleep(random.random() * TROUBLE_S / 2)
+    tasks = draw_graph(random, id, shop.slots)
+    await shop.submit_graph(id, tasks, random.choice(POLICIES))
+    while (job := await shop.finish(id, 1000)).state == "failed":
+        for name, it in (await shop.tasks(id)).items():
+            is_doomed = next(t for t in tasks if t.name == name).kwargs["fails"]
+            require(it.state == "done" or it.cause or is_doomed, f"{name} failed for no reason")
+        await shop.ask(RetryJob(id, job.attempt + 1))
+    require(job.state == "done" and job.done == len(tasks), f"{id} did not finish")
+    return tasks
+
+
+async def check_outputs(shop, tasks):
+    """Each has one version, all of a task's are from one run, and that read what was published."""
+    client, require = shop.client, shop.cluster.invariants.require
+    digests, made = {}, {}
+    for name in (name for it in tasks for name in it.writes):
+        versions = await client.versions(name)
+        require(len(versions) == 1, f"{name} was committed {len(versions)} times")
+        digests[name], made[name] = versions[0].blob.digest.hex(), await client.fetch(versions[0])
+    for it in tasks:
+        outputs = [json.loads(made[name]) for name in it.writes]
+        require(len({output["run"] for output in outputs}) <= 1, f"{it.name} mixes two runs")
+        read = {name: digests[name] for name in it.reads}
+        require(all(output["read"] == read for output in outputs), f"{it.name} read a loser's file")
+
+
+async def run_task_seed(seed):
+    """Raises `Violation`, perhaps in a group. Returns what happened, in counts."""
+    cluster = draw_cluster(seed)
+    shop, require = Shop(cluster, cluster.random.randint(1, 3)), cluster.invariants.require
+    # A paused node takes a waiting task's slots back only once it runs again.
+    shop.is_strict = False
+    directory = cluster.invariants.store.catalog.directory
+    async with cluster.watched():
+        await cluster.start()
+        nemesis = Nemesis(cluster)
+        async with asyncio.TaskGroup() as group:
+            graphs = {id: group.create_task(live_through_it(shop, id)) for id in ("a", "b")}
+            group.create_task(shop.submit("rows", 100, 0.1))
+            await nemesis.run()
+            await cluster.until(lambda: all(it.done() for it in graphs.values()), 600, "the graphs")
+        require(await shop.is_exact("rows", 100), "the job does not have exactly one row each")
+        for id, graph in graphs.items():
+            await check_outputs(shop, graph.result())
+            await shop.ask(RemoveJob(id))
+        await shop.ask(RemoveJob("rows"))
+        await cluster.until(lambda: not directory.claims_of((("", "~"),), 1), 90, "the claims' end")
+        await cluster.until(lambda: not shop.at_work, 30, "the last runs' end")
+        failures = [m.failure for m in cluster.machines.values() if m.failure]
+        require(not failures, f"a node stopped: {failures}")
+        counts = {
+            "tasks": sum(len(it.result()) for it in graphs.values()),
+            "runs": len(shop.starts),
+        }
+        return Counter(counts, trace=cluster.world.trace) + nemesis.faults

@@ -1,0 +1,179 @@
+"""Graphs on a simulated cluster. Only the runner is replaced: it sleeps, and writes its lineage."""
+
+import asyncio
+import json
+from collections import Counter
+from contextlib import asynccontextmanager
+from itertools import accumulate
+from pathlib import Path
+
+import msgspec
+
+from shoal.actors.coordinator.messages import (
+    ENDED,
+    AwaitJob,
+    JobSpec,
+    Lineage,
+    SubmitJob,
+    input_owner,
+)
+from shoal.actors.replication.messages import STORE, GetBlob, PutBlob
+from shoal.actors.tasks.messages import (
+    AddTasks,
+    Content,
+    Ending,
+    ListTasks,
+    RunTask,
+    StopTask,
+    TaskOrder,
+    TaskOver,
+    TasksAdded,
+    TaskSpec,
+    TaskStatus,
+    TaskWaits,
+)
+from shoal.actors.tasks.runners import Workshop
+from shoal.bus import Actor, Address, Bulk, Done, Refused, handles
+from shoal.client.tasks.task import Task
+from shoal.client.tasks.wiring import wire
+from tests.sim.cluster import Cluster, blob_of
+from tests.sim.jobs import Farm
+
+
+def task(name, seconds=1.0, fails=0, children=(), **declared):
+    """It fails on its first `fails` tries. `children` are the seconds of tasks that it awaits."""
+    plan = {"seconds": seconds, "fails": fails, "children": children}
+    return Task(name, function="sim:run", kwargs=plan, **declared)
+
+
+class SleepingRunner(Actor):
+    def __init__(self, ctx, settings, shop):
+        super().__init__(ctx)
+        self.node, self.shop, self.endings, self.stops = settings.node, shop, {}, {}
+
+    @handles(RunTask)
+    async def run(self, request):
+        order = msgspec.msgpack.decode(request.order.data, type=TaskOrder)
+        if order.run not in self.endings:
+            self.endings[order.run] = ending = asyncio.Future()
+            try:
+                ending.set_result(await self.perform(order, json.loads(order.step)))
+            finally:
+                self.shop.at_work.pop(order.run, None)
+        return TaskOver(await asyncio.shield(self.endings[order.run]))
+
+    @handles(StopTask)
+    def stop(self, request):
+        self.stops.setdefault(request.number, asyncio.Event()).set()
+        return Done()
+
+    async def perform(self, order, plan):
+        shop, run, began = self.shop, order.run, self.ctx.now()
+        stop = self.stops.setdefault(run.number, asyncio.Event())
+        shop.note_start(order, self.node)
+        for _, content in order.inputs:
+            await self.from_store(GetBlob(content.blob.digest), stop)
+        if plan["children"]:
+            await self.await_children(order, plan["children"], stop)
+        await self.ctx.wait(stop, plan["seconds"])
+        shop.held_s[run.job] += order.cores * (seconds := self.ctx.now() - began)
+        if stop.is_set() or run.tries < plan["fails"]:
+            return Ending("it was told to fail", was_stopped=stop.is_set())
+        outputs, read = [], {name: it.blob.digest.hex() for name, it in order.inputs}
+        for name in order.writes:
+            data = json.dumps({"name": name, "run": run.number, "read": read}).encode()
+            await self.from_store(PutBlob(Bulk(data), (input_owner(run.job, 0),)), stop)
+            outputs.append(Content(blob_of(data), len(data), homes=(self.node,)))
+        return Ending(outputs=tuple(outputs), seconds=seconds, was_stopped=stop.is_set())
+
+    async def await_children(self, order, children, stop):
+        shop, run = self.shop, order.run
+        tasks = [task(f"child{at}", **plan) for at, plan in enumerate(children)]
+        lineage = Lineage(run.job, run.task, run.tries, run.number, order.depth + 1)
+        try:
+            id = await shop.submit_graph(f"c{run.number:x}", tasks, lineage=lineage)
+        except Refused:
+            return
+        del shop.at_work[run]
+        taskmaster = Address(self.node, "taskmaster")
+        while not stop.is_set():
+            await self.ctx.ask(taskmaster, TaskWaits(self.node, run.number, 1))
+            if (await shop.ask(AwaitJob(id, 1))).state in ENDED:
+                break
+        await self.ctx.ask(taskmaster, TaskWaits(self.node, run.number, 1, is_over=True))
+        shop.occupy(order, self.node)
+
+    async def from_store(self, request, stop):
+        while not stop.is_set():
+            try:
+                return await self.ctx.ask(Address(self.node, STORE), request)
+            except Refused:
+                await self.ctx.sleep(1)
+        return None
+
+
+class Shop(Farm):
+    """A farm that also runs tasks, with a diary of those."""
+
+    def __init__(self, cluster, slots):
+        super().__init__(cluster, slots)
+        self.slots, self.is_strict = slots, True
+        self.at_work, self.starts, self.held_s = {}, [], Counter()
+        for machine in cluster.machines.values():
+            machine.workshop = Workshop(slots, 1, Path(), Path())
+        entry = "shoal.actors.tasks.runner:Runner"
+        cluster.world.substitutes[entry] = lambda ctx, settings: SleepingRunner(ctx, settings, self)
+
+    def note_start(self, order, node):
+        self.starts.append((order.name, node, self.cluster.now))
+        self.occupy(order, node)
+
+    def occupy(self, order, node):
+        self.at_work[order.run] = node, order.cores
+        used = sum(cores for where, cores in self.at_work.values() if where == node)
+        self.cluster.invariants.require(
+            used <= self.slots or not self.is_strict, f"{node} is oversubscribed"
+        )
+
+    def started(self, name):
+        return [(node, at) for other, node, at in self.starts if other == name]
+
+    async def submit_graph(self, id, tasks, policy="auto", **terms):
+        spec = JobSpec(
+            id, "graph", b"", (), name=id, is_open=True, claims_inputs=True, policy=policy, **terms
+        )
+        if (job := await self.ask(SubmitJob(spec))).id == id:
+            await self.ask(AddTasks(TasksAdded(id, 0, specs_of(tasks), is_last=True)))
+        return job.id
+
+    async def tasks(self, id):
+        listed = (await self.ask(ListTasks(id))).tasks.data
+        return {it.name: it for it in msgspec.msgpack.decode(listed, type=list[TaskStatus])}
+
+    async def states(self, id):
+        return {name: it.state for name, it in (await self.tasks(id)).items()}
+
+
+def specs_of(tasks):
+    wired = wire(tasks)
+    firsts = list(accumulate((len(it.task.writes) for it in wired), initial=0))
+    return tuple(
+        TaskSpec(
+            it.task.name,
+            json.dumps(it.task.kwargs).encode(),
+            reads=tuple(firsts[writer.index] + place for writer, place in it.outputs),
+            writes=it.task.writes,
+            after=tuple(earlier.index for earlier in it.after),
+            cores=it.task.cores,
+            retries=it.task.retries,
+        )
+        for it in wired
+    )
+
+
+@asynccontextmanager
+async def shopping(seed, nodes, slots=1):
+    shop = Shop(cluster := Cluster(seed, nodes), slots)
+    async with cluster.watched():
+        await cluster.start()
+        yield shop
