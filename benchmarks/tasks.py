@@ -3,15 +3,12 @@
 Prints a Markdown table, and exits with 1 if a target is missed. Run nothing else meanwhile.
 """
 
-import tempfile
 import time
-from pathlib import Path
 from statistics import median
 
 from shoal.client import Task
-from tests.support.clusters import local_cluster
 
-from .cluster import spread
+from .cluster import new_cluster
 from .measuring import ratio, run_parts
 
 ROUNDS = 3
@@ -46,20 +43,18 @@ def pipeline(prefix):
 def rate(report):
     rates = []
     for _ in range(ROUNDS):
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            local_cluster(Path(folder, "c"), 3) as cluster,
-        ):
+        with new_cluster(3) as cluster:
             assert len(cluster.voters) == 3
             tasks = [Task(f"t{n}", function="builtins:tuple") for n in range(EMPTY_TASKS)]
             rates.append(EMPTY_TASKS / finish(cluster, tasks)[1])
     what = f"{EMPTY_TASKS:,} empty Python tasks, 3 voters"
-    report(what, spread(rates, "tasks/s"), "300", median(rates) >= 300)
+    measured = f"{median(rates):.0f}/s ({min(rates):.0f} to {max(rates):.0f})"
+    report(what, measured, "300/s", median(rates) >= 300)
 
 
 def locality(report):
     fetched, seconds = ({"auto": [], "first-fit": []} for _ in range(2))
-    with tempfile.TemporaryDirectory() as folder, local_cluster(Path(folder, "c"), 7) as cluster:
+    with new_cluster(7) as cluster:
         cluster.client.set_setting("replicas", "2")
         for number in range(ROUNDS):
             for policy in list(fetched)[:: -1 if number % 2 else 1]:
