@@ -7,7 +7,7 @@ SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
 # Through the environment, so that the shell takes any folder name as it is.
 export PHOTOS
 
-.PHONY: demo test test-slow test-hosts soak lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator
+.PHONY: demo test test-slow test-hosts soak lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator benchmark-pilots
 
 demo: .venv/installed
 	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
@@ -19,7 +19,7 @@ test: .venv/installed
 test-slow: .venv/installed
 	$(PYTEST) -m slow
 
-# As root, with curl, iproute2, nftables and openssh-server.
+# As root, with curl, iproute2, nftables, openssh-server, munge, slurmctld, slurmd and slurm-client.
 test-hosts: .venv/installed
 	$(BIN)/pytest tests/hosts
 
@@ -56,6 +56,10 @@ benchmark-tasks: .venv/installed
 
 benchmark-simulator: .venv/installed
 	$(BIN)/python -m benchmarks.simulator
+
+# As root, with the packages of test-hosts.
+benchmark-pilots: .venv/installed
+	$(BIN)/python -m benchmarks.pilots
 
 # pip compiles what it copies, but not a checkout, and not every Python may write there later.
 .venv/installed: pyproject.toml

@@ -97,6 +97,7 @@ class DataFolder:
         self.log_database = path / LOG_FILE
         self.logs = path / "logs"
         self.staging = path / "staging"
+        self.pilots = path / "pilots"
         self.log_file = self.logs / "node.log"
         # Present after `node leave`.
         self.retired_mark = path / "left"

@@ -34,6 +34,9 @@ from .membership.messages import MEMBERSHIP, Member, SayGoodbye
 from .oversight.caretaker import Caretaker, Premises
 from .oversight.journal import Journal
 from .oversight.messages import CARETAKER, JOURNAL
+from .pilots.agent import Agent
+from .pilots.harbourmaster import Harbourmaster
+from .pilots.messages import AGENT, HARBOURMASTER
 from .replication.keeper import Keeper
 from .replication.messages import REGISTRAR, STORE, holder_of
 from .replication.registrar import Registrar
@@ -48,7 +51,7 @@ from .tasks.runners import Workshop
 from .tasks.taskmaster import Taskmaster
 
 # The actors that keep a `Replica`. A snapshot waits for each of them.
-READERS = SETTINGS, COORDINATOR, REGISTRAR, REGISTRY
+READERS = SETTINGS, COORDINATOR, REGISTRAR, REGISTRY, HARBOURMASTER
 # For the last messages to leave: a closing socket drops what it holds.
 GOODBYE_S = 0.1
 
@@ -73,6 +76,7 @@ class NodeConfig:
     threads: int = 1
     worker_port: int | None = None
     is_guest: bool = False
+    is_pilot: bool = False
     replace_after_s: float = REPLACE_AFTER_S
 
 
@@ -117,6 +121,7 @@ class Node:
             data_dir=str(data.path),
             slots=config.slots,
             is_guest=config.is_guest,
+            is_pilot=config.is_pilot,
         )
         node = cls(runtime, me, Site(name, data, config.cluster, config.seeds), config.model_cache)
         if not config.is_guest:
@@ -131,8 +136,16 @@ class Node:
             node.start_computing(plan)
         if config.slots and config.cluster:
             node.start_tasks(
-                Workshop(config.slots, config.threads, config.cluster.path, config.model_cache)
+                Workshop(
+                    config.slots,
+                    config.threads,
+                    config.cluster.path,
+                    config.model_cache,
+                    config.is_pilot,
+                )
             )
+        if config.cluster and not config.is_guest:
+            node.start_submitting(data.pilots, config.cluster.key_file)
         return node
 
     def start_keeping(
@@ -155,6 +168,7 @@ class Node:
         runtime.start(REGISTRAR, lambda ctx: Registrar(ctx, has_warden))
         runtime.start(FILES, lambda ctx: Keeper(ctx, holder_of(voter.name, voter.id), blobs))
         runtime.start(REGISTRY, Registry)
+        runtime.start(HARBOURMASTER, Harbourmaster)
 
     def start_fetching(self, blobs: BlobStorage, staging: Staging) -> None:
         """Let this node's actors use the store, as a guest's do too."""
@@ -168,6 +182,10 @@ class Node:
     def start_tasks(self, workshop: Workshop) -> None:
         """They run in the same slots as batches."""
         self.runtime.start(TASKMASTER, lambda ctx: Taskmaster(ctx, self._seeds, workshop))
+
+    def start_submitting(self, folder: Path, key_file: Path) -> None:
+        """Deal with pilots' back ends, when the leader asks."""
+        self.runtime.start(AGENT, lambda ctx: Agent(ctx, self._seeds, folder, key_file))
 
     async def say_goodbye(self) -> None:
         """Spare the others an election's wait, and a suspicion."""

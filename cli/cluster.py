@@ -42,7 +42,7 @@ def down(
         bool, Option("--wipe", help="Erase their data too, and a local cluster's config and key.")
     ] = False,
 ) -> None:
-    """Stop this machine's nodes."""
+    """Stop this machine's nodes, and cancel the allocations that they have submitted."""
     stopped = cluster_of(ctx).down(wipe=wipe)
     said = f"Stopped {', '.join(stopped)}." if stopped else "No node was running."
     ctx.obj.result({"stopped": stopped, "wiped": wipe}, plain(said + " The data is erased." * wipe))

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from ..client import Diagnosis, NodeInfo, NodeReport, Overview, Recovery
 from .job_views import work_lines
+from .pilot_views import pilot_lines
 from .store_views import store_lines
 from .terminal import plain
 from .views import counted, fact_table, plain_table
@@ -79,6 +80,7 @@ def dashboard(overview: Overview, width: int, height: int | None = None) -> Rend
         )
     if overview.store:
         lines += (_line(*line) for line in store_lines(overview.store))
+    lines += (_line(*line) for line in pilot_lines(overview.pilots))
     if work := work_lines(overview, width, height and height - len(lines) - LEAST_REST):
         lines += (_line(""), *work)
     nodes, shown_events = overview.nodes, SHOWN_EVENTS

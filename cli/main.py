@@ -9,7 +9,21 @@ from typing import Annotated
 
 import typer
 
-from . import cluster, config, demo, job, model, node, online, run, simulate, store, task, work
+from . import (
+    cluster,
+    config,
+    demo,
+    job,
+    model,
+    node,
+    online,
+    pilot,
+    run,
+    simulate,
+    store,
+    task,
+    work,
+)
 from .options import everywhere
 from .terminal import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_USAGE, Terminal
 
@@ -25,6 +39,7 @@ for command in (online.serve, online.predict, work.stats, simulate.simulate):
 app.add_typer(job.app, name="job")
 app.add_typer(task.app, name="task")
 app.add_typer(node.app, name="node")
+app.add_typer(pilot.app, name="pilot")
 app.add_typer(store.app, name="store")
 app.add_typer(model.app, name="model")
 app.add_typer(work.app, name="worker")

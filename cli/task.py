@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -87,10 +86,13 @@ def submit(
 @everywhere
 def ls(ctx: typer.Context, job: Job) -> None:
     """List a job's tasks."""
-    from .task_views import task_table
+    from .task_views import MOST_IN_A_TABLE, task_lines, task_table
 
     tasks = cluster_of(ctx).tasks.ls(job)
-    ctx.obj.result([asdict(it) for it in tasks], None if ctx.obj.as_json else task_table(tasks))
+    if ctx.obj.as_json or len(tasks) > MOST_IN_A_TABLE:
+        ctx.obj.listing(map(vars, tasks), task_lines(tasks))
+    else:
+        ctx.obj.result(None, task_table(tasks))
 
 
 @app.command()

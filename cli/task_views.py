@@ -1,25 +1,34 @@
 """Tasks, laid out for a person."""
 
+from collections.abc import Iterator
+
 from rich.console import RenderableType
 from rich.text import Text
 
 from ..client import TaskInfo
 from .job_views import STYLES, table_of
 
+MOST_IN_A_TABLE = 1000
+
 
 def task_table(tasks: list[TaskInfo]) -> RenderableType:
     rows = (
-        (
-            task.name,
-            Text(task.state, STYLES.get(task.state, "")),
-            str(task.cores),
-            task.node or "",
-            "" if task.seconds is None else f"{task.seconds:,.2f}",
-            _remark(task),
-        )
-        for task in tasks
+        list[str | Text]([name, Text(state, STYLES.get(state, "")), *rest])
+        for name, state, *rest in map(_cells, tasks)
     )
     return table_of(("task~", "state", "cores>", "node~", "seconds>", "note~"), rows, "No tasks.")
+
+
+def task_lines(tasks: list[TaskInfo]) -> Iterator[str]:
+    """A table of many would take most of a minute."""
+    width = max((len(task.name) for task in tasks), default=0)
+    for name, state, cores, node, seconds, remark in map(_cells, tasks):
+        yield f"{name:{width}}  {state:9} {cores:>3}  {node:8} {seconds:>9}  {remark}".rstrip()
+
+
+def _cells(task: TaskInfo) -> tuple[str, ...]:
+    seconds = "" if task.seconds is None else f"{task.seconds:,.2f}"
+    return task.name, task.state, str(task.cores), task.node or "", seconds, _remark(task)
 
 
 def _remark(task: TaskInfo) -> str:

@@ -27,6 +27,9 @@ from .nodes import NodeInfo, NodeReport
 from .online.predicting import Predicted, Predictor
 from .online.serving import Server
 from .options import Options
+from .pilots.api import Pilots
+from .pilots.ordering import PilotOptions
+from .pilots.results import AllocationInfo, PilotInfo, Spread
 from .recovery import Recovery
 from .results import (
     Calibration,
@@ -58,6 +61,7 @@ from .tasks.task import Task
 from .watching import Event, Overview
 
 __all__ = [
+    "AllocationInfo",
     "BatchAssignment",
     "Calibration",
     "Check",
@@ -83,6 +87,9 @@ __all__ = [
     "NodeReport",
     "Options",
     "Overview",
+    "PilotInfo",
+    "PilotOptions",
+    "Pilots",
     "Predicted",
     "Prediction",
     "Predictor",
@@ -97,6 +104,7 @@ __all__ = [
     "ShoalError",
     "SimulatedTask",
     "Simulation",
+    "Spread",
     "Store",
     "StoreCheck",
     "StoreSummary",

@@ -29,6 +29,7 @@ from .nodes import NodeInfo, NodeReport, list_nodes, listing, node_logs, show_no
 from .online import predicting, serving
 from .online.frontage import Plan, open_frontage
 from .options import Options, PathLike
+from .pilots.api import Pilots
 from .preparing import Observer
 from .results import Progress
 from .running import run
@@ -58,6 +59,7 @@ class Cluster:
         self.store = Store(self._connect, on_note)
         self.jobs = Jobs(self._connect, on_note)
         self.tasks = Tasks(self._connect, on_note)
+        self.pilots = Pilots(self._connect, lambda: self._files, on_note)
         self.models = Models(self._connect, on_note)
 
     # These start a node of their own, so they work whether or not the cluster is up.
@@ -78,7 +80,7 @@ class Cluster:
         return launching.up(self._files, nodes, workers, file, self.timeout_s, self._on_note)
 
     def down(self, *, wipe: bool = False) -> list[str]:
-        """Stop this machine's nodes, and return their names."""
+        """Stop this machine's nodes, and cancel their pilots' allocations. Returns their names."""
         return launching.down(self._files, wipe, self._on_note)
 
     def init(self, hosts: Sequence[str], *, dry_run: bool = False) -> dict[str, str]:

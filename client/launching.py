@@ -1,6 +1,6 @@
 """`up`, `down`, and starting and stopping one node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +16,9 @@ from .folders import cache_folder
 from .nodes import NodeInfo, describe, find_member, listing
 
 OnNote = Callable[[str], None]
+
+# Longer than a scheduler usually waits between SIGTERM and SIGKILL.
+CANCEL_S = 45.0
 
 
 def up(
@@ -47,11 +50,13 @@ def down(folder: ClusterFolder, wipe: bool, on_note: OnNote) -> list[str]:
         config = folder.config()
     except (Refused, Fatal) as error:
         # A mistake in the config must not keep nodes from being stopped.
-        stopped = processes.stop(folder.data_folders(ClusterConfig()), on_note)
+        stopped = processes.stop(found := folder.data_folders(ClusterConfig()), on_note)
+        _cancel_allocations(found.values(), on_note)
         done = f"Stopped {', '.join(stopped) or 'nothing'}{'; erased nothing' * wipe}."
         raise ShoalError(f"{error}\n{done}") from error
     data = folder.data_folders(config)
     stopped = processes.stop(data, on_note)
+    _cancel_allocations(data.values(), on_note)
     elsewhere = [name for name, entry in config.nodes.items() if not provisioning.is_local(entry)]
     if elsewhere:
         on_note("Nodes on other machines are left as they are; `./run_cluster.sh stop` stops all.")
@@ -68,6 +73,23 @@ def down(folder: ClusterFolder, wipe: bool, on_note: OnNote) -> list[str]:
         if not elsewhere:
             on_note(f"The config and key are gone from {folder.path} too.")
     return stopped
+
+
+def _cancel_allocations(nodes: Iterable[DataFolder], on_note: OnNote) -> None:
+    """Once the nodes have stopped, so that none is asked for again."""
+    for data in (data for data in nodes if data.pilots.exists() and not data.is_held()):
+        from ..actors.pilots.tending import cancel_all  # most clusters have no pilots
+
+        with public_errors():
+            tags, left = cancel_all(data.pilots, CANCEL_S)
+        if left:
+            more = f" (and {len(left) - 1} more)" * (len(left) > 1)
+            raise ShoalError(
+                f"the nodes have stopped, but allocation {left[0]}{more}\n"
+                "Run `shoal down` again. Meanwhile, its nodes exit by themselves."
+            )
+        if tags:
+            on_note(f"Allocations cancelled: {len(tags)}. Their pilots go on after `shoal up`.")
 
 
 def stop_node(folder: ClusterFolder, name: str, on_note: OnNote) -> bool:

@@ -14,6 +14,7 @@ from .connection import GLANCE_S, Connection
 from .jobs.figures import assignments
 from .jobs.results import BatchAssignment, JobInfo, job_info
 from .nodes import NodeInfo, listing, tolerance
+from .pilots.results import PilotInfo, pilot_info, statuses
 from .store.health import summary
 from .store.results import StoreSummary
 
@@ -49,6 +50,7 @@ class Overview:
     assignments: list[BatchAssignment] = field(default_factory=list)
     # The rows that were committed in each of the last 60 seconds, oldest first.
     rates: list[int] = field(default_factory=list)
+    pilots: list[PilotInfo] = field(default_factory=list)
 
 
 def best_view(line: Connection) -> tuple[str, Surveyed, str | None]:
@@ -92,6 +94,7 @@ def _with_the_leaders_facts(line: Connection, basics: Overview) -> Overview:
         jobs=[job_info(job) for job in jobs],
         assignments=assignments(nodes, jobs),
         rates=list(figures.history),
+        pilots=[*map(pilot_info, statuses(line, GLANCE_S))],
     )
 
 

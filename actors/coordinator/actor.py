@@ -37,11 +37,13 @@ from .messages import (
     ListPages,
     ListRows,
     ListWorkforce,
+    Needs,
     NodeReport,
     NodeWork,
     Orders,
     Pages,
     ReadFigures,
+    ReadNeeds,
     RemoveJob,
     RetryJob,
     RowsTaken,
@@ -50,6 +52,7 @@ from .messages import (
     SubmitJob,
     Workforce,
 )
+from .needs import needs_of
 from .status import Scoreboard
 from .table import JobTable
 
@@ -202,6 +205,12 @@ class Coordinator(Actor):
                 nodes.append(NodeWork(name, station.offered, report.traits, report.workers, held))
                 room -= 1 + len(held) + len(report.workers)
         return Workforce(tuple(nodes))
+
+    @handles(ReadNeeds)
+    def _read_needs(self, request: ReadNeeds) -> Needs:
+        self._require_lead()
+        self._board.prospect, backlogs = request.prospect, self._foreman.dispatch.backlogs
+        return Needs(needs_of(backlogs.values(), self._overseer.roster, self.ctx.now()))
 
     @handles(NodeReport)
     def _on_report(self, report: NodeReport) -> Orders:

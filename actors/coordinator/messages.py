@@ -457,3 +457,20 @@ class Figures(Message, frozen=True):
 
 class ReadFigures(Request[Figures], frozen=True):
     pass
+
+
+class Need(Record, frozen=True, array_like=True):
+    """For this many pieces of work: cores on one node, which must have this long left."""
+
+    cores: int
+    seconds: float
+    count: int
+
+
+class Needs(Message, frozen=True):
+    needs: tuple[Need, ...]
+
+
+class ReadNeeds(Request[Needs], frozen=True):
+    # What a job that has no node waits on, if nodes are to be had.
+    prospect: str

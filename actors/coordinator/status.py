@@ -8,7 +8,7 @@ from ..tasks.messages import Ending
 from .backlog import Backlog
 from .base import BaseJob
 from .foreman import Foreman
-from .graphs.agenda import Agenda
+from .graphs.agenda import Agenda, Shape
 from .graphs.overseer import Overseer
 from .jobs import Job
 from .messages import Figures, JobRows, JobStatus, ModelFigures
@@ -33,6 +33,8 @@ class Scoreboard:
         self._models: defaultdict[str, Pace] = defaultdict(Pace)
         self._all, self._history = Pace(), History()
         self.fed_at: dict[str, float] = {}
+        # What the pilots have to say to a job that has no node.
+        self.prospect = ""
 
     def measure(self, node: str, job: Job, rows: JobRows, new: int, now: float) -> None:
         timing = rows.timing
@@ -131,7 +133,7 @@ class Scoreboard:
         if not dispatch.is_dealing:
             return None
         if not at_work:
-            return _lack_of_nodes(self._foreman.nodes)
+            return self.prospect or _lack_of_nodes(self._foreman.nodes)
         if not job.missing.size:
             return "its inputs, which are being listed or uploaded"
         if at_work <= obstacles.keys():
@@ -144,23 +146,26 @@ class Scoreboard:
         return "its turn"
 
     def _cause_for_tasks(self, agenda: Agenda, now: float) -> str | None:
-        overseer, root = self._overseer, self._table.root_of(agenda.graph)
-        widest = max((bench.slots for bench in overseer.roster.benches.values()), default=0)
+        overseer = self._overseer
+        benches = [bench for bench in overseer.roster.benches.values() if bench.slots]
         if not overseer.is_dealing:
             return None
-        if not widest:
-            return _lack_of_nodes(overseer.muster)
-        if (width := min(agenda.widths(now), default=0)) > widest:
-            return f"a node with {width} slots; the most that one at work has is {widest}"
-        if root.is_paused:
-            return f"`shoal job resume` of {root.name}"
-        return f"{width} free slots on one node" if width > 1 else "its turn"
+        shapes = agenda.shapes(now) or [Shape(1)]
+        if fitting := [it for it in shapes if any(bench.fits(it, now) for bench in benches)]:
+            cores = min(fitting).cores
+            return f"{cores} free slots on one node" if cores > 1 else "its turn"
+        if seconds := min(it.seconds for it in shapes):
+            return f"a node with {seconds:,.0f} s of its wall time left"
+        if self.prospect or not benches:
+            return self.prospect or _lack_of_nodes(overseer.muster)
+        widest = max(bench.slots for bench in benches)
+        return f"a node with {min(shapes).cores} slots; the most that one at work has is {widest}"
 
 
 def _lack_of_nodes(muster: Muster) -> str:
-    if names := _listed(member.name for member in muster.members):
+    if names := _listed(member.name for member in muster.members if not member.is_pilot):
         return f"a node with workers: {names} are down or draining"
-    return "a node with workers: every node has 0; see `shoal node start --workers`"
+    return "a node with workers: every node has 0; see `shoal node start` or `shoal pilot add`"
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -117,7 +117,8 @@ class JobTable:
         namesake = self.find(spec.name) if spec.name else None
         if not (namesake and not namesake.has_ended):
             self._submitted += 1
-            self._enter(spec, spec.name or f"{spec.model or spec.kind}-{self._submitted}")
+            job = self._enter(spec, spec.name or f"{spec.model or spec.kind}-{self._submitted}")
+            job.is_paused = bool(spec.lineage and self.jobs[spec.lineage.job].is_paused)
 
     def _enter(self, spec: JobSpec, name: str) -> BaseJob:
         job = self.jobs[spec.id] = (Graph if spec.kind in GRAPH_KINDS else Job)(spec, name)
@@ -216,31 +217,37 @@ class JobTable:
     def _retry(self, job: BaseJob, entry: JobRetried) -> None:
         if entry.attempt == job.attempt + 1 and job.state != "cancelled":
             job.retry()
+            if isinstance(job, Graph):
+                self._stir(job)
 
     def _change(self, job: BaseJob, entry: JobChanged) -> None:
         if self._is_new(entry.token):
-            job.revision += 1
-            job.is_paused = job.is_paused if entry.is_paused is None else entry.is_paused
             job.skips_missing |= entry.skips_missing
-            job.weight = entry.weight or job.weight
-            job.priority = job.priority if entry.priority is None else entry.priority
             if entry.batch_size is not None:
                 job.batch_size = entry.batch_size or None
+            for it in self._family(job):
+                it.revision += 1
+                it.is_paused = it.is_paused if entry.is_paused is None else entry.is_paused
+                it.weight = entry.weight or it.weight
+                it.priority = it.priority if entry.priority is None else entry.priority
+
+    def _family(self, job: BaseJob) -> list[BaseJob]:
+        """It, and the jobs that its tasks have submitted, at any depth."""
+        found = {job.id: job}
+        for other in self.jobs.values():
+            if other.spec.lineage and other.spec.lineage.job in found:
+                found[other.id] = other
+        return list(found.values())
 
     def _free(self, job: BaseJob, entry: InputsFreed) -> None:
         if entry.attempt == job.attempt and job.freed is not None:
             job.freed = None if entry.segments is None else max(job.freed, entry.segments)
 
     def _remove(self, job: BaseJob, _: JobRemoved) -> None:
-        """With the jobs that its tasks submitted."""
-        doomed = {job.id: True}
-        for other in self.jobs.values():
-            if other.spec.lineage and other.spec.lineage.job in doomed:
-                doomed[other.id] = True
-        for id in doomed:
-            del self.jobs[id]
-            self.stirred.pop(id, None)
-        self.removed |= doomed
+        for it in self._family(job):
+            del self.jobs[it.id]
+            self.stirred.pop(it.id, None)
+            self.removed[it.id] = True
 
     def _is_new(self, token: int) -> bool:
         if is_new := token not in self._tokens:

@@ -23,6 +23,7 @@ from ..coordinator.messages import (
     Timing,
 )
 from ..oversight.messages import note
+from ..pilots.messages import ReadUsage, Usage
 from ..serving.messages import KeepWorkers, Staffing
 from .blobs import Answer, encode_answers, encode_page
 from .committer import Committer, Part
@@ -57,6 +58,7 @@ class Manager(Actor):
         )
         self._kits: dict[tuple[str, int], Kit] = {}
         self._changed = asyncio.Event()
+        self._worked_at: float | None = None
 
     async def start(self) -> None:
         await self._supplies.clear()
@@ -86,6 +88,12 @@ class Manager(Actor):
             )
             if self._roster.held():
                 self._wind_down()
+
+    @handles(ReadUsage)
+    def _read_usage(self, _: ReadUsage) -> Usage:
+        idle_s = None if self._worked_at is None else self.ctx.now() - self._worked_at
+        busy = sum(bool(hand.pieces) for hand in self._roster.hands.values())
+        return Usage(busy, bool(self._roster.held()), idle_s)
 
     @handles(KeepWorkers)
     async def _on_demands(self, request: KeepWorkers) -> Staffing:
@@ -119,6 +127,7 @@ class Manager(Actor):
         if piece := self._roster.deliver(part.worker, part.ticket, part.offset, part.count):
             kit, process = self._kit(piece.batch), self._crew.processes[part.worker]
             process.silent_s, process.served = 0, process.served + part.count
+            self._worked_at = self.ctx.now()
             kit.has_seen_files |= bool(piece.page.witnesses)
             self._committer.add(Part(kit, piece, part.answers.data, part.failed, part.timing))
             if not (kit.has_rows and self._roster.wants(piece.batch)) or not self._roster.queued:

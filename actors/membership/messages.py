@@ -43,6 +43,8 @@ class Member(Record, frozen=True, array_like=True):
     # The load changes too often to be a rumour. It rides along, and the later reading wins.
     reading: Count = 0
     load: float = 0.0
+    # A guest in a pilot's allocation.
+    is_pilot: bool = False
 
     @property
     def is_present(self) -> bool:

@@ -11,7 +11,7 @@ import pkgutil
 import socket
 import sys
 import traceback
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -57,7 +57,7 @@ def _answer(
         if search:
             sys.path[:] = [*map(os.fsdecode, search), *path]
             importlib.invalidate_caches()
-        args, kwargs = msgpack.unpackb(arguments, strict_map_key=False)
+        args, kwargs = unpacked(arguments)
         value = _find(name)(*args, **kwargs)
         if isinstance(value, Coroutine):
             import asyncio
@@ -71,6 +71,18 @@ def _answer(
     except BaseException as error:
         _print_traceback(error)
         return _in_a_line(error), b""
+
+
+def unpacked(packed: bytes) -> Any:
+    """A tuple comes back as a list, unless it is a key."""
+
+    def as_key(key: Any) -> Any:
+        return tuple(map(as_key, key)) if isinstance(key, list) else key
+
+    def as_dict(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+        return {as_key(key): value for key, value in pairs}
+
+    return msgpack.unpackb(packed, strict_map_key=False, object_pairs_hook=as_dict)
 
 
 def _find(name: str) -> Any:

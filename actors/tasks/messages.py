@@ -4,6 +4,7 @@ To the coordinator a task is a width, the files that it reads and writes, and an
 have numbers: a graph's outputs count from 0 in the order of its tasks, and its inputs from -1 down.
 """
 
+import math
 from typing import Annotated, Literal, Self
 
 import msgspec
@@ -81,8 +82,8 @@ class Step(Versioned, frozen=True, array_like=True):
     folder: bytes = b""
     is_folder_optional: bool = False
     time_limit_s: float = 0.0
-    # Of a folder that has any of these names in it, only they are needed.
-    parts: tuple[str, ...] = ()
+    # Of each of these folders, only the names or globs that come with it are needed.
+    parts: tuple[tuple[str, str], ...] = ()
     # If not, the function's first argument is its packed inputs, which it reads from the store.
     is_staged: bool = True
 
@@ -105,6 +106,7 @@ class TaskSpec(Record, frozen=True, array_like=True, gc=False):
     cores: Count = 1
     retries: Index = 0
     estimate_s: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
+    time_limit_s: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
 
 
 class InputsBound(Message, frozen=True):
@@ -187,6 +189,8 @@ class TaskOrder(Record, frozen=True, array_like=True):
     family: str
     # The tasks above it, each of which submitted the next.
     depth: int
+    # Since it was dealt.
+    age_s: float = 0.0
 
 
 class TaskOrders(Message, frozen=True):
@@ -214,6 +218,9 @@ class TaskReport(Request[TaskOrders], frozen=True):
     sequence: int
     # Each stays until its end is committed.
     held: tuple[HeldTask, ...]
+    # On a pilot's node: until it exits, and all of its wall time.
+    left_s: float = math.inf
+    life_s: float = math.inf
 
 
 class Printed(Message, frozen=True):
@@ -300,6 +307,8 @@ class RunnerSettings(Message, frozen=True):
 
 class TaskOver(Message, frozen=True):
     ending: Ending
+    # Since its step began, if it did.
+    age_s: float | None = None
 
 
 class RunTask(Request[TaskOver], frozen=True):

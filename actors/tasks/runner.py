@@ -76,7 +76,8 @@ class Runner(Actor):
         if not (self._errand and self._errand.order.run == order.run):
             self._errand, self._ending = Errand(order), asyncio.Future()
             self.ctx.start_task(self._see_through(self._errand, self._ending))
-        return TaskOver(await asyncio.shield(self._ending))
+        ending = await asyncio.shield(self._ending)
+        return TaskOver(ending, time.time() - ending.started_at if ending.started_at else None)
 
     @handles(StopTask)
     def _on_stop(self, request: StopTask) -> Done:
@@ -114,7 +115,7 @@ class Runner(Actor):
             )
             errand.verdict = await self._perform(errand, step)
             if order.writes and not errand.verdict.error:
-                errand.outputs = await workspace.collect(order)
+                errand.outputs = await workspace.collect(order, bool(step.folder))
         except (Refused, UnreadableFormat) as error:
             errand.verdict = errand.verdict._replace(error=str(error))
         except OSError as error:

@@ -27,6 +27,8 @@ class Workshop:
     threads: int  # for each
     cluster_folder: Path
     model_cache: Path
+    # On a pilot, which takes no task until it has been told its time.
+    has_curfew: bool = False
 
 
 class Runners:

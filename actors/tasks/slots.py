@@ -14,6 +14,10 @@ class Slots:
         self._held: dict[int, int] = {}
         self._queue: dict[int, tuple[int, asyncio.Event]] = {}
 
+    @property
+    def used(self) -> int:
+        return sum(self._held.values())
+
     def ask(self, run: int, cores: int) -> None:
         self._queue[run] = min(cores, self.total), asyncio.Event()
         self._grant()
@@ -31,7 +35,7 @@ class Slots:
 
     def _grant(self) -> None:
         for run, (cores, granted) in list(self._queue.items()):
-            if sum(self._held.values()) + cores > self.total:
+            if self.used + cores > self.total:
                 return
             self._held[run] = cores
             del self._queue[run]

@@ -5,12 +5,14 @@ node holds, keeps tasks within its slots, and commits their ends in groups.
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
 from ...bus import (
     Actor,
@@ -27,6 +29,7 @@ from ...bus import (
 from ...bus.message import ReplyT
 from ..caller import Caller
 from ..coordinator.messages import COORDINATOR, MANAGER, LendSlots, Summon
+from ..pilots.messages import Curfew, Moments, ReadUsage, Usage
 from .messages import (
     CommitTasks,
     Ending,
@@ -55,6 +58,8 @@ ENTRY_BYTES = 256 << 10
 # A task that has not repeated that it waits for this long takes its slots back.
 WAIT_LEASE_S = 5.0
 STOP_S = 5.0
+# A scheduler signals all of an allocation's processes within this long.
+SIGNALS_S = 0.5
 FOR_EVER_S = 1e9
 
 
@@ -87,6 +92,9 @@ class Taskmaster(Actor):
         self._is_urgent = asyncio.Event()
         # What the manager was last told, and when.
         self._lent, self._lent_at = -1, 0.0
+        self._curfew = Curfew(math.inf, math.inf, workshop.has_curfew, False)
+        self._dispatch = Moments()
+        self._worked_at: float | None = None
 
     async def start(self) -> None:
         self.ctx.start_task(self._keep_reporting())
@@ -95,6 +103,21 @@ class Taskmaster(Actor):
     @handles(Summon)
     def _on_summons(self, _: Summon) -> None:
         self._has_news.set()
+
+    @handles(Curfew)
+    def _on_curfew(self, curfew: Curfew) -> None:
+        is_news = (curfew.life_s, curfew.is_draining) != (
+            self._curfew.life_s,
+            self._curfew.is_draining,
+        )
+        self._curfew = curfew
+        if is_news:
+            self._has_news.set()
+
+    @handles(ReadUsage)
+    def _read_usage(self, _: ReadUsage) -> Usage:
+        idle_s = None if self._worked_at is None else self.ctx.now() - self._worked_at
+        return Usage(self._slots.used, bool(self._runs), idle_s, self._dispatch)
 
     @handles(PeekTask)
     async def _peek(self, request: PeekTask) -> Printed:
@@ -135,7 +158,10 @@ class Taskmaster(Actor):
                 HeldTask(it.order.run, it.order.cores, it.state, now - it.began_at)
                 for it in self._runs.values()
             )
-            self._obey(await self._ask(TaskReport(node, self._slots.total, life, sequence, held)))
+            curfew = self._curfew
+            slots = 0 if curfew.is_draining else self._slots.total
+            report = TaskReport(node, slots, life, sequence, held, curfew.left_s, curfew.life_s)
+            self._obey(await self._ask(report))
             is_busy = self._runs or self._lent
             await self.ctx.wait(self._has_news, BUSY_REPORT_S if is_busy else IDLE_REPORT_S)
 
@@ -161,7 +187,11 @@ class Taskmaster(Actor):
         order = run.order
         await self._slots.granted(order.run.number)
         ending = Ending(was_stopped=True) if run.is_stopping else await self._run(run)
-        run.is_over = True
+        if ending.error and self._curfew.life_s < math.inf:
+            # The end of an allocation is not the task's failure.
+            await self.ctx.sleep(SIGNALS_S)
+            ending = replace(ending, was_stopped=ending.was_stopped or self._curfew.is_terminating)
+        run.is_over, self._worked_at = True, self.ctx.now()
         self._slots.release(order.run.number)
         self._ends.append(TaskEnd(order.run, self.ctx.address.peer, ending))
         self._has_ends.set()
@@ -174,7 +204,7 @@ class Taskmaster(Actor):
         family, request = run.order.family, RunTask(Bulk(msgspec.msgpack.encode(run.order)))
         try:
             run.runner = runner = self._runners.take(family)
-            ending = (await self.ctx.ask_child(runner, request)).ending
+            over = await self.ctx.ask_child(runner, request)
         except OSError as error:
             return Ending(f"cannot start a process: {error.strerror}")
         except ChildDied as death:
@@ -183,11 +213,15 @@ class Taskmaster(Actor):
             )
         finally:
             run.runner = None
-        if ending.was_stopped:
+        if over.age_s is not None:
+            self._dispatch += Moments.of(
+                max(0, run.order.age_s + self.ctx.now() - run.began_at - over.age_s)
+            )
+        if over.ending.was_stopped:
             runner.kill()  # a thread of it may still be copying files
         else:
             self._runners.give_back(runner, family)
-        return ending
+        return over.ending
 
     async def _stop(self, run: Run) -> None:
         number = run.order.run.number

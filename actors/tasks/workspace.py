@@ -25,6 +25,7 @@ from ..replication.messages import (
 )
 from .cache import Cache
 from .messages import Content, FolderPage, Named, TaskOrder
+from .parts import Parts
 from .runners import CACHE, scratch_of
 
 # So that their names and paths fit a message.
@@ -38,6 +39,7 @@ class Workspace:
     def __init__(self, ctx: Context, node: str) -> None:
         self._ctx, self._node = ctx, node
         self.fetched_bytes = 0
+        self._kept: list[tuple[Path, BlobRef]] = []
 
     async def open(self) -> None:
         staged = await self._ask(StageBlobs(scratch_of(self._ctx.address.peer), ()))
@@ -48,7 +50,7 @@ class Workspace:
         self.path.mkdir()
 
     async def prepare(
-        self, inputs: Sequence[Named], parts: Sequence[str], writes: Sequence[str]
+        self, inputs: Sequence[Named], parts: Sequence[tuple[str, str]], writes: Sequence[str]
     ) -> None:
         self.fetched_bytes, files = 0, list[File]()
         for name, content in inputs:
@@ -60,11 +62,15 @@ class Workspace:
         for name in [*(name for name, _ in inputs if name.endswith("/")), *writes]:
             (self.path / name.rpartition("/")[0]).mkdir(parents=True, exist_ok=True)
 
-    async def collect(self, order: TaskOrder) -> tuple[Content, ...]:
+    async def collect(self, order: TaskOrder, has_own_folder: bool) -> tuple[Content, ...]:
         """The outputs get no names yet: only the run whose end is committed will have them."""
         if missing := [name for name in order.writes if not self._was_written(name)]:
             more = f", or {len(missing) - 1:,} more" * (len(missing) > 1)
-            raise Refused(f"it did not write {missing[0]}{more}")
+            advice = "; outputs go in its scratch folder, $SHOAL_SCRATCH" * has_own_folder
+            if self._was_written(f"{missing[0]}/"):
+                advice = f"; that is a folder, whose name is written {missing[0]}/"
+            raise Refused(f"it did not write {missing[0]}{more}{advice}")
+        self._kept = []
         owner, outputs = input_owner(order.run.job, 0), dict[str, Content]()
         plain = [name for name in order.writes if not name.endswith("/")]
         async for name, blob, holders in self._keep(iter(plain), owner):
@@ -73,6 +79,8 @@ class Workspace:
             )
         for name in (name for name in order.writes if name.endswith("/")):
             outputs[name] = await self._keep_folder(name, owner)
+        # Only now, since one output may be a link to another.
+        await self._ctx.offload(self._cache.take_in, self._kept)
         return tuple(outputs[name] for name in order.writes)
 
     async def put(self, content: bytes, owner: str) -> BlobRef:
@@ -94,24 +102,18 @@ class Workspace:
         self.path.mkdir(parents=True)
 
     async def _files_of(
-        self, name: str, content: Content, parts: Sequence[str]
+        self, name: str, content: Content, parts: Sequence[tuple[str, str]]
     ) -> AsyncIterator[File]:
         if not content.is_folder:
             yield name, content.blob
             return
-        wanted = {
-            part.removesuffix("/") for part in parts if name.endswith("/") and part.startswith(name)
-        }
-        absent, pages = set(wanted), [content.blob]
+        wanted, pages = Parts(name, parts), [content.blob]
         while pages:
             page = FolderPage.decode((await self._ask(GetBlob(pages.pop().digest))).content.data)
             pages += page.more
-            for file in page.files:
-                absent -= (found := wanted.intersection(_and_folders(file[0])))
-                if found or not wanted:
-                    yield file
-        if absent:
-            raise Refused(f"its input {min(absent)} is not among the files of {name}")
+            for file in (file for file in page.files if wanted.wants(file[0])):
+                yield file
+        wanted.require_all()
 
     async def _bring(self, files: list[File]) -> None:
         """Empties the list."""
@@ -135,8 +137,8 @@ class Workspace:
         while some := await self._ctx.offload(lambda: list(islice(names, FILES_AT_ONCE))):
             files = tuple((os.fsencode(name), os.fsencode(self.path / name)) for name in some)
             kept = list(zip(some, (await self._ask(KeepFiles(files, owner))).blobs, strict=True))
-            await self._ctx.offload(self._cache.take_in, [(self.path / n, b) for n, (b, _) in kept])
             for name, (blob, holders) in kept:
+                self._kept.append((self.path / name, blob))
                 yield name, blob, holders
 
     async def _keep_folder(self, name: str, owner: str) -> Content:
@@ -169,9 +171,3 @@ class Workspace:
             with suppress(Unavailable):  # the nodes may yet return, and it is not the task's fault
                 return await self._ctx.ask(Address(self._node, STORE), request)
             await self._ctx.sleep(RETRY_S)
-
-
-def _and_folders(name: str) -> Iterator[str]:
-    while name:
-        yield name
-        name = name.rpartition("/")[0]

@@ -13,6 +13,7 @@ from ...actors.coordinator.messages import (
     Timing,
 )
 from ..connection import Connection
+from ..pilots.results import statuses
 from .results import BatchAssignment, ModelStats, TimePerImage, WorkerInfo
 
 PERCENTS = 25, 50, 75, 90, 99
@@ -23,6 +24,12 @@ def workforce(connection: Connection) -> Iterator[NodeWork]:
     while nodes := connection.ask_leader(COORDINATOR, ListWorkforce(after)).nodes:
         yield from nodes
         after = nodes[-1].node
+
+
+def traits_of(connection: Connection, nodes: Iterable[NodeWork]) -> list[tuple[str, ...]]:
+    """Of the nodes that compute, and of those with GPUs that pilots may bring."""
+    own = [node.traits for node in nodes if node.slots]
+    return own + [("cuda",) for status in statuses(connection) if status.pilot.spec.gpus]
 
 
 def all_jobs(connection: Connection, only_open: bool = False) -> list[JobStatus]:

@@ -34,12 +34,13 @@ from ..folders import cache_folder
 from ..listing import Listing, Rooted
 from ..manifest import draw_sample, encode_sample
 from ..options import Options
+from ..pilots.results import statuses
 from ..preparing import Observer
 from ..store.session import Session
 from ..tasks.nesting import lineage
 from . import blobs
 from .feeding import HEARTBEAT_S, Feeder, NoRoom, Room
-from .figures import all_jobs, workforce
+from .figures import all_jobs, traits_of, workforce
 from .inputs import drafts, going_round, listing_with_store
 from .reading import JobReader
 from .shipping import Shipping, find_registered
@@ -91,7 +92,7 @@ class Submission:
         nodes = [node for node in workforce(connection) if node.slots]
         sample = self._sample() if order.options.precision == "int8" else None
         pictures = destination.prefix if destination else ""
-        cargo = shipping.pack([it.traits for it in nodes], sample, pictures, self._is_one_host)
+        cargo = shipping.pack(traits_of(connection, nodes), sample, pictures, self._is_one_host)
         spec = self._spec(shipping, pack(replace(cargo.shipment, in_place=in_place)))
         pages, room = 0, Room(connection)
         if job := None if spec.lineage else self._deserted(spec.origin):
@@ -160,8 +161,8 @@ class Submission:
             Place(member.host, 0).is_loopback
             or (member.name in here and here[member.name].is_held())
             for member in connection.survey().members
-            if member.is_present
-        )
+            if member.is_present and not member.is_pilot
+        ) and all(it.pilot.spec.backend == "local" for it in statuses(connection))
 
     def _sample(self) -> bytes:
         """The converter reads it here, so what is in the store is fetched."""

@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from unicodedata import normalize
 
+from ...actors.globs import Pattern
 from ...actors.replication.line import Line
 from ...actors.replication.messages import FilePage, Listed, ListFiles
 from ...actors.replication.names import fault_of
 from ..errors import ShoalError, UsageError
-from ..globs import Pattern
 
 SCHEME = "store://"
 SHOWN_NAMES = 5

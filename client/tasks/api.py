@@ -7,10 +7,9 @@ from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
-import msgpack
-
 from ...actors.coordinator.messages import ENDED
 from ...actors.placement import DEFAULT_POLICY
+from ...actors.tasks.executor import unpacked
 from ...actors.tasks.messages import MAX_TASKS
 from ..connection import Connection
 from ..errors import ShoalError, UsageError
@@ -98,10 +97,7 @@ class Tasks:
             require_done(status := wait_for_end(connection, status_of(connection, job)))
             reader = GraphReader(connection, status)
             packed = ((t.name, reader.remains(t.end.ending).value) for t in reader.tasks() if t.end)
-            return {
-                name: msgpack.unpackb(value, strict_map_key=False) if value else None
-                for name, value in packed
-            }
+            return {name: unpacked(value) if value else None for name, value in packed}
 
     def trace(self, job: Job, output: PathLike | None = None) -> dict[str, Any]:
         """Of a graph that is done, for `simulate`. It is also written to `output`, as JSON."""

@@ -8,7 +8,7 @@ import os
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from ...actors.replication.claims import claim
 from ...actors.replication.messages import BlobRef
 from ...actors.tasks.executor import Fault
 from ...actors.tasks.messages import FolderPage, Named, Step, Versioned
+from ...actors.tasks.parts import Parts
 from ...bus import pack, unpack
 from ..connection import Connection, connect
 from ..destinations import Destination, destination_for
@@ -31,7 +32,7 @@ from ..errors import ShoalError, UsageError
 from ..folders import as_path, cluster_folder
 from ..jobs import blobs, writing
 from ..jobs.feeding import Feeder, Room
-from ..jobs.figures import workforce
+from ..jobs.figures import traits_of, workforce
 from ..jobs.inputs import drafts
 from ..jobs.reading import require_done
 from ..jobs.shipping import Cargo, Shipping, find_registered
@@ -54,6 +55,7 @@ class InferenceStep(Versioned, frozen=True, array_like=True):
     batch_size: int | None = None
     limit: int | None = None
     output: str = ""
+    parts: tuple[tuple[str, str], ...] = ()
 
 
 class Shipper:
@@ -81,6 +83,7 @@ class Shipper:
             batch_size=options.batch_size,
             limit=options.limit,
             output=writes[0],
+            parts=step.parts,
         )
         arguments = msgpack.packb([[order.encode()], {}])
         # Its name is stored with the graph, so it stays where it is.
@@ -101,9 +104,9 @@ class Shipper:
         ):
             known = ", ".join(key for key in Options.__dataclass_fields__ if key != "workers")
             raise UsageError(f"unknown key options.{min(unknown)}; the keys are {known}")
-        for key in given.keys() & {"weights", "labels"}:
-            given[key] = self._near_home(os.fspath(given[key]))
         try:
+            for key in given.keys() & {"weights", "labels"}:
+                given[key] = self._near_home(os.fspath(given[key]))
             return Options(**given)
         except TypeError as error:
             raise UsageError(f"one of its options has the wrong type: {error}") from None
@@ -124,7 +127,7 @@ class Shipper:
         destination = destination_for(shipping.kind, options, True)
         if destination and not destination.is_store:
             raise UsageError("in a graph, pictures go to store://PREFIX")
-        traits = [node.traits for node in workforce(connection) if node.slots]
+        traits = traits_of(connection, workforce(connection))
         return shipping, shipping.pack(traits, pictures=destination.prefix if destination else "")
 
 
@@ -142,7 +145,7 @@ def _run(connection: Connection, inputs: list[Named], step: InferenceStep) -> No
     lineage, observer = nesting.lineage(connection), Observer(None, None)
     shipment = unpack(step.shipment)
     assert lineage and isinstance(shipment, Shipment)
-    images = islice(_images(Session(connection), inputs), step.limit)
+    images = islice(_images(Session(connection), inputs, step.parts), step.limit)
     if not (first := next(images, None)):
         raise ShoalError(f"there are no images in {', '.join(name for name, _ in inputs[:3])}")
     files: Iterator[Rooted] = chain([first], images)
@@ -178,17 +181,20 @@ def _run(connection: Connection, inputs: list[Named], step: InferenceStep) -> No
         raise ShoalError(f"every input failed; see `shoal job results {job.id} -o FILE.csv`")
 
 
-def _images(session: Session, inputs: list[Named]) -> Iterator[Rooted]:
+def _images(
+    session: Session, inputs: list[Named], parts: Sequence[tuple[str, str]]
+) -> Iterator[Rooted]:
     skipped: Counter[str] = Counter()
     for name, content in inputs:
         if not content.is_folder:
             yield None, InputFile(f"{STORE}{name}".encode(), b"", content.blob)
-        pages = [content.blob] * content.is_folder
+        wanted, pages = Parts(name, parts), [content.blob] * content.is_folder
         while pages:
             reading = blobs.read_all(session.line, [pages.pop().digest], name)
             page = FolderPage.decode(session.run(reading)[0])
             pages += reversed(page.more)
             for file, blob in page.files:
                 is_hidden = "/." in f"/{file.removeprefix(name)}"
-                if not is_hidden and is_wanted(file, skipped):
+                if wanted.wants(file) and not is_hidden and is_wanted(file, skipped):
                     yield None, InputFile(f"{STORE}{file}".encode(), b"", blob)
+        wanted.require_all()

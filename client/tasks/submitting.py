@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from ...actors.config import MAX_WORKERS
 from ...actors.coordinator.messages import COORDINATOR, JobSpec, JobStatus, RemoveJob, SubmitJob
 from ...actors.placement import POLICIES
 from ...actors.tasks.messages import (
@@ -30,6 +31,7 @@ from ...bus import NoReply, Refused
 from ..connection import GLANCE_S, Connection
 from ..errors import ClusterUnavailable, ShoalError, UsageError
 from ..jobs.terms import check_name, check_terms
+from ..pilots.results import statuses
 from ..preparing import Observer
 from ..store.selecting import missing
 from ..store.session import Session
@@ -115,10 +117,12 @@ class GraphSubmission:
         if widest.cores > 1:
             members = connection.survey().members
             slots = max(member.slots for member in members if member.intent != "leaving")
+            pilots = (it.pilot for it in statuses(connection) if it.pilot.wish == "stay")
+            slots = max([slots, *(pilot.cores or MAX_WORKERS for pilot in pilots)])
             if widest.cores > slots:
                 raise ShoalError(
-                    f"task {widest.name} wants {widest.cores} cores, and no node has more than "
-                    f"{slots}.\nAsk for fewer, or start a node with more --workers."
+                    f"task {widest.name} wants {widest.cores} cores, and no node or pilot has "
+                    f"more than {slots}.\nAsk for fewer, or start a node with more --workers."
                 )
 
     def _find_inputs(self, session: Session) -> list[tuple[str, binding.Found]]:
@@ -150,6 +154,7 @@ class GraphSubmission:
                 cores=int(task.cores),
                 retries=int(task.retries),
                 estimate_s=float(task.estimate_s or 0),
+                time_limit_s=step.time_limit_s,
             )
 
     def _step(self, wired: Wired, shipper: Shipper, home: Path, is_nested: bool) -> Step:

@@ -5,13 +5,13 @@ import glob
 import heapq
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from unicodedata import normalize
 
+from ...actors.globs import Pattern
 from ...actors.tasks.messages import MAX_NEEDS, MAX_TASKS
 from ..errors import ShoalError
-from ..globs import Pattern
 from .task import Task
 
 # Of all of a graph's tasks together.
@@ -28,12 +28,16 @@ class Wired:
     outputs: dict[tuple["Wired", int], None] = field(default_factory=dict)
     # What it reads from the store; and what it reads of a folder that another task writes.
     inputs: list[str] = field(default_factory=list)
-    parts: list[str] = field(default_factory=list)
+    parts: list[tuple[str, str]] = field(default_factory=list)
     after: list["Wired"] = field(default_factory=list)
 
     @property
     def needs(self) -> dict["Wired", None]:
         return dict.fromkeys([*(writer for writer, _ in self.outputs), *self.after])
+
+
+# A task, and a place among its writes.
+Output = tuple[Wired, int]
 
 
 def wire(tasks: Sequence[Task]) -> list[Wired]:
@@ -60,7 +64,7 @@ def wire(tasks: Sequence[Task]) -> list[Wired]:
 
 class Writers:
     def __init__(self, tasks: Sequence[Wired]) -> None:
-        self._by_key: dict[str, tuple[Wired, int]] = {}
+        self._by_key: dict[str, Output] = {}
         for wired in tasks:
             for place, name in enumerate(wired.task.writes):
                 if (other := self._by_key.setdefault(_key(name), (wired, place))) != (wired, place):
@@ -69,42 +73,49 @@ class Writers:
             if outer := self._around(key):
                 raise _clash(outer, output)
         self._keys = sorted(self._by_key)
+        self._matches: dict[str, dict[Output, bool]] = {}
 
     def connect(self, wired: Wired) -> None:
-        whole, parts = set[tuple[Wired, int]](), dict[str, tuple[Wired, int]]()
+        whole, parts = set[Output](), list[tuple[Output, str]]()
         for name in wired.task.reads:
-            key = _key(name)
-            if key in self._by_key:
-                found = [self._by_key[key]]
-            elif outer := self._around(key):
-                found = [outer]
-                if not _name(outer).endswith("/"):
-                    raise ShoalError(
-                        f"task {wired.task.name} reads {name}, but task {outer[0].task.name} "
-                        f"writes {_name(outer)} as a file; a folder's name ends in /"
-                    )
-                if not glob.has_magic(name):
-                    parts[name] = outer
-            else:
-                found = [it for it in self._matching(key) if it[0] is not wired]
+            found = self._covered(name, wired)
             wired.outputs |= dict.fromkeys(found)
             wired.inputs += [name] * (not found)
-            whole.update(found * (name not in parts))
-        wired.parts = [name for name, folder in parts.items() if folder not in whole]
+            whole.update(output for output, is_whole in found.items() if is_whole)
+            parts += ((output, name) for output, is_whole in found.items() if not is_whole)
+        wired.parts = [(_name(folder), name) for folder, name in parts if folder not in whole]
 
-    def _around(self, key: str) -> tuple[Wired, int] | None:
+    def _covered(self, name: str, reader: Wired) -> dict[Output, bool]:
+        """The outputs that a read takes, each with whether it takes all of it."""
+        if (key := _key(name)) in self._by_key:
+            return {self._by_key[key]: True}
+        if not (outer := self._around(key)):
+            if key not in self._matches:
+                self._matches[key] = self._matching(key)
+            return {it: whole for it, whole in self._matches[key].items() if it[0] is not reader}
+        if not _name(outer).endswith("/"):
+            raise ShoalError(
+                f"task {reader.task.name} reads {name}, but task {outer[0].task.name} "
+                f"writes {_name(outer)} as a file; a folder's name ends in /"
+            )
+        return {outer: False}
+
+    def _around(self, key: str) -> Output | None:
         while key := key.rpartition("/")[0]:
             if key in self._by_key:
                 return self._by_key[key]
         return None
 
-    def _matching(self, key: str) -> Iterator[tuple[Wired, int]]:
-        """What is written in a folder of that name; or else what it matches as a glob."""
-        keys = self._beginning_with(f"{key}/")
-        if not keys and glob.has_magic(key):
-            pattern = Pattern(key.split("/"), sees_hidden=True)
-            keys = [*filter(pattern.matches, self._beginning_with(re.split(r"[*?[]", key)[0]))]
-        return map(self._by_key.__getitem__, keys)
+    def _matching(self, key: str) -> dict[Output, bool]:
+        """What is written in a folder of that name; or else what it may match as a glob."""
+        if (inside := self._beginning_with(f"{key}/")) or not glob.has_magic(key):
+            return {self._by_key[it]: True for it in inside}
+        pattern, found = Pattern(key.split("/"), sees_hidden=True), {}
+        for it in self._beginning_with(re.split(r"[*?[]", key)[0]):
+            is_whole, output = pattern.matches(it), self._by_key[it]
+            if is_whole or (_name(output).endswith("/") and pattern.reaches_into(it)):
+                found[output] = is_whole
+        return found
 
     def _beginning_with(self, prefix: str) -> list[str]:
         keys = self._keys
@@ -115,11 +126,11 @@ def _key(name: str) -> str:
     return normalize("NFC", name).removesuffix("/")
 
 
-def _name(output: tuple[Wired, int]) -> str:
+def _name(output: Output) -> str:
     return tuple(output[0].task.writes)[output[1]]
 
 
-def _clash(first: tuple[Wired, int], second: tuple[Wired, int]) -> ShoalError:
+def _clash(first: Output, second: Output) -> ShoalError:
     one, other = first[0].task.name, second[0].task.name
     if _name(first) == _name(second):
         return ShoalError(f"tasks {one} and {other} both write {_name(first)}")

@@ -113,12 +113,12 @@ def test_each_way_to_fail_has_its_reason_and_fails_nothing_else(shop):
 def test_functions_take_and_give_msgpack_and_share_a_process(shop):
     tasks = shop.client.tasks
     chain = [Task(f"w{n}", function=steps.where, after=[f"w{n - 1}"] * bool(n)) for n in range(12)]
-    big = Task("big", function=steps.echo, args=[b"\xff" * 9000, None], kwargs={"k": {1: 2.5}})
+    big = Task("big", function=steps.echo, args=[b"\xff" * 9000, None], kwargs={"k": {(1, 2): 2.5}})
     values = tasks.values(
         tasks.submit([*chain, big, Task("async", function=steps.later, args=[3])])
     )
     assert (values.pop("big"), values.pop("async")) == (
-        [[b"\xff" * 9000, None], {"k": {1: 2.5}}],
+        [[b"\xff" * 9000, None], {"k": {(1, 2): 2.5}}],
         3,
     )
     assert len({pid for pid, _ in values.values()}) <= 6
@@ -165,6 +165,8 @@ def test_folders_pass_whole_or_in_part_and_a_task_cannot_spoil_its_inputs(shop, 
     job, _ = run(
         shop,
         Task("many", function=steps.write_many, args=["many", 1003], writes=["many/", "none/"]),
+        Task("some", shell="ls many", reads="ma*/100?"),
+        Task("link", shell="echo 1 > m.pt; ln -s ../m.pt ck/last", writes=["m.pt", "ck/"]),
         Task("spoil", shell="ls many; echo x > many/0007", reads="many/0007"),
         Task(
             "count",
@@ -175,6 +177,7 @@ def test_folders_pass_whole_or_in_part_and_a_task_cannot_spoil_its_inputs(shop, 
     )
     assert job.state == "done", job.error
     assert (printed(shop, job, "spoil"), printed(shop, job, "count")) == (b"0007\n", b"71006\n")
+    assert printed(shop, job, "some").split() == [b"1000", b"1001", b"1002"]
     assert len(shop.client.store.ls("many/")) == 1003
     job, _ = run(shop, Task("again", shell="ls many | wc -l", reads=["many/"]))
     assert printed(shop, job) == b"1003\n" and content(shop, "many/0007", tmp_path) == "7"
@@ -219,7 +222,7 @@ def test_a_wide_task_waits_as_runnable_for_a_whole_node(shop, tmp_path):
 def test_what_cannot_run_is_refused_at_submit_and_leaves_no_job(shop, tmp_path):
     before = len(shop.client.jobs.ls())
     for words, declared in {
-        "task t wants 3 cores, and no node has more than 2": {"cores": 3},
+        "task t wants 3 cores, and no node or pilot has more than 2": {"cores": 3},
         "task t reads absent, which no task writes": {"reads": "absent"},
         "task t is too large": {"env": {"A": "a" * 300_000}},
     }.items():
@@ -280,8 +283,12 @@ def test_an_inference_step_gives_the_rows_that_a_run_does(shop, tiny, swatches, 
     job, _ = run(
         shop,
         Task("rows", model=tiny, reads="swatches/", writes="rows.jsonl"),
+        Task(
+            "one", model=tiny, reads=f"swatches/{min(swatches.iterdir()).name}", writes="one.jsonl"
+        ),
         Task("copy", command=["cp", "-rT", swatches, "swatches"], writes="swatches/"),
     )
     assert job.state == "done", job.error
     rows = [json.loads(line) for line in content(shop, "rows.jsonl", tmp_path).splitlines()]
     assert [row["top"] for row in rows] == [row.as_dict()["top"] for row in expected]
+    assert json.loads(content(shop, "one.jsonl", tmp_path))["top"] == rows[0]["top"]

@@ -40,9 +40,9 @@ from tests.sim.cluster import Cluster, blob_of
 from tests.sim.jobs import Farm
 
 
-def task(name, seconds=1.0, fails=0, children=(), **declared):
-    """It fails on its first `fails` tries. `children` are the seconds of tasks that it awaits."""
-    plan = {"seconds": seconds, "fails": fails, "children": children}
+def task(name, seconds=1.0, fails=0, children=(), awaits=None, **declared):
+    """It fails on its first `fails` tries. It awaits its `children`, or the job that it names."""
+    plan = {"seconds": seconds, "fails": fails, "children": children, "awaits": awaits}
     return Task(name, function="sim:run", kwargs=plan, **declared)
 
 
@@ -75,6 +75,8 @@ class SleepingRunner(Actor):
             await self.from_store(GetBlob(content.blob.digest), stop)
         if plan["children"]:
             await self.await_children(order, plan["children"], stop)
+        if plan["awaits"]:
+            await self.await_job(order, plan["awaits"], stop)
         await self.ctx.wait(stop, plan["seconds"])
         shop.held_s[run.job] += order.cores * (seconds := self.ctx.now() - began)
         if stop.is_set() or run.tries < plan["fails"]:
@@ -94,6 +96,10 @@ class SleepingRunner(Actor):
             id = await shop.submit_graph(f"c{run.number:x}", tasks, lineage=lineage)
         except Refused:
             return
+        await self.await_job(order, id, stop)
+
+    async def await_job(self, order, id, stop):
+        shop, run = self.shop, order.run
         del shop.at_work[run]
         taskmaster = Address(self.node, "taskmaster")
         while not stop.is_set():
@@ -166,6 +172,7 @@ def specs_of(tasks):
             after=tuple(earlier.index for earlier in it.after),
             cores=it.task.cores,
             retries=it.task.retries,
+            time_limit_s=it.task.time_limit_s or 0.0,
         )
         for it in wired
     )

@@ -154,3 +154,37 @@ async def test_a_task_that_is_run_again_finds_the_job_that_it_had_submitted():
         assert (await shop.finish("g")).state == "done"
         assert [len(shop.started(name)) for name in ("parent", "child1")] == [2, 1]
         assert len((await shop.ask(ListJobs())).jobs) == 2
+
+
+@simulated
+async def test_a_wide_task_does_not_wait_for_the_one_node_that_has_a_long_task():
+    async with shopping(0, 3, 2) as shop:
+        await shop.submit_graph("long", [task("long", 300)])
+        await shop.submit_graph("narrow", many(400, 1))
+        await shop.submit_graph("g", [task("wide", cores=2)])
+        assert (await shop.finish("g", 12)).state == "done"
+
+
+@simulated
+async def test_tasks_that_wait_are_limited_in_number_and_keep_no_other_job_out():
+    async with shopping(0, 1) as shop:
+        await shop.submit_graph("gate", [task("first"), task("second", after="first")])
+        await shop.change("gate", is_paused=True)
+        await shop.submit_graph("g", many(30, 0, awaits="gate"))
+        await shop.cluster.pass_time(20)
+        assert len(shop.starts) == 1 + 4
+        await shop.change("gate", is_paused=False)
+        assert (await shop.finish("g", 60)).state == "done"
+
+
+@simulated
+async def test_a_pause_and_a_priority_reach_the_jobs_that_tasks_have_submitted():
+    async with shopping(0, 1) as shop:
+        await shop.submit_graph("g", [task("parent", children=[{"seconds": 5}] * 3)])
+        await shop.cluster.until(lambda: len(shop.starts) == 2, 5)
+        await shop.change("g", is_paused=True, priority=7)
+        await shop.cluster.pass_time(20)
+        child = (await shop.ask(ListJobs())).jobs[1]
+        assert (child.state, child.priority, len(shop.starts)) == ("paused", 7, 2)
+        await shop.change("g", is_paused=False)
+        assert (await shop.finish("g", 20)).state == "done"

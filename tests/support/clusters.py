@@ -97,6 +97,12 @@ class LocalCluster:
 
         wait_for(is_seen, timeout_s=60)
 
+    def pilot(self, id="p1"):
+        return self.client.pilots.show(id)
+
+    def allocations(self, *states, id="p1"):
+        return [it for it in self.pilot(id).allocations if it.state in states]
+
     def write_many(self, count, value, in_flight=100):
         """From one client, to note.0, note.1 and so on."""
 
@@ -129,7 +135,11 @@ class LocalCluster:
         """By their arguments, which name this folder: a test may have removed their locks."""
         for process in psutil.process_iter(["cmdline"]):
             words = process.info["cmdline"] or ()
-            if "shoal.actors.daemon" in words and str(self.folder) in words:
+            is_node = "shoal.actors.daemon" in words and str(self.folder) in words
+            is_pilot = "shoal.actors.pilot_node" in words and words[-2].startswith(
+                f"{self.folder}/"
+            )
+            if is_node or is_pilot:
                 self._seen.add(process)
 
 

@@ -112,7 +112,9 @@ def test_a_read_finds_its_writers_by_name_folder_glob_and_accent():
         ("f", ["f"], []),
         ("f/x/y", ["f"], ["f/x/y"]),
         (["f/x", "f/"], ["f"], []),
-        ("f/*.jpg", ["f"], []),
+        ("f/*.jpg", ["f"], ["f/*.jpg"]),
+        ("*/x.jpg", ["f"], ["*/x.jpg"]),
+        ("**/*.a", ["f", "p1"], ["**/*.a"]),
         ("p/", ["p1", "p2"], []),
         ("p/*.a", ["p1"], []),
         ("p/e\u0301.b", ["p2"], []),
@@ -120,7 +122,8 @@ def test_a_read_finds_its_writers_by_name_folder_glob_and_accent():
     ]:
         reader = wire([task("r", reads=reads, writes="own/index"), *writers])
         (reader,) = (it for it in reader if it.task.name == "r")
-        assert ([it.task.name for it in reader.needs], reader.parts) == (found, parts)
+        assert [it.task.name for it in reader.needs] == found
+        assert reader.parts == [("f/", part) for part in parts]
         assert reader.inputs == ([] if found else reads)
 
 

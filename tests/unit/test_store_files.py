@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shoal.actors.globs import Pattern
 from shoal.actors.replication.assembly import Assembly
 from shoal.actors.replication.names import fault_of
 from shoal.actors.replication.staging import StagingFolder
 from shoal.actors.replication.storage import BlobFolder
-from shoal.client.globs import Pattern
 from shoal.client.store.landing import Landing
 from tests.sim.cluster import blob_of
 

@@ -1,12 +1,15 @@
 """A running graph's tasks that are ready and at no node, in the hands of its policy. Pure.
 
 A policy deals in single slots, so each width of task has one of its own, to which a node has as
-many slots as it could start such tasks.
+many slots as it could start such tasks. A task that a node's wall time turns out to be too short
+for moves to a policy that sees only the nodes with longer.
 """
 
+import math
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
+from typing import NamedTuple
 
 from ...placement import Board, Candidate, Policy, make_policy
 from ...tasks.messages import TaskSpec
@@ -17,6 +20,16 @@ USUAL_S = 1.0
 MAX_ROUTINES = 10_000
 # So that a large graph does not hold up the other actors.
 QUEUED_AT_ONCE = 2000
+MOVED_AT_ONCE = 200
+LINKS_AT_ONCE = 100_000
+
+
+class Shape(NamedTuple):
+    """What a task needs of a node."""
+
+    cores: int
+    # Of its wall time.
+    seconds: float = 0.0
 
 
 class Estimates:
@@ -27,6 +40,11 @@ class Estimates:
 
     def of(self, spec: TaskSpec) -> float:
         return spec.estimate_s or self._seconds.get(spec.routine, USUAL_S)
+
+    def least_s(self, spec: TaskSpec, life_s: float) -> float:
+        """The wall time that it needs. A mere measurement never rules out a node that is new."""
+        measured_s = min(self._seconds.get(spec.routine, 0.0), life_s / 2)
+        return spec.estimate_s or spec.time_limit_s or measured_s
 
     def add(self, spec: TaskSpec, seconds: float) -> None:
         self._seconds[spec.routine] = 0.7 * self._seconds.pop(spec.routine, seconds) + 0.3 * seconds
@@ -41,17 +59,18 @@ class Agenda:
         self.runs: dict[int, int] = {}
         self._seen, self._orders = len(graph.changes), count()
         self._unqueued = deque(at for at, t in enumerate(graph.tasks) if t.phase is Phase.READY)
-        self._policies: dict[int, Policy[str]] = {}
-        # By width: the tasks that its policy has, the oldest first, with their orders.
-        self._queued: dict[int, OrderedDict[int, int]] = {}
+        self._policies: dict[Shape, Policy[str]] = {}
+        # By shape: the tasks that its policy has, the oldest first, with their orders.
+        self._queued: dict[Shape, OrderedDict[int, int]] = {}
+        # By task: the wall time that it has turned out to need.
+        self._least_s: dict[int, float] = {}
         # By file: the nodes that are thought to have it, as a replica or in their caches.
         self._holders: dict[int, set[str]] = {}
         # For each task, the longest path that follows it.
         self._tails_s = [0.0] * graph.total
-        for index in reversed(range(graph.total)):
-            for later in graph.tasks[index].dependents:
-                path_s = estimates.of(graph.tasks[later].spec) + self._tails_s[later]
-                self._tails_s[index] = max(self._tails_s[index], path_s)
+        self._tracing = self._trace_tails() if graph.spec.policy == "auto" else iter(())
+        # By shape: since when nodes have been kept free for it.
+        self.reserved_at: dict[Shape, float] = {}
 
     def changed(self) -> list[int]:
         """The tasks that the log has moved since the last call."""
@@ -63,24 +82,43 @@ class Agenda:
         del self.runs[index]
         self._unqueued.appendleft(index)
 
-    def widths(self, now: float) -> list[int]:
+    def cut_short(self, index: int, lasted_s: float) -> None:
+        """Its node's wall time ran out, so it would be no use to give it as little again."""
+        self._least_s[index] = _rounded_up(max(self._least_s.get(index, 0), 1.05 * lasted_s + 1))
+
+    def shapes(self, now: float) -> list[Shape]:
         """Of the tasks that wait; that of the oldest first, so that narrow ones do not pass it."""
+        if next(self._tracing, False):
+            return []
         for _ in range(min(QUEUED_AT_ONCE, len(self._unqueued))):
             self._queue(self._unqueued.popleft(), now)
-        return sorted(self._queued, key=lambda width: next(iter(self._queued[width].values())))
+        return sorted(self._queued, key=lambda shape: next(iter(self._queued[shape].values())))
 
-    def take(self, width: int, board: Board[str], now: float) -> tuple[int, str] | None:
-        """A task and its node; or None, if the policy would rather wait."""
-        while (policy := self._policies.get(width)) and (
-            found := next(policy.place(board, now), None)
-        ):
-            index, node = found[0].id, found[1]
-            del self._queued[width][index]
-            if not self._queued[width]:
-                del self._queued[width], self._policies[width]
+    def count(self, shape: Shape) -> int:
+        return len(self._queued[shape])
+
+    def take(
+        self,
+        shape: Shape,
+        board: Board[str],
+        times_s: Callable[[str], tuple[float, float]],
+        now: float,
+    ) -> tuple[int, str] | None:
+        """A task and its node; or None, if the policy would rather wait.
+
+        `times_s` gives the wall time that a node has left, and all that it had.
+        """
+        for _ in range(MOVED_AT_ONCE):
+            if not (found := self._pop(shape, board, now)):
+                return None
+            (index, node), spec = found, self.graph.tasks[found[0]].spec
+            left_s, life_s = times_s(node)
             # A node may have turned up with it since.
-            if self._is_due(index):
-                for file in self.graph.tasks[index].spec.reads:
+            if self._is_due(index) and (least_s := self._estimates.least_s(spec, life_s)) > left_s:
+                self._least_s[index] = _rounded_up(least_s)
+                self._queue(index, now)
+            elif self._is_due(index):
+                for file in spec.reads:
                     self._note_copy(file, node)
                 return index, node
         return None
@@ -93,6 +131,26 @@ class Agenda:
     def wakes_at(self) -> Iterator[float]:
         return filter(None, (policy.wakes_at() for policy in self._policies.values()))
 
+    def _trace_tails(self) -> Iterator[bool]:
+        """It pauses now and then."""
+        tasks, paths_s, links = self.graph.tasks, [0.0] * self.graph.total, 0
+        for index in reversed(range(len(tasks))):
+            later = tasks[index].dependents
+            self._tails_s[index] = max(map(paths_s.__getitem__, later), default=0.0)
+            paths_s[index] = self._tails_s[index] + self._estimates.of(tasks[index].spec)
+            if (links := links + 10 + len(later)) > LINKS_AT_ONCE:
+                links = 0
+                yield True
+
+    def _pop(self, shape: Shape, board: Board[str], now: float) -> tuple[int, str] | None:
+        policy = self._policies.get(shape)
+        if not (found := next(policy.place(board, now), None) if policy else None):
+            return None
+        del self._queued[shape][found[0].id]
+        if not self._queued[shape]:
+            del self._queued[shape], self._policies[shape]
+        return found[0].id, found[1]
+
     def _note_copy(self, file: int, node: str) -> None:
         if node not in (holders := self.holders(file)):
             holders.add(node)
@@ -104,15 +162,22 @@ class Agenda:
 
     def _queue(self, index: int, now: float) -> None:
         task = self.graph.tasks[index]
-        width, duration_s = task.spec.cores, self._estimates.of(task.spec)
-        if not self._is_due(index) or index in self._queued.get(width, ()):
+        shape = Shape(task.spec.cores, self._least_s.get(index, 0.0))
+        duration_s = self._estimates.of(task.spec)
+        if not self._is_due(index) or any(index in queued for queued in self._queued.values()):
             return
-        if width not in self._queued:
-            self._queued[width] = OrderedDict()
-            self._policies[width] = make_policy(self.graph.spec.policy)
-        order = self._queued[width][index] = next(self._orders)
+        if shape not in self._queued:
+            self._queued[shape] = OrderedDict()
+            self._policies[shape] = make_policy(self.graph.spec.policy)
+        order = self._queued[shape][index] = next(self._orders)
         inputs = [(file, self.graph.file(file)[1].size_bytes) for file in task.spec.reads]
         remaining_s = duration_s + self._tails_s[index]
-        self._policies[width].add(
+        self._policies[shape].add(
             Candidate(index, order, now, inputs, task.depth, duration_s, remaining_s)
         )
+
+
+def _rounded_up(seconds: float) -> float:
+    """To two digits, so that there are few shapes."""
+    step: float = 10.0 ** (math.floor(math.log10(seconds)) - 1)
+    return math.ceil(seconds / step) * step

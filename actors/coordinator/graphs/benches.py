@@ -1,10 +1,11 @@
 """A node that takes tasks, as the coordinator knows it, and as a policy sees it. Pure."""
 
+import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...tasks.messages import RunState, TaskReport, TaskRun
-from .agenda import Agenda
+from .agenda import Agenda, Shape
 from .graph import Task
 
 # A guess, which only has to rank waiting against fetching.
@@ -23,6 +24,7 @@ class Stint:
     expected_s: float
     # None until the node has said that it has it.
     state: RunState | None = None
+    has_waited: bool = False
 
     @property
     def task(self) -> Task:
@@ -50,6 +52,8 @@ class Bench:
     strays: dict[int, int] = field(default_factory=dict)
     # The slots that batches keep off.
     lent: int = 0
+    # When its wall time is up.
+    ends_at: float = math.inf
 
     @property
     def name(self) -> str:
@@ -63,9 +67,14 @@ class Bench:
     def used(self) -> int:
         return sum(stint.cores for stint in self.stints.values()) + sum(self.strays.values())
 
-    @property
-    def waiting(self) -> int:
-        return sum(stint.state == "waiting" for stint in self.stints.values())
+    def waiting(self, agenda: Agenda) -> int:
+        return sum(it.state == "waiting" and it.agenda is agenda for it in self.stints.values())
+
+    def fits(self, shape: Shape, now: float) -> bool:
+        return shape.cores <= self.slots and shape.seconds <= self.ends_at - now
+
+    def times_s(self, now: float) -> tuple[float, float]:
+        return self.ends_at - now, self.report.life_s
 
 
 class LiveBoard:

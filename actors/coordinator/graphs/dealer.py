@@ -8,19 +8,25 @@ others may be waiting for them. Batches have every slot that is not lent to task
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Protocol
 
 from ..table import JobTable
-from .agenda import Agenda
+from .agenda import Agenda, Shape
 from .benches import Bench, LiveBoard
 from .roster import TaskRoster
 from .timeshare import Claim, TimeShare
 
 # The inference jobs' account. No job has this id.
 BATCHES = ""
-# A task that waits for others keeps its processes. With this many for each slot, a node takes only
-# the tasks that other tasks have submitted.
+# A task that waits for others keeps its processes. With this many of a job's for each slot, a node
+# takes no more of that job. No task can wait for its own job, so this holds up nothing for good.
 MOST_WAITING = 4
+# A wide task has one more node kept free for it after each such wait, since one may have a task
+# that will not end for hours.
+RESERVE_S = 3.0
+# Of the jobs that wait and have nothing running. The rest wait behind them, at no cost to a deal.
+MOST_CONTENDERS = 100
 
 
 class Rival(Protocol):
@@ -41,6 +47,10 @@ class Dealer:
         self._reserved: set[str] = set()
         # By node: the slots that tasks do not hold.
         self._free: dict[str, int] = {}
+        # The agendas by priority and then depth, as of this revision of the table.
+        self._queue: list[Agenda] = []
+        self._revision = -1
+        self._contenders: list[Agenda] = []
 
     def deal(self, now: float) -> None:
         families = self._families(now)
@@ -55,38 +65,53 @@ class Dealer:
         self._count_batches()
 
     def wakes_at(self) -> Iterator[float]:
-        return (at for agenda in self._roster.agendas.values() for at in agenda.wakes_at())
+        return (at for agenda in self._contenders for at in agenda.wakes_at())
 
     def _families(self, now: float) -> dict[str, list[Agenda]]:
         """Those that want slots. Also brings the claims up to date."""
         claims, families = dict[str, Claim](), defaultdict[str, list[Agenda]](list)
-        widest = max((bench.slots for bench in self._roster.benches.values()), default=0)
-        for agenda in self._roster.agendas.values():
+        benches, self._contenders = self._roster.benches.values(), []
+        at_work = dict.fromkeys(stint.agenda for stint in self._roster.stints.values())
+        room = MOST_CONTENDERS * any(bench.slots for bench in benches)
+        for agenda in chain(at_work, (it for it in self._in_order() if it not in at_work)):
+            if not (room or agenda in at_work):
+                break
             root = self._table.root_of(agenda.graph)
             claim = claims.setdefault(root.id, Claim(root.weight, root.priority, 0, False))
             claim.slots += sum(self._roster.stints[run].cores for run in agenda.runs.values())
-            fits = any(width <= widest for width in agenda.widths(now))
-            if fits and not (root.is_paused or agenda.graph.is_paused):
-                claim.is_hungry = True
+            shapes = () if agenda.graph.is_paused else agenda.shapes(now)
+            if any(it.fits(shape, now) for shape in shapes for it in benches):
+                claim.is_hungry, room = True, room - (agenda not in at_work)
                 families[root.id].append(agenda)
+                self._contenders.append(agenda)
         if claims and (batches := self._rival.claim()):
             claims[BATCHES] = batches
         self._claims = claims
         self._share.follow(claims, now)
         return {id: sorted(agendas, key=lambda it: -_depth(it)) for id, agendas in families.items()}
 
+    def _in_order(self) -> list[Agenda]:
+        if self._revision != self._table.revision:
+            self._revision, agendas = self._table.revision, self._roster.agendas.values()
+            self._queue = sorted(agendas, key=lambda it: (-it.graph.priority, -_depth(it)))
+        return self._queue
+
     def _serve(self, families: dict[str, list[Agenda]], now: float, goes_by_share: bool) -> None:
         turns = sorted((self._share.rank(id), at, id) for at, id in enumerate(families))
         while turns and any(n > 0 and node not in self._reserved for node, n in self._free.items()):
             _, at, id = heapq.heappop(turns)
-            waiting = ((agenda, width) for agenda in families[id] for width in agenda.widths(now))
+            waiting = ((agenda, shape) for agenda in families[id] for shape in agenda.shapes(now))
             if any(self._start(id, *task, now, goes_by_share) for task in waiting):
                 heapq.heappush(turns, (self._share.rank(id), at, id))
 
-    def _start(self, id: str, agenda: Agenda, width: int, now: float, goes_by_share: bool) -> bool:
+    def _start(
+        self, id: str, agenda: Agenda, shape: Shape, now: float, goes_by_share: bool
+    ) -> bool:
         """Starts one of these tasks, if it can."""
-        roster = self._roster
-        benches = (it for it in roster.benches.values() if self._admits(it, agenda, width))
+        roster, width = self._roster, shape.cores
+        benches = (
+            it for it in roster.benches.values() if it.fits(shape, now) and self._admits(it, agenda)
+        )
         free = {it.name: self._free[it.name] for it in benches}
         # Slots that have no batches go first.
         offers = [{node: slots - self._rival.busy(node) for node, slots in free.items()}]
@@ -99,17 +124,20 @@ class Dealer:
                 offers.append(free)
         if not (cores := next((it for it in offers if max(it.values(), default=0) >= width), None)):
             if free and width > 1 and (len(offers) > 1 or not goes_by_share):
-                self._reserved.add(max(free, key=free.__getitem__))
+                count = 1 + int((now - agenda.reserved_at.setdefault(shape, now)) / RESERVE_S)
+                self._reserved.update(heapq.nlargest(count, free, key=free.__getitem__))
             return False
-        if found := agenda.take(width, LiveBoard(agenda, width, roster.benches, cores), now):
+        board = LiveBoard(agenda, width, roster.benches, cores)
+        if found := agenda.take(shape, board, lambda node: roster.benches[node].times_s(now), now):
             roster.begin(agenda, found[0], roster.benches[found[1]], now)
+            agenda.reserved_at.pop(shape, None)
             self._claims[id].slots += width
             self._free[found[1]] -= width
         return bool(found)
 
-    def _admits(self, bench: Bench, agenda: Agenda, width: int) -> bool:
-        is_crowded = not _depth(agenda) and bench.waiting >= MOST_WAITING * bench.slots
-        return bench.slots >= width and bench.name not in self._reserved and not is_crowded
+    def _admits(self, bench: Bench, agenda: Agenda) -> bool:
+        is_crowded = bench.waiting(agenda) >= MOST_WAITING * bench.slots
+        return bench.name not in self._reserved and not is_crowded
 
     def _lend(self, now: float) -> None:
         benches = self._roster.benches

@@ -68,6 +68,7 @@ class Graph(BaseJob):
     def __init__(self, spec: JobSpec, name: str) -> None:
         super().__init__(spec, name)
         self.tasks: list[Task] = []
+        self.indexes: dict[str, int] = {}
         self.inputs: list[Named] = []
         self.sealed: dict[int, None] = {}
         # The tasks whose phases or tries have changed, in order. It is not saved.
@@ -196,7 +197,7 @@ class Graph(BaseJob):
         return True
 
     def _append(self, spec: TaskSpec) -> None:
-        index = self.total
+        index = self.indexes[spec.name] = self.total
         writers = (self._writers[file] for file in spec.reads if file >= 0)
         needed = [self.tasks[earlier] for earlier in {*writers, *spec.after}]
         depth = max((task.depth + 1 for task in needed), default=0)

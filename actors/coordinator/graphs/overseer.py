@@ -67,7 +67,7 @@ class Overseer:
         self.muster.note_answer()
         self._deal(bench)
         start, size_bytes = list[msgspec.Raw](), 0
-        for order in self.roster.orders(bench):
+        for order in self.roster.orders(bench, self._ctx.now()):
             start.append(msgspec.Raw(msgspec.msgpack.encode(order)))
             if (size_bytes := size_bytes + len(start[-1])) > ORDERS_BYTES:
                 break

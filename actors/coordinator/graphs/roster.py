@@ -40,7 +40,6 @@ class TaskRoster:
             }
             for stint in [it for it in self.stints.values() if it.run.job not in self.agendas]:
                 self._dismiss(stint)
-            stirred = self.agendas
         for agenda in filter(None, map(self.agendas.get, stirred)):
             for index in agenda.changed():
                 if index in agenda.runs:
@@ -53,12 +52,13 @@ class TaskRoster:
         elif report.life == bench.report.life and report.sequence < bench.report.sequence:
             return bench
         bench.report, bench.heard_at, bench.strays = report, now, {}
+        bench.ends_at = now + report.left_s
         held = {it.run.number for it in report.held}
         for stint in [it for n, it in bench.stints.items() if it.state and n not in held]:
             self._settle(stint)
         for it in report.held:
             if known := bench.stints.get(it.run.number) or self._adopt(it, bench, now):
-                known.state = it.state
+                known.state, known.has_waited = it.state, known.has_waited or it.state == "waiting"
             elif it.state != "over":
                 bench.strays[it.run.number] = it.cores * (it.state != "waiting")
         return bench
@@ -76,6 +76,9 @@ class TaskRoster:
                 lost += [bench.name] * bool(bench.stints)
                 del self.benches[bench.name]
                 for stint in list(bench.stints.values()):
+                    # One that waited for others will find their work done.
+                    if now > bench.ends_at and stint.state == "running" and not stint.has_waited:
+                        stint.agenda.cut_short(stint.run.task, bench.ends_at - stint.dealt_at)
                     self._settle(stint)
         return lost
 
@@ -86,7 +89,7 @@ class TaskRoster:
         run = TaskRun(graph.id, index, graph.tasks[index].tries, next(self._numbers))
         return self._enter(run, bench, now)
 
-    def orders(self, bench: Bench) -> Iterator[TaskOrder]:
+    def orders(self, bench: Bench, now: float) -> Iterator[TaskOrder]:
         """Those that it has yet to acknowledge."""
         for stint in (stint for stint in bench.stints.values() if not stint.state):
             graph, task = stint.agenda.graph, stint.task
@@ -101,6 +104,7 @@ class TaskRoster:
                 is_awaited=task.is_awaited,
                 family=f"{root.id}/{root.attempt}/{graph.attempt}",
                 depth=lineage.depth if lineage else 0,
+                age_s=now - stint.dealt_at,
             )
 
     def _review(self, stint: Stint) -> None:

@@ -33,10 +33,9 @@ def list_tasks(graph: Graph, roster: TaskRoster, request: ListTasks) -> TaskStat
 
 
 def _find(graph: Graph, name: str) -> int:
-    names = [task.spec.name for task in graph.tasks]
-    if name in names:
-        return names.index(name)
-    if len(alike := [at for at, other in enumerate(names) if other.lower() == name.lower()]) == 1:
+    if name in graph.indexes:
+        return graph.indexes[name]
+    if len(alike := [at for it, at in graph.indexes.items() if it.lower() == name.lower()]) == 1:
         return alike[0]
     raise Refused(f"job {graph.name} has no task {name[:100]}.\nSee `shoal task ls {graph.id}`.")
 

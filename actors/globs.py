@@ -23,7 +23,14 @@ class Pattern:
         return reached
 
     def matches(self, path: str) -> bool:
+        return self.end in self._places_after(path)
+
+    def reaches_into(self, folder: str) -> bool:
+        """Whether something in it could match."""
+        return bool(self._places_after(folder))
+
+    def _places_after(self, path: str) -> set[int]:
         places = {0}
         for name in path.split("/"):
             places = self.step(places, name)
-        return self.end in places
+        return places

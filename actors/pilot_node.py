@@ -1,0 +1,113 @@
+"""A node in a pilot's allocation, as a process: python -m shoal.actors.pilot_node FOLDER BEGAN.
+
+`pilots/papers.py` says what the folder holds. BEGAN is when the allocation did, as a Unix time.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import time
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import platformdirs
+
+from ..bus import Fatal, Refused
+from ..bus.supervisor import describe
+from .config import LOOPBACK, Place
+from .daemon import GOODBYE_TIMEOUT_S
+from .durable import require_format
+from .folders import ClusterFolder, DataFolder
+from .inference.resources import usable_cores
+from .node import Node, NodeConfig
+from .pilots.messages import SHIFT
+from .pilots.papers import FORMAT, TICKET, Ticket
+from .pilots.shift import Shift, Terms
+
+# Where each launcher says which of an allocation's nodes this is; and each scheduler, its cores.
+RANKS = "SLURM_PROCID", "FLUX_TASK_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"
+GRANTS = {"slurm": "SLURM_CPUS_ON_NODE", "pbs": "NCPUS"}
+
+log = logging.getLogger("shoal.node")
+
+
+def config_for(folder: ClusterFolder, ticket: Ticket) -> NodeConfig:
+    spec, name = ticket.spec, ticket.name
+    if spec.nodes > 1:
+        name += f"-{next(filter(None, map(os.environ.get, RANKS)), secrets.token_hex(2))}"
+    granted = os.environ.get(GRANTS.get(spec.backend, ""))
+    return NodeConfig(
+        name=name,
+        key=folder.key(),
+        data=DataFolder(folder.path / "data" / name),
+        model_cache=Path(os.environ.get("SHOAL_CACHE") or platformdirs.user_cache_path("shoal")),
+        cluster=folder,
+        seeds={peer: place.endpoints for peer, place in folder.config().places.items()},
+        # Only its own children dial it.
+        place=Place(LOOPBACK, 0),
+        slots=spec.cores or int(granted or usable_cores()),
+        is_guest=True,
+        is_pilot=True,
+    )
+
+
+async def serve(folder: ClusterFolder, ticket: Ticket, began_at: float) -> tuple[str, bool]:
+    """Returns why it has stopped, and whether that is a failure."""
+    config, loop = config_for(folder, ticket), asyncio.get_running_loop()
+    over: asyncio.Future[tuple[str, bool]] = loop.create_future()
+    ends_at = began_at + ticket.spec.walltime_s
+    if ticket.spec.backend == "slurm":  # which may have granted less
+        ends_at = min(ends_at, float(os.environ.get("SLURM_JOB_END_TIME") or "inf"))
+    terms = Terms(
+        tag=ticket.tag,
+        slots=config.slots,
+        walltime_s=ends_at - began_at,
+        age_s=time.time() - began_at,
+        lost_timeout_s=ticket.spec.lost_timeout_s,
+        is_loopback=all(place.is_loopback for place in folder.config().places.values()),
+        has_key=folder.key_file.exists,
+        on_over=lambda why, is_failure: over.set_result((why, is_failure)),
+    )
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, setattr, terms, "is_terminating", True)
+    async with AsyncExitStack() as closing:
+        closing.enter_context(config.data.held_by(config.name))
+        node = Node.open(config, closing)
+        node.runtime.start(SHIFT, lambda ctx: Shift(ctx, config.seeds, terms), max_restarts=0)
+        log.info("%s started on %s; slots: %d", config.name, socket.gethostname(), config.slots)
+        gc.freeze()
+        either: list[asyncio.Future[Any]] = [over, node.runtime.failed]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not over.done():
+            raise Fatal(describe(node.runtime.failed.result()))
+        goodbye = asyncio.create_task(node.say_goodbye())
+        await asyncio.wait([goodbye], timeout=GOODBYE_TIMEOUT_S)
+        goodbye.cancel()
+    return over.result()
+
+
+def main() -> None:
+    path, began = sys.argv[1:]
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("shoal").setLevel(logging.INFO)
+    try:
+        content = Path(path, TICKET).read_bytes()
+        require_format(msgspec.json.decode(content)["format"], FORMAT, "the allocation")
+        ticket = msgspec.json.decode(content, type=Ticket)
+        why, is_failure = asyncio.run(serve(ClusterFolder(Path(path)), ticket, float(began)))
+    except (Refused, Fatal, OSError) as error:
+        sys.exit(str(error))
+    if is_failure:
+        sys.exit(why)
+    log.info("stopped, since %s", why)
+
+
+if __name__ == "__main__":
+    main()

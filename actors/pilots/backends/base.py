@@ -1,0 +1,100 @@
+"""What every back end does. Every call blocks, and raises `Refused` with the back end's own words.
+
+The allocation's folder is on this machine, unless a back end says otherwise.
+"""
+
+import os
+import shutil
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ....bus import Refused
+from ..dockets import Docket
+from ..messages import Phase, PilotSpec
+from ..papers import KEY
+
+COMMAND_S = 120.0
+OUTPUT_BYTES = 100_000
+
+
+class Seen(NamedTuple):
+    phase: Phase
+    native_id: str
+    detail: str = ""
+
+
+# By tag. None is an allocation that the back end does not have.
+Report = Mapping[str, Seen | Refused | None]
+
+
+class Backend(ABC):
+    def __init__(self, spec: PilotSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def submit(self, docket: Docket, papers: Mapping[str, bytes]) -> str:
+        """Returns the back end's own id for it."""
+
+    @abstractmethod
+    def report(self, dockets: Sequence[Docket]) -> Report: ...
+
+    @abstractmethod
+    def cancel(self, docket: Docket) -> None:
+        """It may be repeated, until the allocation is reported to have ended."""
+
+    @abstractmethod
+    def describe(self, docket: Docket) -> str:
+        """What `submit` would do, apart from the script that starts a node."""
+
+    @abstractmethod
+    def check(self, folder: str) -> None:
+        """Refuses what this machine could not submit."""
+
+    def output(self, docket: Docket) -> str:
+        tails = []
+        for path in sorted(Path(docket.folder).glob("*.out")):
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - OUTPUT_BYTES))
+                tails.append(file.read())
+        return b"".join(tails)[-OUTPUT_BYTES:].decode(errors="replace")
+
+    def clear(self, docket: Docket) -> None:
+        shutil.rmtree(docket.folder, ignore_errors=True)
+
+
+def lay_out(folder: str, papers: Mapping[str, bytes]) -> None:
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        for name, content in papers.items():
+            (path := Path(folder, name)).touch(0o600)
+            path.write_bytes(content)
+    except OSError as error:
+        raise Refused(f"cannot write in {folder}: {error.strerror}") from error
+
+
+def withdraw_key(docket: Docket) -> None:
+    """Its nodes then exit at once, instead of draining."""
+    Path(docket.folder, KEY).unlink(missing_ok=True)
+
+
+def require_commands(*names: str) -> None:
+    if lacking := [name for name in names if not shutil.which(name)]:
+        raise Refused(f"there is no {lacking[0]} on its PATH")
+
+
+def run(command: Sequence[str], folder: str | None = None, input: bytes = b"") -> str:
+    try:
+        done = subprocess.run(
+            command, cwd=folder, input=input, capture_output=True, timeout=COMMAND_S
+        )
+    except subprocess.TimeoutExpired:
+        raise Refused(f"{command[0]} did not answer in {COMMAND_S:.0f} s") from None
+    except OSError as error:
+        raise Refused(f"cannot run {command[0]}: {error.strerror}") from error
+    if done.returncode:
+        said = " ".join((done.stderr or done.stdout)[-2000:].decode(errors="replace").split())
+        raise Refused(said or f"{command[0]} exited with {done.returncode}")
+    return done.stdout.decode(errors="replace")

@@ -1,0 +1,84 @@
+"""Flux, through PSI/J, which needs Flux's own Python bindings."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+
+from psij import Job, JobAttributes, JobExecutor, JobSpec, JobState, ResourceSpecV1
+
+from ....bus import Refused
+from ..dockets import Docket
+from ..papers import SCRIPT
+from .base import COMMAND_S, Backend, Report, Seen, lay_out, withdraw_key
+
+
+@cache
+def _executor() -> JobExecutor:
+    return JobExecutor.get_instance("flux")
+
+
+class Flux(Backend):
+    def submit(self, docket: Docket, papers: Mapping[str, bytes]) -> str:
+        lay_out(docket.folder, papers)
+        spec, output = self.spec, Path(docket.folder, "node.out")
+        resources = ResourceSpecV1(
+            node_count=spec.nodes,
+            process_count=spec.nodes,
+            cpu_cores_per_process=spec.cores or 1,
+            gpu_cores_per_process=spec.gpus or None,
+        )
+        attributes = JobAttributes(timedelta(seconds=spec.walltime_s))
+        job = Job(
+            JobSpec(
+                "bash",
+                [f"{docket.folder}/{SCRIPT}"],
+                name=docket.tag,
+                resources=resources,
+                attributes=attributes,
+                stdout_path=output,
+                stderr_path=output,
+            )
+        )
+        with _in_fluxs_words():
+            _executor().submit(job)
+            status = job.wait(timedelta(seconds=COMMAND_S), [JobState.QUEUED, JobState.ACTIVE])
+        if job.native_id is None:
+            raise Refused((status and status.message) or "Flux gave no id")
+        return str(int(job.native_id))
+
+    def report(self, dockets: Sequence[Docket]) -> Report:
+        """PSI/J lists those that have not ended. That one runs, its nodes say themselves."""
+        try:
+            with _in_fluxs_words():
+                active = {str(int(id)) for id in _executor().list()}
+        except Refused as error:
+            return {docket.tag: error for docket in dockets}
+        return {
+            it.tag: Seen("queued", it.native_id) if it.native_id in active else None
+            for it in dockets
+        }
+
+    def cancel(self, docket: Docket) -> None:
+        withdraw_key(docket)
+        with _in_fluxs_words():
+            _executor().attach(job := Job(), int(docket.native_id))  # type: ignore[arg-type]
+            _executor().cancel(job)
+
+    def describe(self, docket: Docket) -> str:
+        return f"# As a Flux job, on each node:\nbash {shlex.quote(f'{docket.folder}/{SCRIPT}')}\n"
+
+    def check(self, folder: str) -> None:
+        with _in_fluxs_words():
+            _executor()
+        lay_out(folder, {})
+
+
+@contextmanager
+def _in_fluxs_words() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the bindings raise errors of many kinds
+        raise Refused(f"Flux: {error.__cause__ or error}") from error

@@ -1,0 +1,91 @@
+"""`local` and `ssh`: the same few lines of shell, on this machine or on a host.
+
+The lines are fixed, and get the folder as an argument. The key travels on their standard input.
+"""
+
+import io
+import shlex
+import tarfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from ....bus import Refused
+from ..dockets import Docket
+from ..papers import KEY, SCRIPT
+from .base import OUTPUT_BYTES, Backend, Report, Seen, require_commands, run
+
+SSH_OPTIONS = "-T", "-oBatchMode=yes", "-oConnectTimeout=10", "-oServerAliveInterval=10"
+HOSTS_AT_ONCE = 16
+
+_START = f"""set -e; umask=$(umask); umask 077; mkdir -p -- "$1"; cd -- "$1"
+tar -xmf -; umask "$umask"
+setsid bash "$PWD/{SCRIPT}" </dev/null >node.out 2>&1 & echo $! >pid; cat pid"""
+# An id may have passed to another process, so its arguments must name the folder. Just after the
+# fork they are still the starting shell's, which do too.
+_FIND = """pid=$(cat -- "$1/pid" 2>/dev/null)
+runs() { [ -n "$pid" ] && grep -qsaF -- "${1##*/}" "/proc/$pid/cmdline"; }
+"""
+_REPORT = (
+    _FIND + 'if runs "$1"; then echo "running $pid"; elif [ -n "$pid" ]; then echo "ended $pid"; fi'
+)
+_CANCEL = (
+    _FIND
+    + f"""rm -f -- "$1/{KEY}"; runs "$1" || exit 0; kill -s TERM -- "-$pid" 2>/dev/null
+for _ in $(seq 80); do runs "$1" || exit 0; sleep 0.1; done; kill -s KILL -- "-$pid" """
+)
+_OUTPUT = f'[ ! -e "$1/node.out" ] || tail -c {OUTPUT_BYTES} -- "$1/node.out"'
+_CLEAR = 'rm -rf -- "$1"'
+
+
+class Shell(Backend):
+    def submit(self, docket: Docket, papers: Mapping[str, bytes]) -> str:
+        with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
+            for name, content in papers.items():
+                entry = tarfile.TarInfo(name)
+                entry.size, entry.mode = len(content), 0o600
+                tar.addfile(entry, io.BytesIO(content))
+        # The last word, since a login may print others.
+        return ["", *self._run(_START, docket, archive.getvalue()).split()][-1]
+
+    def report(self, dockets: Sequence[Docket]) -> Report:
+        def one(docket: Docket) -> Seen | Refused | None:
+            try:
+                match self._run(_REPORT, docket).split()[-2:]:
+                    case [("running" | "ended") as phase, pid]:
+                        return Seen("running" if phase == "running" else "ended", pid)
+            except Refused as error:
+                # For one that has yet to be submitted, a host that is down is a failed try.
+                return error if docket.native_id else None
+            return None
+
+        with ThreadPoolExecutor(HOSTS_AT_ONCE) as pool:
+            return dict(zip((it.tag for it in dockets), pool.map(one, dockets), strict=True))
+
+    def cancel(self, docket: Docket) -> None:
+        self._run(_CANCEL, docket)
+
+    def describe(self, docket: Docket) -> str:
+        where = (
+            f"On {docket.host}, by {shlex.join(self._ssh(docket.host))}" if docket.host else "Here"
+        )
+        return f"# {where}, in the background:\nbash {shlex.quote(f'{docket.folder}/{SCRIPT}')}\n"
+
+    def check(self, folder: str) -> None:
+        require_commands(*([self.spec.ssh[0]] if self.spec.hosts else ["bash", "setsid", "tar"]))
+
+    def output(self, docket: Docket) -> str:
+        return self._run(_OUTPUT, docket)
+
+    def clear(self, docket: Docket) -> None:
+        self._run(_CLEAR, docket)
+
+    def _run(self, lines: str, docket: Docket, input: bytes = b"") -> str:
+        command = ["sh", "-c", lines, "sh", docket.folder]
+        if docket.host:
+            command = [*self._ssh(docket.host), shlex.join(command)]
+        return run(command, input=input)
+
+    def _ssh(self, host: str) -> list[str]:
+        target, _, port = host.partition(":")
+        ports = ["-p", port] * bool(port)
+        return [*self.spec.ssh, *self.spec.arguments, *SSH_OPTIONS, *ports, "--", target]

@@ -1,0 +1,59 @@
+"""The clerk: the child in which back ends are loaded and their commands are run."""
+
+import asyncio
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from ...bus import Actor, Context, Done, Refused, handles
+from .backends import backend_for
+from .dockets import Dockets
+from .messages import AllocationLog, CheckBackend, ClerkSettings, ReadAllocationLog, Sightings, Tend
+from .papers import run_folder
+from .tending import Tender
+
+T = TypeVar("T")
+
+
+class Clerk(Actor):
+    def __init__(self, ctx: Context, settings: ClerkSettings) -> None:
+        super().__init__(ctx)
+        self._dockets = Dockets(Path(os.fsdecode(settings.folder)))
+        key_file = Path(os.fsdecode(settings.key_file))
+        self._tenders = defaultdict[str, Tender](lambda: Tender(self._dockets, key_file))
+        self._turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
+
+    @handles(Tend)
+    async def _tend(self, request: Tend) -> Sightings:
+        tender = self._tenders[request.charge.pilot]
+        async with self._turns[request.charge.pilot]:
+            return Sightings(
+                tuple(await self._do(lambda: tender.tend(request.charge, request.seeds)))
+            )
+
+    @handles(CheckBackend)
+    async def _check(self, request: CheckBackend) -> Done:
+        folder = run_folder(request.spec, self._dockets.folder, "")
+        await self._do(lambda: backend_for(request.spec).check(folder))
+        return Done()
+
+    @handles(ReadAllocationLog)
+    async def _read_log(self, request: ReadAllocationLog) -> AllocationLog:
+        def read() -> str:
+            if not (docket := self._dockets.get(request.tag)):
+                return ""
+            if docket.phase == "ended":
+                return self._dockets.kept_log(docket.tag)
+            return backend_for(docket.spec).output(docket)
+
+        return AllocationLog(await self._do(read))
+
+    async def _do(self, work: Callable[[], T]) -> T:
+        try:
+            return await self.ctx.offload(work)
+        except OSError as error:
+            raise Refused(
+                f"cannot use {error.filename or 'its folder'}: {error.strerror}"
+            ) from error

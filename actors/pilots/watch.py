@@ -1,0 +1,218 @@
+"""What one leader has heard of the allocations, and what each pilot becomes because of it. Pure."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from .messages import Allocation, Moments, Pilot, PilotStatus, ShiftReport, Sighting, Wish
+from .scaling import Room, margin_s, rooms_of
+
+# After the first failure; each further one waits four times as long.
+BACKOFF_S = 4.0
+# A node that has not reported for this long is not at work.
+QUIET_S = 5.0
+# An agent that has not is taken to be down.
+AGENT_SILENCE_S = 30.0
+# For the set-up lines and the start of a node.
+JOIN_S = 600.0
+ENDED_KEPT = 10
+USELESS = "it found no work that it could do"
+
+_FIRMNESS: dict[Wish, int] = {"stay": 0, "drain": 1, "quit": 2}
+
+
+@dataclass
+class News:
+    """Of one allocation."""
+
+    # Each node's latest report, and when it came.
+    reports: dict[str, tuple[ShiftReport, float]] = field(default_factory=dict)
+    sighting: Sighting | None = None
+    # When it was first known to this leader; first seen running; and last seen by its back end.
+    known_at: float = math.inf
+    running_at: float = math.inf
+    sighted_at: float = -math.inf
+
+    def at_work(self, now: float) -> list[ShiftReport]:
+        return [it for it, at in self.reports.values() if now < at + QUIET_S and not it.farewell]
+
+    def quiet_s(self, now: float) -> float:
+        return now - max([self.known_at, *(at for _, at in self.reports.values())])
+
+    @property
+    def dispatch(self) -> Moments:
+        return sum((report.usage.dispatch for report, _ in self.reports.values()), Moments())
+
+
+class Watch:
+    def __init__(self, now: float) -> None:
+        self._news: defaultdict[str, News] = defaultdict(News)
+        # By pilot: when it may try again.
+        self._retry_at: dict[str, float] = {}
+        self._demand_at = self._began = now
+        self._has_demand = False
+
+    def hear(self, report: ShiftReport, now: float) -> None:
+        self._news[report.tag].reports[report.node] = report, now
+
+    def sight(self, sighting: Sighting, now: float) -> None:
+        news = self._news[sighting.tag]
+        news.sighting = sighting
+        news.sighted_at = news.sighted_at if sighting.problem else now
+        if sighting.phase == "running":
+            news.running_at = min(news.running_at, now)
+
+    def note_demand(self, has_demand: bool, now: float) -> None:
+        self._has_demand = has_demand
+        self._demand_at = now if has_demand else self._demand_at
+
+    def keep_only(self, tags: Collection[str]) -> None:
+        for tag in self._news.keys() - tags:
+            del self._news[tag]
+
+    def may_ask(self, pilot: Pilot, now: float) -> bool:
+        return pilot.wish == "stay" and not (pilot.is_paused or self.retries_in_s(pilot, now))
+
+    def retries_in_s(self, pilot: Pilot, now: float) -> float:
+        if not pilot.failures or pilot.is_paused:
+            return 0.0
+        return max(0.0, self._retry_at.get(pilot.id, self._began + BACKOFF_S) - now)
+
+    def is_missed(self, allocation: Allocation, now: float) -> bool:
+        return allocation.phase == "running" and not self._news[allocation.tag].at_work(now)
+
+    def needs_agent(self, allocation: Allocation, now: float) -> bool:
+        """Or the agent may be at rest, as it is once `shoal down` has closed its dockets."""
+        is_unsighted = now > self._news[allocation.tag].sighted_at + QUIET_S
+        return is_unsighted or allocation.phase == "requested" or allocation.wish == "quit"
+
+    def rooms(self, pilot: Pilot, now: float) -> Iterator[Room]:
+        for allocation in (it for it in pilot.live if it.wish == "stay"):
+            reports = [report for report, _ in self._news[allocation.tag].reports.values()]
+            yield from rooms_of(pilot)[len(reports) :]
+            for report in self._news[allocation.tag].at_work(now):
+                if not report.is_draining:
+                    yield Room(report.slots, report.left_s - margin_s(pilot.spec.walltime_s) / 2)
+
+    def status(self, pilot: Pilot, now: float) -> PilotStatus:
+        news = {it.tag: self._news[it.tag] for it in pilot.live}
+        sightings = [it.sighting for it in news.values() if it.sighting]
+        silent = (it.via for it in pilot.live if self._is_unsighted(it, now))
+        problems = [*(it.problem for it in sightings), *(f"{n} does not answer" for n in silent)]
+        return PilotStatus(
+            pilot=pilot,
+            reports=tuple(report for it in news.values() for report in it.at_work(now)),
+            dispatch=sum((it.dispatch for it in news.values()), pilot.dispatch),
+            details={it.tag: it.detail[:200] for it in sightings if it.detail},
+            problem=next(filter(None, problems), ""),
+            retries_in_s=self.retries_in_s(pilot, now),
+        )
+
+    def revised(self, pilot: Pilot, now: float, wall_time: float) -> Pilot:
+        for old in pilot.live:
+            news = self._news[old.tag]
+            news.known_at = min(news.known_at, now)
+            new = _as_reported(old, news, wall_time - now)
+            if new.has_joined and not old.has_joined:
+                pilot = _joined(pilot, new, news)
+            wish, why = self._wish(pilot, new, now)
+            if _FIRMNESS[wish] > _FIRMNESS[new.wish]:
+                new = replace(new, wish=wish, outcome=new.outcome or why)
+            if ending := self._ending(pilot, new, now):
+                pilot = self._ended(pilot, new, *ending, now)
+                new = replace(new, phase="ended", outcome=ending[0])
+            pilot = replace(
+                pilot, allocations=tuple(new if it is old else it for it in pilot.allocations)
+            )
+        forgotten = [it for it in pilot.allocations if it.phase == "ended"][:-ENDED_KEPT]
+        return replace(
+            pilot, allocations=tuple(it for it in pilot.allocations if it not in forgotten)
+        )
+
+    def _wish(self, pilot: Pilot, allocation: Allocation, now: float) -> tuple[Wish, str]:
+        spec, news = pilot.spec, self._news[allocation.tag]
+        reports = news.at_work(now)
+        if pilot.wish != "stay":
+            return pilot.wish if allocation.has_joined else "quit", "its pilot was removed"
+        if allocation.has_joined and news.quiet_s(now) > spec.lost_timeout_s:
+            return "quit", "its nodes stopped reporting"
+        if not allocation.has_joined and now > news.running_at + JOIN_S:
+            return "quit", f"it ran for {JOIN_S / 60:.0f} minutes without joining"
+        if not spec.follows_backlog:
+            return "stay", ""
+        if not allocation.has_joined and now > self._demand_at + max(spec.idle_timeout_s, QUIET_S):
+            return "quit", "the backlog was gone before it started"
+        if reports and min(map(_idle_s, reports)) > spec.idle_timeout_s:
+            has_worked = any(report.usage.idle_s is not None for report in reports)
+            return "drain", "it was idle" if has_worked or not self._has_demand else USELESS
+        return "stay", ""
+
+    def _ending(self, pilot: Pilot, allocation: Allocation, now: float) -> tuple[str, bool] | None:
+        """How it has ended, if it has; and whether that was a failure."""
+        news = self._news[allocation.tag]
+        if (sighting := news.sighting) and sighting.phase == "ended":
+            farewell = next((it.farewell for it, _ in news.reports.values() if it.farewell), "")
+            is_ours = sighting.was_cancelled and news.running_at + JOIN_S > now
+            is_failure = allocation.outcome == USELESS or not (allocation.has_joined or is_ours)
+            return allocation.outcome or farewell or sighting.detail or "it ended", is_failure
+        # Nobody can say, but by now its nodes have exited, or would as soon as they started.
+        is_gone = allocation.has_joined and news.quiet_s(now) > pilot.spec.lost_timeout_s
+        is_gone |= bool(news.reports) and all(it.farewell for it, _ in news.reports.values())
+        is_void = allocation.phase == "requested" or (
+            allocation.wish == "quit" and not allocation.has_joined
+        )
+        # An agent that reports will cancel it, once its scheduler is back.
+        is_void &= not sighting
+        if self._is_unsighted(allocation, now) and (is_gone or is_void):
+            return f"{allocation.via} could not say how it ended", False
+        return None
+
+    def _is_unsighted(self, allocation: Allocation, now: float) -> bool:
+        news = self._news[allocation.tag]
+        return now > max(news.known_at, news.sighted_at) + AGENT_SILENCE_S
+
+    def _ended(
+        self, pilot: Pilot, allocation: Allocation, outcome: str, is_failure: bool, now: float
+    ) -> Pilot:
+        pilot = replace(pilot, dispatch=pilot.dispatch + self._news[allocation.tag].dispatch)
+        if not is_failure:
+            return pilot
+        # Allocations that were asked for together fail together, and are one try.
+        failures = pilot.failures + (not self.retries_in_s(pilot, now))
+        self._retry_at[pilot.id] = now + BACKOFF_S * 4 ** (min(failures, 3) - 1)
+        return replace(pilot, failures=failures, error=outcome)
+
+
+def _as_reported(allocation: Allocation, news: News, wall_offset_s: float) -> Allocation:
+    if (seen := news.sighting) and seen.phase != "requested":
+        is_later = seen.phase == "running" or (seen.phase, allocation.phase) == (
+            "queued",
+            "requested",
+        )
+        allocation = replace(
+            allocation,
+            phase=seen.phase if is_later else allocation.phase,
+            native_id=seen.native_id,
+            submitted_at=seen.submitted_at or allocation.submitted_at,
+        )
+    if news.reports and not allocation.has_joined:
+        report, at = next(iter(news.reports.values()))
+        started_at = wall_offset_s + at - report.age_s
+        allocation = replace(allocation, phase="running", has_joined=True, started_at=started_at)
+    return allocation
+
+
+def _joined(pilot: Pilot, allocation: Allocation, news: News) -> Pilot:
+    waited = Moments.of(max(0.0, allocation.started_at - allocation.submitted_at))
+    cores = next(iter(news.reports.values()))[0].slots
+    pilot = replace(pilot, cores_seen=cores, queue_wait=pilot.queue_wait + waited)
+    # One that joins but cannot work would otherwise be asked for again and again.
+    return pilot if pilot.error == USELESS else replace(pilot, failures=0, error="")
+
+
+def _idle_s(report: ShiftReport) -> float:
+    usage = report.usage
+    return 0.0 if usage.is_holding else report.shift_s if usage.idle_s is None else usage.idle_s

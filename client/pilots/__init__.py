@@ -1,0 +1,1 @@
+"""Pilots: nodes that are borrowed for a while."""

@@ -1,0 +1,189 @@
+"""`Cluster.pilots`: every `shoal pilot` command."""
+
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace as changed
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...actors.config import Place
+from ...actors.folders import ClusterFolder, DataFolder
+from ...actors.membership.messages import Member
+from ...actors.pilots.messages import (
+    AGENT,
+    HARBOURMASTER,
+    AddPilot,
+    CheckBackend,
+    PilotSpec,
+    PilotStatus,
+    ReadAllocationLog,
+    ReadPilot,
+    SteerPilot,
+    number_of,
+)
+from ...bus import NoReply, Refused
+from ..connection import Connection
+from ..errors import ShoalError, UsageError, public_errors
+from ..nodes import find_member
+from .ordering import PilotOptions, spec_of
+from .results import PilotInfo, pilot_info, statuses
+
+POLL_S = 0.2
+# For `add` to hear whether its first allocation was taken.
+FIRST_SUBMIT_S = 10.0
+MOST_ASKED = 16
+
+# An id, or what another method returned.
+Pilot = str | PilotInfo
+
+
+class Pilots:
+    def __init__(
+        self,
+        connect: Callable[[], AbstractContextManager[Connection]],
+        folder: Callable[[], ClusterFolder],
+        on_note: Callable[[str], None],
+    ) -> None:
+        self._connect, self._folder, self._on_note = connect, folder, on_note
+
+    def add(self, backend: str, *, via: str | None = None, **options: Any) -> PilotInfo:
+        """`PilotOptions` lists the other arguments."""
+        spec = spec_of(backend, PilotOptions(**options))
+        with self._connect() as connection:
+            view = connection.survey()
+            members = [find_member(connection, view, via)] if via else list(view.members)
+            spec = replace(spec, via=_submitters(connection, spec, members))
+            own = (member for member in view.members if not member.is_guest)
+            if spec.backend != "local" and all(Place(it.host, 0).is_loopback for it in own):
+                self._on_note(
+                    "The cluster listens only on loopback, which no other machine can reach."
+                )
+            id = connection.ask_leader(HARBOURMASTER, AddPilot(secrets.randbits(63), spec)).id
+            status, deadline = _status(connection, id), time.monotonic() + FIRST_SUBMIT_S
+            while (
+                not (spec.follows_backlog or _is_answered(status)) and time.monotonic() < deadline
+            ):
+                time.sleep(POLL_S)
+                status = _status(connection, id)
+            return pilot_info(status)
+
+    def script(self, backend: str, **options: Any) -> str:
+        """What `add` would have submitted. It needs neither a cluster nor the scheduler."""
+        from ...actors.pilots.backends import backend_for
+        from ...actors.pilots.dockets import Docket
+        from ...actors.pilots.papers import SCRIPT, run_folder, script_for
+
+        spec, tag = spec_of(backend, PilotOptions(**options)), "shoal-ALLOCATION"
+        folder = run_folder(spec, DataFolder(self._folder().path / "data" / "NODE").pilots, tag)
+        with public_errors():
+            outer = backend_for(spec).describe(
+                Docket(tag, "", spec, "".join(spec.hosts[:1]), folder, 0)
+            )
+        return f"{outer}\n# {SCRIPT}, which each node runs:\n{script_for(spec)}"
+
+    def ls(self) -> list[PilotInfo]:
+        """The earliest first."""
+        with self._connect() as connection:
+            return [*map(pilot_info, statuses(connection))]
+
+    def show(self, pilot: Pilot) -> PilotInfo:
+        with self._connect() as connection:
+            return pilot_info(_status(connection, pilot))
+
+    def rm(self, pilot: Pilot, *, now: bool = False, wait: bool = True) -> PilotInfo:
+        """Its running work finishes first, unless `now`. With `wait`, returns when it has gone."""
+        with self._connect() as connection:
+            id = (status := _status(connection, pilot)).pilot.id
+            connection.ask_leader(HARBOURMASTER, SteerPilot(id, "quit" if now else "drain"))
+            told, began = set[str](), time.monotonic()
+            while later := _status_if_any(connection, id):
+                if not wait:
+                    return pilot_info(later)
+                is_busy = any(report.usage.is_holding for report in later.reports)
+                delay = later.problem or "its running work; --now would not" * is_busy
+                if delay and delay not in told and time.monotonic() > began + 2:
+                    told.add(delay)
+                    self._on_note(f"Removing {id} waits on: {delay}")
+                time.sleep(POLL_S)
+        gone = changed(pilot_info(status), state="removed", allocations=[], time_left_s=None)
+        return changed(gone, free_cores=0, total_cores=0)
+
+    def resume(self, pilot: Pilot) -> PilotInfo:
+        """Has a pilot that is paused try again."""
+        with self._connect() as connection:
+            id = _status(connection, pilot).pilot.id
+            connection.ask_leader(HARBOURMASTER, SteerPilot(id, "stay"))
+            return pilot_info(_status(connection, id))
+
+    def logs(self, pilot: Pilot) -> dict[str, str]:
+        """The end of what each allocation has printed, by name. `pilot` may name just one."""
+        with self._connect() as connection:
+            id, _, number = _text(pilot).partition("-")
+            allocations = _status(connection, id).pilot.allocations
+            if number and not (
+                allocations := tuple(it for it in allocations if it.name == f"{id}-{number}")
+            ):
+                raise ShoalError(
+                    f"{id} has no allocation {id}-{number[:20]}.\nSee `shoal pilot ls`."
+                )
+            connection.survey()
+            return {it.name: _log(connection, it.via, it.tag) for it in allocations}
+
+
+def _submitters(connection: Connection, spec: PilotSpec, members: list[Member]) -> tuple[str, ...]:
+    """The first node that could submit it, this machine's before others; with those beside it."""
+    here = {
+        n for n, data in connection.folder.data_folders(connection.config).items() if data.is_held()
+    }
+    able = [it for it in members if it.state == "alive" and not it.is_guest]
+    able.sort(key=lambda it: (it.name not in here, it.name))
+    if spec.backend in ("local", "ssh") and len(able) > 1 and able[0].name in here:
+        able = [it for it in able if it.name in here]
+    refusals = []
+    for host in list(dict.fromkeys(member.host for member in able))[:MOST_ASKED]:
+        names = tuple(member.name for member in able if member.host == host)
+        try:
+            connection.ask(names[0], AGENT, CheckBackend(spec), connection.timeout_s)
+        except (Refused, NoReply) as error:
+            refusals.append((" on its PATH" in str(error), f"{names[0]}: {error}"))
+        else:
+            return names[:MOST_ASKED]
+    if not refusals:
+        raise ShoalError("a pilot is submitted by a running node that is not a guest")
+    is_lacking, refusal = min(refusals, key=lambda it: it[0])
+    advice = "\nStart a node where the scheduler's commands work, or see --dry-run." * is_lacking
+    raise ShoalError(f"cannot submit to {spec.backend} from {refusal}{advice}")
+
+
+def _is_answered(status: PilotStatus) -> bool:
+    return bool(status.problem) or any(it.phase != "requested" for it in status.pilot.allocations)
+
+
+def _text(pilot: Pilot) -> str:
+    text = pilot.id if isinstance(pilot, PilotInfo) else str(pilot).strip().lower()
+    return f"p{text}" if text[:1].isdecimal() else text
+
+
+def _status_if_any(connection: Connection, id: str) -> PilotStatus | None:
+    status = connection.ask_leader(HARBOURMASTER, ReadPilot(number_of(id))).status
+    return status if status and status.pilot.id == id else None
+
+
+def _status(connection: Connection, pilot: Pilot) -> PilotStatus:
+    id = _text(pilot)
+    if not (id[:1] == "p" and id[1:].isdecimal() and len(id) < 12):
+        raise UsageError(f"{id[:80]!r} is not a pilot's id, such as p1")
+    if status := _status_if_any(connection, id):
+        return status
+    ids = [status.pilot.id for status in statuses(connection)]
+    raise ShoalError(f"there is no pilot {id}" + f"; there is {', '.join(ids[:10])}" * bool(ids))
+
+
+def _log(connection: Connection, node: str, tag: str) -> str:
+    try:
+        return connection.ask(node, AGENT, ReadAllocationLog(tag), connection.timeout_s).text
+    except (Refused, NoReply) as error:
+        return f"[shoal: this log cannot be read: {error}]\n"
