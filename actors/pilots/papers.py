@@ -38,6 +38,8 @@ def run_folder(spec: PilotSpec, own_folder: Path, tag: str) -> str:
 def script_for(spec: PilotSpec) -> str:
     """The same for every allocation. The set-up lines are the user's own shell code."""
     python = shlex.quote(spec.python or sys.executable)
+    if spec.python.startswith("~/"):
+        python = '"$HOME"' + shlex.quote(spec.python[1:])
     is_guessed = spec.backend == "ssh" and not spec.python
     lines = [
         "#!/bin/bash",

@@ -56,16 +56,13 @@ def spec_of(backend: str, options: PilotOptions) -> PilotSpec:
     _check_numbers(options)
     _check_fit(backend, options)
     hosts = _hosts(options)
-    # A path on a host means what it does there: from its home, which is where ssh starts.
-    folder, python = (
-        os.fspath(path).removeprefix("~/")
-        if hosts
-        else os.path.abspath(as_path(path))
-        if path
-        else ""
-        for path in (options.folder or "", options.python or "")
-    )
-    is_bare = "/" not in os.fspath(options.python or "")
+    folder, python = (os.fspath(path or "") for path in (options.folder, options.python))
+    if hosts:  # there, a relative path begins at the home
+        folder = folder.removeprefix("~/")
+        python = f"~/{python}" if "/" in python and not python.startswith(("/", "~/")) else python
+    else:
+        folder = folder and os.path.abspath(as_path(folder))
+        python = os.path.abspath(as_path(python)) if "/" in python else python
     spec = PilotSpec(
         backend=cast(Backend, backend),
         limit=int(options.max or options.count or len(hosts) or 1),
@@ -79,11 +76,7 @@ def spec_of(backend: str, options: PilotOptions) -> PilotSpec:
         partition=_word(options.partition, "--partition"),
         account=_word(options.account, "--account"),
         folder=folder,
-        python=os.fspath(options.python or "")
-        if is_bare
-        else f"./{python}"
-        if hosts and python[0] != "/"
-        else python,
+        python=python,
         setup=tuple(line for text in _listed(options.setup) for line in text.splitlines()),
         arguments=_listed(options.args),
         hosts=hosts,

@@ -80,7 +80,7 @@ class Shell(Backend):
         self._run(_CLEAR, docket)
 
     def _run(self, lines: str, docket: Docket, input: bytes = b"") -> str:
-        command = ["sh", "-c", lines, "sh", docket.folder]
+        command = ["sh", "-c", f"cd; {lines}", "sh", docket.folder]
         if docket.host:
             command = [*self._ssh(docket.host), shlex.join(command)]
         return run(command, input=input)
