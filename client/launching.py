@@ -77,19 +77,25 @@ def down(folder: ClusterFolder, wipe: bool, on_note: OnNote) -> list[str]:
 
 def _cancel_allocations(nodes: Iterable[DataFolder], on_note: OnNote) -> None:
     """Once the nodes have stopped, so that none is asked for again."""
+    stuck = []
     for data in (data for data in nodes if data.pilots.exists() and not data.is_held()):
         from ..actors.pilots.tending import cancel_all  # most clusters have no pilots
 
         with public_errors():
-            tags, left = cancel_all(data.pilots, CANCEL_S)
-        if left:
-            more = f" (and {len(left) - 1} more)" * (len(left) > 1)
-            raise ShoalError(
-                f"the nodes have stopped, but allocation {left[0]}{more}\n"
-                "Run `shoal down` again. Meanwhile, its nodes exit by themselves."
-            )
-        if tags:
-            on_note(f"Allocations cancelled: {len(tags)}. Their pilots go on after `shoal up`.")
+            count, left = cancel_all(data.pilots, CANCEL_S)
+        if count:
+            on_note(f"Allocations cancelled: {count}. Their pilots go on after `shoal up`.")
+        for docket, why in left:
+            if docket.host:
+                on_note(f"A node on {docket.host} is left to exit by itself: {why}")
+            else:
+                stuck.append(f"{docket.spec.backend} job {docket.native_id or docket.tag}: {why}")
+    if stuck:
+        more = f" (and {len(stuck) - 1} more)" * (len(stuck) > 1)
+        raise ShoalError(
+            f"the nodes have stopped, but not {stuck[0]}{more}\n"
+            "Run `shoal down` again once the scheduler answers."
+        )
 
 
 def stop_node(folder: ClusterFolder, name: str, on_note: OnNote) -> bool:

@@ -53,8 +53,11 @@ class NodeReport(NodeInfo):
 
 
 def members_of(line: Connection, view: Surveyed) -> list[Member]:
-    """Also the nodes that the config or the log names, and gossip has not heard of."""
-    members = {member.name: member for member in view.members}
+    """Also the nodes that the config or the log names, and gossip has not heard of.
+
+    Not the nodes of allocations that have ended.
+    """
+    members = {m.name: m for m in view.members if m.is_present or not m.is_pilot}
     known = {n: (e.place.endpoints, e.guest) for n, e in line.config.nodes.items() if e.address}
     peers = line.peers()
     known |= {v.name: (peers[v.name], False) for v in view.leadership.voters if v.name in peers}
@@ -123,6 +126,8 @@ def running_node(line: Connection, name: str) -> str:
     found = line.config.find(name)
     if found is None or not line.config.nodes[found].address:
         member = find_member(line, line.survey(line.reach()), name)
+        if member.is_pilot:
+            raise ShoalError(f"{member.name} is a pilot's node; see `shoal pilot logs` and `rm`")
         if member.is_guest:
             raise ShoalError(f"{member.name} is a guest; run this on its own machine")
         found = member.name

@@ -210,7 +210,7 @@ class Coordinator(Actor):
     def _read_needs(self, request: ReadNeeds) -> Needs:
         self._require_lead()
         self._board.prospect, backlogs = request.prospect, self._foreman.dispatch.backlogs
-        return Needs(needs_of(backlogs.values(), self._overseer.roster, self.ctx.now()))
+        return needs_of(backlogs.values(), self._overseer.roster, self.ctx.now())
 
     @handles(NodeReport)
     def _on_report(self, report: NodeReport) -> Orders:

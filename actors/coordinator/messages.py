@@ -469,6 +469,8 @@ class Need(Record, frozen=True, array_like=True):
 
 class Needs(Message, frozen=True):
     needs: tuple[Need, ...]
+    # Not all of it has slots.
+    is_waiting: bool
 
 
 class ReadNeeds(Request[Needs], frozen=True):

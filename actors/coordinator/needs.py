@@ -2,26 +2,29 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from itertools import islice
 
 from .backlog import Backlog
 from .graphs.agenda import Shape
 from .graphs.roster import TaskRoster
-from .messages import Need
+from .messages import Need, Needs
 
 # A slot is worth getting for this much of an inference job's work.
 WORTH_S = 20.0
 MOST_NEEDS, MOST_JOBS = 1000, 2000
 
 
-def needs_of(backlogs: Iterable[Backlog], roster: TaskRoster, now: float) -> tuple[Need, ...]:
-    """With what is running."""
+def needs_of(backlogs: Collection[Backlog], roster: TaskRoster, now: float) -> Needs:
+    """With what is running on nodes that will take more."""
+    waiting = Counter[Shape]()
+    unpaused = (agenda for agenda in roster.agendas.values() if not agenda.graph.is_paused)
+    for agenda in islice(unpaused, MOST_JOBS):
+        waiting.update({shape: agenda.count(shape) for shape in agenda.shapes(now)})
+    running = Counter(
+        Shape(it.cores) for it in roster.stints.values() if it.cores and it.bench.slots
+    )
     work_s = sum(backlog.job.missing.size * backlog.cost.on() for backlog in backlogs)
-    counts = Counter({Shape(1): math.ceil(work_s / WORTH_S)})
-    counts.update(Shape(stint.cores) for stint in roster.stints.values() if stint.cores)
-    for agenda in islice(
-        (it for it in roster.agendas.values() if not it.graph.is_paused), MOST_JOBS
-    ):
-        counts.update({shape: agenda.count(shape) for shape in agenda.shapes(now)})
-    return tuple(Need(*shape, count) for shape, count in (+counts).most_common(MOST_NEEDS))
+    counts = waiting + running + Counter({Shape(1): math.ceil(work_s / WORTH_S)})
+    needs = tuple(Need(*shape, count) for shape, count in counts.most_common(MOST_NEEDS))
+    return Needs(needs, bool(waiting or work_s))

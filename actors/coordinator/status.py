@@ -155,7 +155,8 @@ class Scoreboard:
             cores = min(fitting).cores
             return f"{cores} free slots on one node" if cores > 1 else "its turn"
         if seconds := min(it.seconds for it in shapes):
-            return f"a node with {seconds:,.0f} s of its wall time left"
+            advice = "give a pilot a longer --walltime, or the task an estimate"
+            return f"a node with {seconds:,.0f} s of its wall time left; if none has, {advice}"
         if self.prospect or not benches:
             return self.prospect or _lack_of_nodes(overseer.muster)
         widest = max(bench.slots for bench in benches)

@@ -37,7 +37,7 @@ from .messages import (
 )
 from .scaling import Room, shortfall
 from .table import PilotAdded, PilotChanged, PilotRemoved, PilotTable
-from .watch import Watch
+from .watch import Watch, mended
 
 TICK_S = 0.5
 
@@ -64,7 +64,7 @@ class Harbourmaster(Actor):
         async with self._turn:
             await self._replica.confirm()
             if (pilot := self._pilots.get(request.id)) and request.wish == "stay":
-                await self._save(replace(pilot, failures=0, error=""))
+                await self._save(mended(pilot))
             elif pilot and pilot.wish != "quit":
                 await self._save(replace(pilot, wish=request.wish))
         self._woken.set()
@@ -131,8 +131,8 @@ class Harbourmaster(Actor):
     async def _look_after_all(self) -> None:
         ctx, watch = self.ctx, self._watch
         members = (await ctx.ask(ctx.local(MEMBERSHIP), ListMembers())).members
-        needs = (await ctx.ask(ctx.local(COORDINATOR), ReadNeeds(self._prospect()))).needs
-        watch.note_demand(bool(needs), ctx.now())
+        demand = await ctx.ask(ctx.local(COORDINATOR), ReadNeeds(self._prospect()))
+        watch.note_demand(demand.is_waiting, ctx.now())
         for pilot in list(self._pilots.values()):
             await self._save(pilot := watch.revised(pilot, ctx.now(), time.time()))
             if pilot.wish != "stay" and not pilot.live:
@@ -142,7 +142,7 @@ class Harbourmaster(Actor):
         rooms = [Room(m.slots) for m in at_work.values() if _is_own(m)]
         rooms += (room for pilot in pilots for room in watch.rooms(pilot, now))
         able = [p for p in pilots if watch.may_ask(p, now) and at_work.keys() & p.spec.via]
-        for id, count in shortfall(needs, rooms, able).items():
+        for id, count in shortfall(demand.needs, rooms, able).items():
             pilot = self._pilots[id]
             via = next(node for node in pilot.spec.via if node in at_work)
             # After a failure, one at a time.

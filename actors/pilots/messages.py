@@ -20,7 +20,7 @@ SHIFT = "shift"
 
 MAX_PILOTS = 100
 MAX_ALLOCATIONS = 256
-# In a row, of allocations that never joined. The pilot is then paused.
+# In a row, of allocations that failed. The pilot is then paused.
 MAX_TRIES = 3
 
 Backend = Literal["slurm", "pbs", "lsf", "flux", "ssh", "local"]
@@ -96,6 +96,7 @@ class Allocation(Record, frozen=True):
     submitted_at: float = 0.0
     started_at: float = 0.0
     has_joined: bool = False
+    has_worked: bool = False
     # Why it is being given back, or how it ended.
     outcome: str = ""
 
@@ -113,6 +114,10 @@ class Pilot(Record, frozen=True):
     allocations: tuple[Allocation, ...] = ()
     failures: int = 0
     error: str = ""
+    # The last failure came after joining, so only finished work shows that it is over.
+    is_barren: bool = False
+    # Those whose last allocations failed. It is not paused while it has others.
+    bad_hosts: tuple[str, ...] = ()
     # Of the last node that joined.
     cores_seen: int = 0
     queue_wait: Moments = Moments()

@@ -1,7 +1,7 @@
 """Brings a pilot's allocations in line with what is wanted of them. Every call blocks."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,6 +43,8 @@ class Tender:
         if new or doomed or time.monotonic() > self._looked_at + _interval_s(charge):
             self._looked_at, self._problems = time.monotonic(), {}
             seen = self._look(backend, live)
+            for docket in (it for it in live if it.tag in doomed - seen.keys() and _has_lapsed(it)):
+                self._dockets.close(replace(docket, phase="ended", was_cancelled=True), "")
             for docket in (it for it in live if it.tag in seen):
                 try:
                     if docket in new and not (seen[docket.tag] or docket.tag in doomed):
@@ -84,8 +86,7 @@ class Tender:
             )
         except Refused as error:
             # A scheduler that is slow to answer may have taken it all the same.
-            if not self._look(backend, [docket]).get(docket.tag):
-                self._problems.pop(docket.tag, None)
+            if self._look(backend, [docket]) == {docket.tag: None}:
                 self._close(backend, docket, str(error))
 
     def _follow(
@@ -98,8 +99,12 @@ class Tender:
                 self._dockets.save(now)
             if is_doomed:
                 backend.cancel(now)
-        elif seen or docket.native_id:
-            self._close(backend, docket, seen.detail if seen else "")
+        elif seen:
+            self._close(backend, docket, seen.detail)
+        elif docket.native_id:
+            with suppress(Refused):  # in case it is only hidden from us
+                backend.cancel(docket)
+            self._close(backend, docket, "")
         elif is_new or is_doomed or time.time() > docket.submitted_at + IN_FLIGHT_S:
             self._close(backend, replace(docket, was_cancelled=True), "it was never submitted")
 
@@ -120,29 +125,29 @@ class Tender:
             it.tag, it.phase, it.native_id, it.submitted_at, it.detail, it.was_cancelled, problem
         )
 
-    def problems(self) -> Iterable[str]:
-        return self._problems.values()
+    def problems(self) -> Mapping[str, str]:
+        return self._problems
 
 
-def cancel_all(folder: Path, patience_s: float) -> tuple[list[str], list[str]]:
-    """For a node that has stopped. Returns the tags that were open, and why any are still."""
+def cancel_all(folder: Path, patience_s: float) -> tuple[int, list[tuple[Docket, str]]]:
+    """For a node that has stopped. Returns how many it has ended, and the rest with the reason."""
     dockets, deadline = Dockets(folder), time.monotonic() + patience_s
-    tags, tender, problems = (
-        [it.tag for it in dockets.open_ones()],
-        Tender(dockets, Path()),
-        list[str](),
-    )
+    count, tender, problems = len(dockets.open_ones()), Tender(dockets, Path()), dict[str, str]()
     while charges := dockets.open_charges():
         for charge in charges.values():
             tender.tend(charge, {})
-            problems += tender.problems()
-        if problems or time.monotonic() > deadline:
+            problems |= tender.problems()
+        if time.monotonic() > deadline or all(it.tag in problems for it in dockets.open_ones()):
             break
         time.sleep(0.2)
-    why = problems[0] if problems else "it has been cancelled, but is slow to end"
-    return tags, [
-        f"{it.tag} ({it.spec.backend} {it.native_id}): {why}" for it in dockets.open_ones()
-    ]
+    slow = "it has been cancelled, but is slow to end"
+    left = [(docket, problems.get(docket.tag, slow)) for docket in dockets.open_ones()]
+    return count - len(left), left
+
+
+def _has_lapsed(docket: Docket) -> bool:
+    """On a host that cannot be asked, its node has exited by now."""
+    return bool(docket.host) and time.time() > docket.submitted_at + docket.spec.walltime_s
 
 
 def _interval_s(charge: Charge) -> float:

@@ -7,7 +7,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from .messages import Allocation, Moments, Pilot, PilotStatus, ShiftReport, Sighting, Wish
+from .messages import (
+    MAX_TRIES,
+    Allocation,
+    Moments,
+    Pilot,
+    PilotStatus,
+    ShiftReport,
+    Sighting,
+    Wish,
+)
 from .scaling import Room, margin_s, rooms_of
 
 # After the first failure; each further one waits four times as long.
@@ -43,6 +52,10 @@ class News:
         return now - max([self.known_at, *(at for _, at in self.reports.values())])
 
     @property
+    def has_worked(self) -> bool:
+        return any(report.usage.idle_s is not None for report, _ in self.reports.values())
+
+    @property
     def dispatch(self) -> Moments:
         return sum((report.usage.dispatch for report, _ in self.reports.values()), Moments())
 
@@ -52,8 +65,8 @@ class Watch:
         self._news: defaultdict[str, News] = defaultdict(News)
         # By pilot: when it may try again.
         self._retry_at: dict[str, float] = {}
-        self._demand_at = self._began = now
-        self._has_demand = False
+        # When work last waited for a slot; and when none last did.
+        self._demand_at = self._lull_at = self._began = now
 
     def hear(self, report: ShiftReport, now: float) -> None:
         self._news[report.tag].reports[report.node] = report, now
@@ -65,9 +78,11 @@ class Watch:
         if sighting.phase == "running":
             news.running_at = min(news.running_at, now)
 
-    def note_demand(self, has_demand: bool, now: float) -> None:
-        self._has_demand = has_demand
-        self._demand_at = now if has_demand else self._demand_at
+    def note_demand(self, is_waiting: bool, now: float) -> None:
+        if is_waiting:
+            self._demand_at = now
+        else:
+            self._lull_at = now
 
     def keep_only(self, tags: Collection[str]) -> None:
         for tag in self._news.keys() - tags:
@@ -118,6 +133,8 @@ class Watch:
             new = _as_reported(old, news, wall_time - now)
             if new.has_joined and not old.has_joined:
                 pilot = _joined(pilot, new, news)
+            if news.has_worked and not new.has_worked:
+                new, pilot = replace(new, has_worked=True), mended(pilot)
             wish, why = self._wish(pilot, new, now)
             if _FIRMNESS[wish] > _FIRMNESS[new.wish]:
                 new = replace(new, wish=wish, outcome=new.outcome or why)
@@ -146,8 +163,8 @@ class Watch:
         if not allocation.has_joined and now > self._demand_at + max(spec.idle_timeout_s, QUIET_S):
             return "quit", "the backlog was gone before it started"
         if reports and min(map(_idle_s, reports)) > spec.idle_timeout_s:
-            has_worked = any(report.usage.idle_s is not None for report in reports)
-            return "drain", "it was idle" if has_worked or not self._has_demand else USELESS
+            was_wanted = now > self._lull_at + spec.idle_timeout_s
+            return "drain", USELESS if was_wanted and not allocation.has_worked else "it was idle"
         return "stay", ""
 
     def _ending(self, pilot: Pilot, allocation: Allocation, now: float) -> tuple[str, bool] | None:
@@ -155,8 +172,13 @@ class Watch:
         news = self._news[allocation.tag]
         if (sighting := news.sighting) and sighting.phase == "ended":
             farewell = next((it.farewell for it, _ in news.reports.values() if it.farewell), "")
-            is_ours = sighting.was_cancelled and news.running_at + JOIN_S > now
-            is_failure = allocation.outcome == USELESS or not (allocation.has_joined or is_ours)
+            is_late = not allocation.has_joined and now > news.running_at + JOIN_S
+            is_ours = sighting.was_cancelled and not is_late
+            # Or a task that kills its node would spend one allocation after another.
+            was_expected = farewell or allocation.wish != "stay"
+            has_died = bool(news.reports) and not (was_expected or allocation.has_worked)
+            is_failure = not is_ours and (has_died or not allocation.has_joined)
+            is_failure |= allocation.outcome == USELESS
             return allocation.outcome or farewell or sighting.detail or "it ended", is_failure
         # Nobody can say, but by now its nodes have exited, or would as soon as they started.
         is_gone = allocation.has_joined and news.quiet_s(now) > pilot.spec.lost_timeout_s
@@ -164,8 +186,8 @@ class Watch:
         is_void = allocation.phase == "requested" or (
             allocation.wish == "quit" and not allocation.has_joined
         )
-        # An agent that reports will cancel it, once its scheduler is back.
-        is_void &= not sighting
+        # An agent that reports will cancel it once its scheduler is back. A host may never be.
+        is_void &= not sighting or bool(allocation.host)
         if self._is_unsighted(allocation, now) and (is_gone or is_void):
             return f"{allocation.via} could not say how it ended", False
         return None
@@ -183,7 +205,15 @@ class Watch:
         # Allocations that were asked for together fail together, and are one try.
         failures = pilot.failures + (not self.retries_in_s(pilot, now))
         self._retry_at[pilot.id] = now + BACKOFF_S * 4 ** (min(failures, 3) - 1)
+        bad_hosts = tuple(filter(None, dict.fromkeys([*pilot.bad_hosts, allocation.host])))
+        if len(bad_hosts) < len(pilot.spec.hosts):
+            failures = min(failures, MAX_TRIES - 1)
+        pilot = replace(pilot, bad_hosts=bad_hosts, is_barren=allocation.has_joined)
         return replace(pilot, failures=failures, error=outcome)
+
+
+def mended(pilot: Pilot) -> Pilot:
+    return replace(pilot, failures=0, error="", is_barren=False)
 
 
 def _as_reported(allocation: Allocation, news: News, wall_offset_s: float) -> Allocation:
@@ -209,8 +239,8 @@ def _joined(pilot: Pilot, allocation: Allocation, news: News) -> Pilot:
     waited = Moments.of(max(0.0, allocation.started_at - allocation.submitted_at))
     cores = next(iter(news.reports.values()))[0].slots
     pilot = replace(pilot, cores_seen=cores, queue_wait=pilot.queue_wait + waited)
-    # One that joins but cannot work would otherwise be asked for again and again.
-    return pilot if pilot.error == USELESS else replace(pilot, failures=0, error="")
+    pilot = replace(pilot, bad_hosts=tuple(it for it in pilot.bad_hosts if it != allocation.host))
+    return pilot if pilot.is_barren else mended(pilot)
 
 
 def _idle_s(report: ShiftReport) -> float:

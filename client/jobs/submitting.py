@@ -157,12 +157,13 @@ class Submission:
     def _is_one_host(self) -> bool:
         connection = self._connection
         here = connection.folder.data_folders(connection.config)
-        return all(
-            Place(member.host, 0).is_loopback
-            or (member.name in here and here[member.name].is_held())
-            for member in connection.survey().members
-            if member.is_present and not member.is_pilot
-        ) and all(it.pilot.spec.backend == "local" for it in statuses(connection))
+        own = [it for it in connection.survey().members if it.is_present and not it.is_pilot]
+        networked = [member for member in own if not Place(member.host, 0).is_loopback]
+        # With no slots of its own, it is waiting for nodes from elsewhere.
+        if networked and not any(member.slots for member in own):
+            return False
+        is_here = all(it.name in here and here[it.name].is_held() for it in networked)
+        return is_here and all(it.pilot.spec.backend == "local" for it in statuses(connection))
 
     def _sample(self) -> bytes:
         """The converter reads it here, so what is in the store is fetched."""

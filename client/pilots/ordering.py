@@ -114,6 +114,10 @@ def _check_fit(backend: str, options: PilotOptions) -> None:
     for flag in (flag for flag, value in given.items() if value):
         if flag not in allowed.get(backend, given.keys() - {"--host"}):
             raise UsageError(f"the back end {backend} takes no {flag}")
+    if backend == "slurm" and any(
+        re.match("-M|--clusters?(=|$)", it) for it in _listed(options.args)
+    ):
+        raise UsageError("a job on another Slurm cluster could not be cancelled from here")
     if backend == "ssh" and not options.hosts:
         raise UsageError("name each machine with --host [USER@]HOST[:PORT]")
 

@@ -119,7 +119,8 @@ class GraphSubmission:
             slots = max(member.slots for member in members if member.intent != "leaving")
             pilots = (it.pilot for it in statuses(connection) if it.pilot.wish == "stay")
             slots = max([slots, *(pilot.cores or MAX_WORKERS for pilot in pilots)])
-            if widest.cores > slots:
+            # With none at all, it waits for a pilot.
+            if widest.cores > slots > 0:
                 raise ShoalError(
                     f"task {widest.name} wants {widest.cores} cores, and no node or pilot has "
                     f"more than {slots}.\nAsk for fewer, or start a node with more --workers."

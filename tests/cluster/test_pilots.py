@@ -68,6 +68,7 @@ def test_a_backlog_brings_allocations_and_idleness_gives_them_back(
     assert "it was given back" in cluster.shoal("pilot", "logs", "p1").stdout
 
 
+@pytest.mark.slow
 def test_rm_lets_work_finish_and_sigterm_and_now_cost_no_retry(cluster, tmp_path):
     cluster.up(1, workers=0)
     client, gate = cluster.client, tmp_path / "gate"
@@ -95,6 +96,7 @@ def test_rm_lets_work_finish_and_sigterm_and_now_cost_no_retry(cluster, tmp_path
     assert states(cluster, later) == ["runnable"]
 
 
+@pytest.mark.slow
 def test_none_is_leaked_or_submitted_twice_through_failover_restart_and_down(cluster):
     cluster.up(3, workers=0)
     via = cluster.client.pilots.add("local", count=2, cores=1).via

@@ -1,12 +1,14 @@
 """Whatever dies on a real cluster, a graph finishes, and each output is committed once."""
 
 import psutil
+import pytest
 
 from shoal.client import Task
 from tests.support import steps
 from tests.support.processes import is_gone, wait_for
 
 
+@pytest.mark.slow
 def test_a_graph_outlives_its_nodes_its_leader_and_the_whole_cluster(cluster, tmp_path):
     def starts(name):
         lines = map(str.split, diary.read_text().splitlines())

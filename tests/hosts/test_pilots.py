@@ -30,9 +30,11 @@ def slurm(daemons):
 
 
 @pytest.fixture
-def cluster(slurm, tmp_path):
+def cluster(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("SQUEUE_ACCOUNT", "another")  # as a user's profile may
     with local_cluster(tmp_path / ODD) as made:
         made.up(3, workers=0)
+        monkeypatch.delenv("SQUEUE_ACCOUNT")
         yield made
 
 

@@ -55,6 +55,7 @@ async def test_priority_decides_and_slots_that_batches_cannot_use_go_to_tasks():
         assert (await shares(shop, 5))[0] == 0
 
 
+@pytest.mark.slow
 @simulated
 async def test_two_graphs_share_by_time_and_not_by_count():
     async with shopping(0, 1, 3) as shop:
@@ -109,6 +110,7 @@ async def test_a_task_runs_on_through_the_leaders_death_and_again_after_its_own_
         assert all(it.tries == 0 for it in (await shop.tasks("g")).values())
 
 
+@pytest.mark.slow
 @simulated
 async def test_a_run_that_was_cut_off_commits_nothing_over_the_one_that_replaced_it():
     async with shopping(0, 5) as shop:

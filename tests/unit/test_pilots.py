@@ -112,13 +112,37 @@ def test_failures_back_off_and_pause_but_those_of_one_try_count_once():
 def test_an_idle_allocation_drains_and_one_that_can_do_nothing_is_a_failure(
     usage, has_demand, outcome
 ):
-    watch = Watch(0)
+    watch = Watch(-1000)
     watch.note_demand(has_demand, 0)
     watch.hear(report(**usage), 0)
     (allocation,) = (it := watch.revised(pilot(live=1), 0, 0)).allocations
     assert (allocation.wish, allocation.outcome) == ("drain" if outcome else "stay", outcome)
     watch.sight(Sighting("tag0", "ended"), 1)
     assert watch.revised(it, 1, 0).failures == (outcome == USELESS)
+
+
+def test_nodes_that_die_after_joining_pause_a_pilot_until_one_finishes_something():
+    watch, it = Watch(0), pilot(live=4, follows_backlog=False)
+    for number in range(4):
+        watch.sight(Sighting(f"tag{number}", "queued"), 0)
+    for number in range(3):
+        watch.hear(report(f"tag{number}"), now := 100 * number + 10)
+        it = watch.revised(it, now, 0)
+        watch.sight(Sighting(f"tag{number}", "ended"), now)
+        it = watch.revised(it, now, 0)
+    assert it.is_paused
+    watch.hear(report("tag3", idle_s=0.0), now)
+    assert not watch.revised(it, now, 0).failures
+
+
+def test_a_host_that_is_down_pauses_no_pilot_that_has_others():
+    watch, it = Watch(0), pilot(hosts=("good", "bad"))
+    for number, host in enumerate(["bad"] * 5 + ["good"]):
+        assert not it.is_paused
+        it = replace(it, allocations=(Allocation("a", f"tag{number}", "n1", host),))
+        watch.sight(Sighting(f"tag{number}", "ended"), now := 1000 * number + 10)
+        it = watch.revised(it, now, 0)
+    assert it.is_paused
 
 
 def test_an_allocation_outlasts_a_scheduler_that_is_down_but_not_an_agent_that_never_had_it():
@@ -137,6 +161,7 @@ def test_an_allocation_outlasts_a_scheduler_that_is_down_but_not_an_agent_that_n
         ("slurm", {"walltime_s": 0}, "--walltime must be"),
         ("slurm", {"partition": "a\n#SBATCH -x"}, "--partition may have"),
         ("slurm", {"account": "$(id)"}, "--account may have"),
+        ("slurm", {"args": ["-M", "other"]}, "another Slurm cluster"),
         ("slurm", {"hosts": "a"}, "slurm takes no --host"),
         ("slurm", {"setup": "x" * 40_000}, "up to 32 KiB"),
         ("local", {"partition": "a"}, "local takes no --partition"),
@@ -240,7 +265,7 @@ def test_a_rejection_has_the_schedulers_words_and_its_silence_ends_nothing(desk)
         desk.command(name, "echo cannot connect to server >&2; exit 1")
     seen = desk.tend()
     assert (seen.phase, seen.problem) == ("queued", "cannot connect to server")
-    assert tending.cancel_all(desk.dockets.folder, 0)[1][0].endswith("cannot connect to server")
+    assert tending.cancel_all(desk.dockets.folder, 0)[1][0][1] == "cannot connect to server"
     desk.dockets = Dockets(desk.folder / "others")
     seen = desk.tend(tag="other")
     assert (seen.phase, seen.detail, seen.was_cancelled) == (
@@ -257,7 +282,7 @@ def test_a_submit_that_a_crash_cut_short_is_never_repeated_nor_is_one_on_a_lost_
     native_id = "7.server" if desk.spec.backend == "pbs" else "7"
     assert desk.tend(phase="queued", native_id=native_id).phase == "queued"
     assert not (desk.folder / "submits").exists()
-    assert tending.cancel_all(desk.dockets.folder, 10) == (["shoal-p1-1-0"], [])
+    assert tending.cancel_all(desk.dockets.folder, 10) == (1, [])
 
 
 def test_a_docket_from_a_newer_release_is_refused(tmp_path):

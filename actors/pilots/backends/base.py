@@ -86,9 +86,11 @@ def require_commands(*names: str) -> None:
 
 
 def run(command: Sequence[str], folder: str | None = None, input: bytes = b"") -> str:
+    # A user's own defaults for these would hide our jobs.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
         done = subprocess.run(
-            command, cwd=folder, input=input, capture_output=True, timeout=COMMAND_S
+            command, cwd=folder, env=env, input=input, capture_output=True, timeout=COMMAND_S
         )
     except subprocess.TimeoutExpired:
         raise Refused(f"{command[0]} did not answer in {COMMAND_S:.0f} s") from None

@@ -177,6 +177,7 @@ class Slurm(Scheduler):
         command = [
             "squeue",
             "--me",
+            "--all",
             "--noheader",
             "--states=all",
             f"--name={names}",
