@@ -34,7 +34,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports --no-cache
 	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && ln -s "$(CURDIR)" "$$folder/shoal" && \
 	cd "$$folder" && "$(CURDIR)/$(BIN)/mypy" --strict --config-file shoal/pyproject.toml \
-		--cache-dir shoal/.mypy_cache -p shoal.bus -p shoal.actors -p shoal.cli -p shoal.configsent -p shoal.cli
+		--cache-dir shoal/.mypy_cache -p shoal.bus -p shoal.actors -p shoal.client -p shoal.cli -p shoal.configs
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.one_machine "$$PHOTOS"
