@@ -24,7 +24,8 @@ def test_no_file_is_lost_no_needed_copy_is_deleted_and_the_store_heals(seed):
     assert counts["puts"] and counts["gets"]
 
 
-@pytest.mark.parametrize("seed", range(3))
+# In 25, a put meets one node that drains and one that is down, and the third then loses its disk.
+@pytest.mark.parametrize("seed", [0, 1, 25])
 def test_every_input_of_every_job_gets_exactly_its_own_row(seed):
     assert simulate(run_job_seed(seed))["rows"]
 
