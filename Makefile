@@ -7,7 +7,7 @@ SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
 # Through the environment, so that the shell takes any folder name as it is.
 export PHOTOS
 
-.PHONY: demo test test-slow test-hosts soak lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator benchmark-pilots
+.PHONY: demo test test-slow test-hosts soak lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator benchmark-pilots benchmark-federation
 
 demo: .venv/installed
 	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
@@ -56,6 +56,10 @@ benchmark-tasks: .venv/installed
 
 benchmark-simulator: .venv/installed
 	$(BIN)/python -m benchmarks.simulator
+
+# With Debian's dataset-fashion-mnist.
+benchmark-federation: .venv/installed
+	$(BIN)/python -m benchmarks.federation
 
 # As root, with the packages of test-hosts.
 benchmark-pilots: .venv/installed

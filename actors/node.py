@@ -15,13 +15,19 @@ from ..bus.keys import ClusterKey
 from ..bus.machine import Machine, Parent
 from ..bus.zeromq import ZeroMQTransport
 from .config import LOOPBACK, PORTS_PER_NODE, REPLACE_AFTER_S, Place
-from .coordinator.graphs.desk import TaskCoordinator
 from .coordinator.messages import COORDINATOR, MANAGER
+from .coordinator.training_desk import TrainingCoordinator
 from .election.actor import Log
 from .election.entries import Limits
 from .election.messages import LOG, STEWARD, HandOver, Voter
 from .election.steward import Charter, Steward
 from .election.storage import LogStorage, Saved, SqliteLog, load_with_id
+from .federation.client import Clients
+from .federation.cloud import Cloud
+from .federation.depot import Depot
+from .federation.edge import Edges
+from .federation.messages import CLOUD
+from .federation.wire import CLIENTS, DEPOT, EDGES
 from .folders import ClusterFolder, DataFolder
 from .inference.library import Library
 from .inference.manager import Manager
@@ -144,6 +150,8 @@ class Node:
                     config.is_pilot,
                 )
             )
+        if config.cluster:
+            node.start_training(data.staging, config.slots, config.threads)
         if config.cluster and not config.is_guest:
             node.start_submitting(data.pilots, config.cluster.key_file)
         return node
@@ -164,7 +172,7 @@ class Node:
         runtime.start(LOG, lambda ctx: Log(ctx, voter, log, loaded.pop(), READERS, limits), 0)
         runtime.start(STEWARD, lambda ctx: Steward(ctx, self._home, replace_after_s))
         runtime.start(SETTINGS, Settings)
-        runtime.start(COORDINATOR, TaskCoordinator)
+        runtime.start(COORDINATOR, TrainingCoordinator)
         runtime.start(REGISTRAR, lambda ctx: Registrar(ctx, has_warden))
         runtime.start(FILES, lambda ctx: Keeper(ctx, holder_of(voter.name, voter.id), blobs))
         runtime.start(REGISTRY, Registry)
@@ -182,6 +190,15 @@ class Node:
     def start_tasks(self, workshop: Workshop) -> None:
         """They run in the same slots as batches."""
         self.runtime.start(TASKMASTER, lambda ctx: Taskmaster(ctx, self._seeds, workshop))
+
+    def start_training(self, staging: Path, slots: int, threads: int) -> None:
+        """Trainers borrow their slots from the taskmaster."""
+        runtime, seeds = self.runtime, self._seeds
+        runtime.start(DEPOT, lambda ctx: Depot(ctx, staging))
+        runtime.start(EDGES, lambda ctx: Edges(ctx, seeds, staging))
+        runtime.start(CLIENTS, lambda ctx: Clients(ctx, seeds, staging, slots, threads))
+        if not self.me.is_guest:
+            runtime.start(CLOUD, lambda ctx: Cloud(ctx, staging))
 
     def start_submitting(self, folder: Path, key_file: Path) -> None:
         """Deal with pilots' back ends, when the leader asks."""

@@ -19,7 +19,8 @@ from shoal.actors.inference.resources import child_environment, usable_cores
 
 class Bare:
     def __init__(self, model_folder):
-        from shoal.actors.inference import classifier, engines, messages, preprocess
+        from shoal.actors.inference import classifier, engines, messages
+        from shoal.actors.vision import preprocess
 
         text = Path(model_folder, MANIFEST_FILE).read_bytes()
         model = msgspec.json.decode(text, type=Manifest).model

@@ -28,10 +28,10 @@ WRITES = 20_000
 
 
 @contextmanager
-def new_cluster(nodes=0):
+def new_cluster(nodes=0, **options):
     with (
         tempfile.TemporaryDirectory(prefix="shoal-benchmark-") as folder,
-        local_cluster(Path(folder), nodes) as cluster,
+        local_cluster(Path(folder), nodes, **options) as cluster,
     ):
         yield cluster
 

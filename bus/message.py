@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar, get_args, get_origin
 
 import msgspec
 
-# Requests to the actor of this name, and its replies, have sockets and a thread to themselves.
+# Requests to an actor whose name begins so, and the replies, have their own sockets and thread.
 FILES = "files"
 
 MESSAGE_TYPES: dict[str, type["Message"]] = {}

@@ -69,7 +69,7 @@ class Post:
         else:
             self.sent_bytes[type(envelope.message)] += sum(map(len, frames))
             is_reply = envelope.kind is Kind.REPLY
-            is_file = (envelope.sender if is_reply else envelope.target) == FILES
+            is_file = (envelope.sender if is_reply else envelope.target).startswith(FILES)
             self._transport.send(peer, frames, is_reply=is_reply, is_file=is_file)
 
     async def ask(
@@ -175,5 +175,5 @@ class Post:
             self.dropped["mailbox full"] += 1
 
     def _silence(self, to: Address, timeout_s: float) -> str:
-        cause = self.problem(to.peer, to.actor == FILES)
+        cause = self.problem(to.peer, to.actor.startswith(FILES))
         return f"no answer from {to} in {timeout_s:g} s" + (f": {cause}" if cause else "")

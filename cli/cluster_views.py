@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ..client import Diagnosis, NodeInfo, NodeReport, Overview, Recovery
+from .fed_views import curve_lines
 from .job_views import work_lines
 from .pilot_views import pilot_lines
 from .store_views import store_lines
@@ -81,7 +82,8 @@ def dashboard(overview: Overview, width: int, height: int | None = None) -> Rend
     if overview.store:
         lines += (_line(*line) for line in store_lines(overview.store))
     lines += (_line(*line) for line in pilot_lines(overview.pilots))
-    if work := work_lines(overview, width, height and height - len(lines) - LEAST_REST):
+    curves = {it.job: [*curve_lines(it, width)] for it in overview.trainings}
+    if work := work_lines(overview, width, height and height - len(lines) - LEAST_REST, curves):
         lines += (_line(""), *work)
     nodes, shown_events = overview.nodes, SHOWN_EVENTS
     more: list[Text] = []

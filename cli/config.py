@@ -17,10 +17,10 @@ Key = Annotated[str, Argument(metavar="KEY", help="As `config get` lists them; o
 def example(
     ctx: typer.Context,
     name: Annotated[
-        str, Argument(metavar="[NAME]", help="local, ten-hosts or two-models.")
+        str, Argument(metavar="[NAME]", help="local, ten-hosts, two-models or fed-fashion-mnist.")
     ] = "local",
 ) -> None:
-    """Print a commented cluster.toml, or a graph of tasks."""
+    """Print a commented cluster.toml, graph of tasks or training."""
     text = cluster_of(ctx).config_example(name)
     ctx.obj.document({"name": name, "text": text}, text)
 

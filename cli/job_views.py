@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import astuple
 
@@ -42,7 +42,7 @@ def showing_job(terminal: Terminal) -> AbstractContextManager[Callable[[JobInfo]
             told.add(job.waiting_on)
             terminal.note(f"{job.name} waits on {job.waiting_on}")
         figures = (
-            f"{_progress(job)}  {job.rate:,.1f}/s  ETA {eta(job.eta_s)}  {job.failed:,} failed"
+            f"{_progress(job)}  {_brief_rate(job)}  ETA {eta(job.eta_s)}  {job.failed:,} failed"
         )
         return Frame(job.state.capitalize(), figures, job.done, job.total)
 
@@ -89,7 +89,7 @@ def job_report(job: JobDetails) -> RenderableType:
 
 def terms(job: JobDetails) -> str:
     how = f"policy {job.policy}" if job.policy else f"batch size {job.batch_size or 'automatic'}"
-    return f"weight {job.weight:g}, priority {job.priority}, {how}"
+    return f"weight {job.weight:g}, priority {job.priority}" + f", {how}" * (job.unit != "round")
 
 
 def job_ending(job: JobDetails) -> RenderableType:
@@ -99,6 +99,8 @@ def job_ending(job: JobDetails) -> RenderableType:
     advice = f"`shoal job results {job.id} -o FILE.csv` writes them."
     if job.unit == "task":
         advice = f"`shoal task ls {job.id}` shows how each went."
+    if job.unit == "round":
+        advice = f"Its model is ready: `shoal job submit {job.name} ...`, `shoal serve {job.name}`."
     return Group(plain(said, "bold yellow" if failed else "bold green"), plain(advice))
 
 
@@ -182,12 +184,16 @@ def demo_report(demo: Demo) -> RenderableType:
     return Group(plain(said), table, verdict)
 
 
-def work_lines(overview: Overview, width: int, height: int | None) -> list[Text]:
-    """For `top`: the rate, then the jobs, then as many assignments as fit."""
+def work_lines(
+    overview: Overview, width: int, height: int | None, below: Mapping[str, list[Text]]
+) -> list[Text]:
+    """For `top`: the rate, the jobs with what goes `below` each, and the assignments that fit."""
     if not (overview.jobs or any(overview.rates)):
         return []
     room = max(2, height or WORK_LINES) - 1
-    jobs = _cut(list(_job_lines(overview.jobs)), room - (room > 2 and bool(overview.assignments)))
+    jobs = _cut(
+        list(_job_lines(overview.jobs, below)), room - (room > 2 and bool(overview.assignments))
+    )
     batches = _cut(list(_assignment_lines(overview.assignments)), room - len(jobs))
     lines = [_sparkline(overview.rates, width), *jobs, *batches]
     for line in lines:
@@ -203,18 +209,19 @@ def _sparkline(rates: list[int], width: int) -> Text:
     return Text.assemble((title, "bold"), (sparks, "cyan"))
 
 
-def _job_lines(jobs: list[JobInfo]) -> Iterator[Text]:
+def _job_lines(jobs: list[JobInfo], below: Mapping[str, list[Text]]) -> Iterator[Text]:
     digits = max((len(_progress(job)) for job in jobs), default=0)
     for job in jobs:
         (name := plain(job.name, "bold")).truncate(NAME_CELLS, overflow="ellipsis", pad=True)
         cells = round(BAR_CELLS * job.done / max(1, job.total))
-        pace = plain(f"{job.rate:7,.1f}/s {job.share:4.0%} share  ETA {eta(job.eta_s)}")
+        pace = plain(f"{_brief_rate(job):>9} {job.share:4.0%} share  ETA {eta(job.eta_s)}")
         if job.waiting_on:
             pace = plain(
                 " paused" if job.state == "paused" else f" waits on {job.waiting_on}", "yellow"
             )
         bar = ("█" * cells, "green"), ("░" * (BAR_CELLS - cells), "dim")
         yield Text.assemble(name, " ", *bar, f" {_progress(job):>{digits}}", pace)
+        yield from below.get(job.id, ())
 
 
 def _assignment_lines(batches: list[BatchAssignment]) -> Iterator[Text]:
@@ -250,7 +257,13 @@ def table_of(
     return table if table.row_count else plain(if_empty)
 
 
+def _brief_rate(job: JobInfo) -> str:
+    return f"{job.rate * 60:,.1f}/min" if job.unit == "round" else f"{job.rate:,.1f}/s"
+
+
 def _rate(job: JobInfo) -> str:
+    if job.unit == "round":
+        return f"{job.rate:,.3g} rounds/s" * bool(job.rate)
     unit = "tasks" if job.unit == "task" else "images"
     return f"{job.rate:,.1f} {unit}/s" * (job.rate >= 0.05 and job.kind != "task")
 

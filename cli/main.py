@@ -13,6 +13,7 @@ from . import (
     cluster,
     config,
     demo,
+    fed,
     job,
     model,
     node,
@@ -38,6 +39,7 @@ for command in (online.serve, online.predict, work.stats, simulate.simulate):
     app.command()(command)
 app.add_typer(job.app, name="job")
 app.add_typer(task.app, name="task")
+app.add_typer(fed.app, name="fed")
 app.add_typer(node.app, name="node")
 app.add_typer(pilot.app, name="pilot")
 app.add_typer(store.app, name="store")

@@ -11,6 +11,16 @@ from .cluster import Cluster
 from .demo import Demo, DemoJob, demo_failover
 from .doctor import Check, Diagnosis
 from .errors import ClusterUnavailable, ShoalError, UsageError
+from .federation.api import Federation
+from .federation.results import (
+    ClientShare,
+    EdgeRoundInfo,
+    Exported,
+    Metrics,
+    RoundInfo,
+    TrainingCurves,
+    TrainingInfo,
+)
 from .jobs.api import Jobs
 from .jobs.models import Models
 from .jobs.results import (
@@ -65,6 +75,7 @@ __all__ = [
     "BatchAssignment",
     "Calibration",
     "Check",
+    "ClientShare",
     "Cluster",
     "ClusterUnavailable",
     "Comparison",
@@ -72,13 +83,17 @@ __all__ = [
     "DemoJob",
     "Diagnosis",
     "Disagreement",
+    "EdgeRoundInfo",
     "Event",
+    "Exported",
+    "Federation",
     "FileFailure",
     "FileLocation",
     "GetResult",
     "JobDetails",
     "JobInfo",
     "Jobs",
+    "Metrics",
     "ModelCheck",
     "ModelInfo",
     "ModelStats",
@@ -98,6 +113,7 @@ __all__ = [
     "PutResult",
     "Recovery",
     "Removal",
+    "RoundInfo",
     "Row",
     "RunResult",
     "Server",
@@ -114,6 +130,8 @@ __all__ = [
     "TaskOutput",
     "Tasks",
     "TimePerImage",
+    "TrainingCurves",
+    "TrainingInfo",
     "Transfer",
     "UsageError",
     "WorkerInfo",

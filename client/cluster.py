@@ -19,6 +19,7 @@ from .connection import Connection, connect
 from .doctor import Diagnosis, diagnose
 from .errors import UsageError, public_errors
 from .examples import config_example
+from .federation.api import Federation
 from .folders import as_path, cluster_folder
 from .jobs import figures
 from .jobs.api import Jobs
@@ -60,6 +61,7 @@ class Cluster:
         self.jobs = Jobs(self._connect, on_note)
         self.tasks = Tasks(self._connect, on_note)
         self.pilots = Pilots(self._connect, lambda: self._files, on_note)
+        self.fed = Federation(self._connect, on_note)
         self.models = Models(self._connect, on_note)
 
     # These start a node of their own, so they work whether or not the cluster is up.

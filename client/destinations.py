@@ -12,8 +12,8 @@ from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from ..actors.inference.sources import is_url
 from ..actors.replication.names import MAX_NAME_BYTES, fault_of
+from ..actors.vision.sources import is_url
 from .errors import ShoalError, UsageError
 from .folders import as_path
 from .listing import STORE, Rooted

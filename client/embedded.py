@@ -13,7 +13,7 @@ from ..actors.election.messages import STEWARD, Locate
 from ..actors.folders import DataFolder
 from ..actors.inference.resources import WorkerPlan
 from ..actors.replication.messages import STORE, GetBlob, PutBlob
-from ..bus import Bulk, Fatal, Request
+from ..bus import Bulk, Fatal, Launch, Request
 from ..bus.keys import ClusterKey
 from ..bus.message import ReplyT
 from ..bus.supervisor import describe
@@ -46,6 +46,14 @@ class EmbeddedNode:
 
     def get(self, digest: bytes) -> bytes:
         return self.ask(STORE, GetBlob(digest)).content.data
+
+    def ask_child(self, launch: Launch, request: Request[ReplyT]) -> ReplyT:
+        """A new child, which ends with the node. Raises `ChildDied`."""
+
+        async def ask() -> ReplyT:
+            return await self._ctx.ask_child(self._ctx.spawn(launch), request)
+
+        return asyncio.run_coroutine_threadsafe(ask(), self._loop).result()
 
     def start_computing(self, plan: WorkerPlan) -> None:
         self._loop.call_soon_threadsafe(self._node.start_computing, plan)

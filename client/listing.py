@@ -9,7 +9,7 @@ from itertools import repeat, takewhile
 from pathlib import Path
 
 from ..actors.inference.blobs import MISSING, InputFile
-from ..actors.inference.sources import is_url
+from ..actors.vision.sources import is_url
 from .errors import ShoalError, UsageError
 from .folders import as_path
 from .options import PathLike

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ..actors.coordinator.messages import MAX_INPUTS, Page
 from ..actors.inference.blobs import InputFile, InputPage, decode_page, encode_page
-from ..actors.inference.sources import is_url
+from ..actors.vision.sources import is_url
 from .embedded import EmbeddedNode
 from .errors import ShoalError
 

@@ -15,7 +15,7 @@ from ..actors.inference.messages import (
     ModelSource,
     Overrides,
 )
-from ..actors.inference.models.names import parse_model
+from ..actors.vision.names import parse_model
 from .errors import UsageError
 from .folders import as_path
 

@@ -83,9 +83,9 @@ def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:
             ["index", "path", "status", "error", *ranked, *["embedding"] * columns.embeddings]
         )
         for row in rows:
-            cells = [row.index, _inert(row.path, "./"), row.status, _inert(row.error or "", "'")]
+            cells = [row.index, inert(row.path, "./"), row.status, inert(row.error or "", "'")]
             for item in row.top or ():
-                cells += _inert(item.label, "'"), item.class_index, item.score
+                cells += inert(item.label, "'"), item.class_index, item.score
             cells += [row.output, row.width, row.height] * bool(row.output)
             cells += [""] * (4 + len(ranked) - len(cells))
             if columns.embeddings:
@@ -93,7 +93,7 @@ def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:
             writer.writerow(cells)
 
 
-def _inert(text: str, guard: str) -> str:
+def inert(text: str, guard: str) -> str:
     is_risky = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r", "\n"))
     return guard + text if is_risky else text
 

@@ -31,7 +31,7 @@ from ..actors.coordinator.messages import (
 )
 from ..actors.inference.blobs import ANSWER_BYTES, Answer, encode_answers
 from ..actors.inference.messages import Classification
-from ..actors.inference.sources import locate
+from ..actors.vision.sources import locate
 from .embedded import EmbeddedNode
 from .errors import ShoalError
 from .manifest import PAGE_SIZE, read_pages

@@ -9,8 +9,9 @@ from itertools import takewhile
 from typing import Any
 
 from ..actors.inference.blobs import InputFile
+from ..actors.vision.sources import IMAGE_SUFFIXES
 from .errors import ShoalError
-from .walking import HIDDEN, IMAGE_SUFFIXES, is_wanted
+from .walking import HIDDEN, is_wanted
 
 # How the various file systems say which version of a file they hold.
 _VERSION_KEYS = ("ETag", "etag", "mtime", "LastModified", "Last-Modified", "last_modified")

@@ -8,11 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from ..actors.globs import Pattern
-
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif"),
-    *(".tif", ".tiff", ".bmp", ".avif", ".heic", ".heif", ".hif"),
-)
+from ..actors.vision.sources import IMAGE_SUFFIXES
 
 HIDDEN = "hidden"
 NOT_IMAGES = "without an image extension"

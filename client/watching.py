@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from ..actors.coordinator.messages import COORDINATOR, ListWorkforce, ReadFigures
+from ..actors.coordinator.messages import COORDINATOR, TRAINING, ListWorkforce, ReadFigures
 from ..actors.election.messages import Surveyed
 from ..actors.oversight.messages import JOURNAL, ListEvents
 from ..actors.replication.messages import REGISTRAR, DescribeStore
-from ..bus import NoReply, Unavailable
+from ..bus import NoReply, Refused, Unavailable
 from .connection import GLANCE_S, Connection
+from .federation.reading import curves_of
+from .federation.results import TrainingCurves
 from .jobs.figures import assignments
 from .jobs.results import BatchAssignment, JobInfo, job_info
 from .nodes import NodeInfo, listing, tolerance
@@ -21,6 +23,7 @@ from .store.results import StoreSummary
 REFRESH_S = 1.0
 # However fast events come.
 SHORTEST_REFRESH_S = 0.1
+SHOWN_TRAININGS = 5
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Overview:
     # The rows that were committed in each of the last 60 seconds, oldest first.
     rates: list[int] = field(default_factory=list)
     pilots: list[PilotInfo] = field(default_factory=list)
+    # Of those among `jobs`, up to five.
+    trainings: list[TrainingCurves] = field(default_factory=list)
 
 
 def best_view(line: Connection) -> tuple[str, Surveyed, str | None]:
@@ -79,7 +84,7 @@ def overview(line: Connection) -> Overview:
         events=[Event(time.time() - event.age_s, event.text) for event in events],
         problem=problem,
     )
-    with suppress(Unavailable):
+    with suppress(Refused):  # as when the leader goes, or a job is removed as we speak
         return basics if problem else _with_the_leaders_facts(line, basics)
     return basics
 
@@ -88,6 +93,7 @@ def _with_the_leaders_facts(line: Connection, basics: Overview) -> Overview:
     figures = line.ask_leader(COORDINATOR, ReadFigures(), GLANCE_S)
     jobs = figures.unfinished
     nodes = line.ask_leader(COORDINATOR, ListWorkforce(), GLANCE_S).nodes if jobs else ()
+    trainings = [job for job in jobs if job.kind == TRAINING]
     return replace(
         basics,
         store=summary(line.ask_leader(REGISTRAR, DescribeStore(), GLANCE_S)),
@@ -95,6 +101,7 @@ def _with_the_leaders_facts(line: Connection, basics: Overview) -> Overview:
         assignments=assignments(nodes, jobs),
         rates=list(figures.history),
         pilots=[*map(pilot_info, statuses(line, GLANCE_S))],
+        trainings=[curves_of(line, job) for job in trainings[:SHOWN_TRAININGS]],
     )
 
 

@@ -2,7 +2,7 @@
 
 Every voter's coordinator keeps the table of jobs. Only the leader's acts on it: `foreman.py` deals
 out the batches, `graphs/overseer.py` the tasks, and `janitor.py` frees what is no longer needed.
-`graphs/desk.py` adds the requests that are about tasks.
+`graphs/desk.py` adds the requests that are about tasks, and `training_desk.py` about trainings.
 """
 
 import asyncio
@@ -51,6 +51,7 @@ from .messages import (
     StopJob,
     SubmitJob,
     Workforce,
+    lacks,
 )
 from .needs import needs_of
 from .status import Scoreboard
@@ -288,5 +289,5 @@ class Coordinator(Actor):
 
 def _with_rows(job: BaseJob) -> Job:
     if not isinstance(job, Job):
-        raise Refused(f"job {job.name} has tasks, not rows.\nSee `shoal task ls {job.id}`.")
+        raise Refused(lacks(job.spec.kind, job.name, job.id, "rows"))
     return job

@@ -2,7 +2,8 @@
 
 To the coordinator a job is a count of inputs, listed in pages in the store, each of which needs
 one row. What an input or a row is, and what `settings` mean, is up to the nodes that do its kind.
-A graph is a job too, with tasks for inputs; `tasks/messages.py` has the rest about those.
+A graph is a job too, with tasks for inputs; `tasks/messages.py` has the rest about those. So
+is a training, which counts rounds; see `federation/messages.py`.
 """
 
 import math
@@ -33,6 +34,7 @@ Weight = Annotated[float, msgspec.Meta(ge=0.001, le=1000)]
 JobState = Literal["queued", "running", "paused", "done", "failed", "cancelled"]
 ENDED = "done", "failed", "cancelled"
 GRAPH_KINDS = "task", "graph"
+TRAINING = "training"
 
 
 def assignment_topic(node: str) -> str:
@@ -42,6 +44,20 @@ def assignment_topic(node: str) -> str:
 def input_owner(job: str, index: int) -> str:
     """What claims one input's blob in the store. The job's other blobs are claimed by its id."""
     return f"{job}/{index:07x}"
+
+
+def has_rows(kind: str) -> bool:
+    return kind not in (*GRAPH_KINDS, TRAINING)
+
+
+def lacks(kind: str, name: str, id: str, wanted: str) -> str:
+    """The error for asking a job for what another kind has."""
+    unit, command = "rows", "job results --help"
+    if not has_rows(kind):
+        unit, command = (
+            ("rounds", f"fed show {id}") if kind == TRAINING else ("tasks", f"task ls {id}")
+        )
+    return f"job {name} has {unit}, not {wanted}.\nSee `shoal {command}`."
 
 
 class Page(Record, frozen=True, array_like=True, omit_defaults=True):

@@ -15,6 +15,7 @@ from .messages import Figures, JobRows, JobStatus, ModelFigures
 from .muster import Muster
 from .pace import WINDOW_S, History, Pace
 from .table import JobTable
+from .trainings import Training
 
 # A client that adds pages speaks several times in this long.
 UNFED_S = 2.5
@@ -35,6 +36,8 @@ class Scoreboard:
         self.fed_at: dict[str, float] = {}
         # What the pilots have to say to a job that has no node.
         self.prospect = ""
+        # What the cloud has to say of each training.
+        self.waits: dict[str, str | None] = {}
 
     def measure(self, node: str, job: Job, rows: JobRows, new: int, now: float) -> None:
         timing = rows.timing
@@ -51,7 +54,12 @@ class Scoreboard:
         self._jobs[job].add(int(not ending.error), cores * ending.seconds, now)
         self._all.add(0, cores * ending.seconds, now)
 
+    def measure_loan(self, job: str, seconds: float, now: float) -> None:
+        self._jobs[job].add(0, seconds, now)
+        self._all.add(0, seconds, now)
+
     def forget(self, job: str) -> None:
+        self.waits.pop(job, None)
         self._jobs.pop(job, None)
         self.fed_at.pop(job, None)
 
@@ -65,6 +73,10 @@ class Scoreboard:
         elif agenda := self._overseer.roster.agendas.get(job.id):
             is_at_work = bool(agenda.runs or agenda.graph.sealed)
             waiting_on = None if is_at_work else self._cause_for_tasks(agenda, now)
+        elif isinstance(job, Training) and not job.has_ended:
+            is_at_work = job.id in self._jobs
+            waiting_on = self.waits.get(job.id) or self._cause_for_loans(job)
+        rates = (job.rate,) * 2 if isinstance(job, Training) else (pace.rate, pace.recent_rate(now))
         if job.state == "paused":
             waiting_on = "`shoal job resume`"
         elif job.state == "running" and unfed_s and unfed_s > UNFED_S:
@@ -82,8 +94,8 @@ class Scoreboard:
             total=job.total,
             done=job.done,
             failed=job.failed,
-            rate=pace.rate,
-            recent_rate=pace.recent_rate(now),
+            rate=rates[0],
+            recent_rate=rates[1],
             share=pace.recent_seconds(now) / (self._all.recent_seconds(now) or 1),
             error=job.error,
             attempt=job.attempt,
@@ -161,6 +173,15 @@ class Scoreboard:
             return self.prospect or _lack_of_nodes(overseer.muster)
         widest = max(bench.slots for bench in benches)
         return f"a node with {min(shapes).cores} slots; the most that one at work has is {widest}"
+
+    def _cause_for_loans(self, job: Training) -> str | None:
+        benches = self._overseer.roster.benches.values()
+        is_waiting = any(job.id in bench.wishes.values() for bench in benches)
+        return (
+            "its turn"
+            if is_waiting and all(job.id not in it.loans.values() for it in benches)
+            else None
+        )
 
 
 def _lack_of_nodes(muster: Muster) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...bus import Message
+from ..federation.messages import PlanSet, RoundCommitted, TrainingFinished
 from ..tasks.messages import InputsBound, TasksAdded, TasksEnded
 from .base import BaseJob
 from .entries import (
@@ -33,6 +34,7 @@ from .graphs.graph import Graph
 from .jobs import Job
 from .messages import (
     GRAPH_KINDS,
+    TRAINING,
     BlockCommitted,
     JobChanged,
     JobSpec,
@@ -41,9 +43,11 @@ from .messages import (
     Run,
     Timing,
 )
+from .trainings import Training
 
 # Far more than can be changed or removed while a repeat is on its way.
 REMEMBERED = 1000
+_CLASSES: dict[str, type[BaseJob]] = {**dict.fromkeys(GRAPH_KINDS, Graph), TRAINING: Training}
 
 
 @dataclass
@@ -59,7 +63,7 @@ class JobTable:
         self.models: defaultdict[str, ModelTally] = defaultdict(ModelTally)
         # Each with whether it still has claims in the store.
         self.removed: dict[str, bool] = {}
-        # Changes with anything but a running job's rows or tasks. It is not saved.
+        # Changes with anything but a running job's rows, tasks or rounds. It is not saved.
         self.revision = 0
         # The graphs whose tasks have changed, until the leader takes them. Nor is this.
         self.stirred: dict[str, None] = {}
@@ -94,7 +98,7 @@ class JobTable:
             self.revision += not isinstance(entry, BlockCommitted | TasksEnded)
             handler(self, entry)
         elif found := _JOB_HANDLERS.get(type(entry)):
-            self.revision += not isinstance(entry, InputsFreed | TaskPublished)
+            self.revision += not isinstance(entry, InputsFreed | TaskPublished | RoundCommitted)
             kind, change = found
             if isinstance(job := self.jobs.get(entry.job), kind):  # type: ignore[attr-defined]
                 change(self, job, entry)
@@ -121,7 +125,7 @@ class JobTable:
             job.is_paused = bool(spec.lineage and self.jobs[spec.lineage.job].is_paused)
 
     def _enter(self, spec: JobSpec, name: str) -> BaseJob:
-        job = self.jobs[spec.id] = (Graph if spec.kind in GRAPH_KINDS else Job)(spec, name)
+        job = self.jobs[spec.id] = _CLASSES.get(spec.kind, Job)(spec, name)
         if isinstance(job, Job):
             self.models.setdefault(spec.model, ModelTally())
         return job
@@ -289,4 +293,7 @@ _JOB_HANDLERS: dict[type[Message], tuple[type[BaseJob], Callable[[JobTable, Any,
     TasksAdded: (Graph, lambda _, graph, entry: graph.add(entry)),
     TaskPublished: (Graph, JobTable._publish),
     TasksSaved: (Graph, lambda _, graph, entry: graph.restore_tasks(entry)),
+    PlanSet: (Training, lambda _, training, entry: training.set_plan(entry)),
+    RoundCommitted: (Training, lambda _, training, entry: training.commit(entry)),
+    TrainingFinished: (Training, lambda _, training, __: training.finish()),
 }

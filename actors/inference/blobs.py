@@ -85,14 +85,6 @@ def decode_answers(blob: bytes) -> list[Answer]:
     return _decode(blob, list[Answer], "a block of rows")
 
 
-def encode_labels(labels: list[str]) -> bytes:
-    return msgspec.msgpack.encode([FORMAT, labels])
-
-
-def decode_labels(blob: bytes) -> list[str]:
-    return _decode(blob, list[str], "a list of labels")
-
-
 def join_answers(blobs: Iterable[bytes]) -> bytes:
     parts = (_decode(blob, list[msgspec.Raw], "a block of rows") for blob in blobs)
     return msgspec.msgpack.encode([FORMAT, [answer for part in parts for answer in part]])

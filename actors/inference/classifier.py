@@ -8,11 +8,11 @@ from itertools import islice
 
 import numpy as np
 
+from ..vision.preprocess import Input, load_pixels
 from .blobs import Answer, InputPage
 from .decoding import SLOW_DECODE_S, Decoder
 from .engines import Engine, Outputs, Pending
 from .messages import Classification, PreparedModel
-from .preprocess import Input, load_pixels
 
 PATIENCE_STEPS = 10
 

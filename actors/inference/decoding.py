@@ -7,10 +7,10 @@ from io import BytesIO
 from itertools import islice
 from typing import Generic, TypeVar
 
+from ..vision.preprocess import Input
+from ..vision.sources import BadImage, ServerBusy, Unreadable, is_url, locate
 from .blobs import MISSING, Answer, InputFile, InputPage
-from .preprocess import Input
 from .presence import Presence
-from .sources import BadImage, ServerBusy, Unreadable, is_url, locate
 
 MAX_REASON_CHARS = 300
 SLOW_DECODE_S = 1.0

@@ -26,6 +26,7 @@ from ...bus import (
     handles,
 )
 from ...bus.message import ReplyT, Request
+from ..vision.sources import locate
 from .blobs import InputPage, decode_page
 from .messages import (
     ConverterSettings,
@@ -39,7 +40,6 @@ from .messages import (
 from .models.cache import ModelCache, source_digest
 from .models.target import choose_target
 from .resources import child_environment, may_have_gpu, usable_cores
-from .sources import locate
 
 # Faults in native code, as opposed to being killed from outside.
 _CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL}

@@ -10,6 +10,7 @@ LIBRARY = "library"
 # Only the leader's answers.
 REGISTRY = "registry"
 CONVERTED_FORMAT = 1
+BUILT_IN = "small-cnn"
 DEFAULT_MAX_PIXELS = 200_000_000
 DEFAULT_IMAGE_TIMEOUT_S = 30.0
 # A busy worker delivers after the first image that ends this long after its last delivery.
@@ -44,6 +45,8 @@ class Canvas(Record, frozen=True):
     multiple: int
     least: tuple[int, int]
     most: tuple[int, int]
+    # It gives each pixel's logits, and the picture made has the classes' indexes as its values.
+    gives_masks: bool = False
 
     @property
     def is_fixed(self) -> bool:
@@ -63,7 +66,8 @@ class Overrides(Record, frozen=True):
 class ModelSource(Record, frozen=True):
     """All that it takes to build the plain PyTorch model."""
 
-    library: Literal["timm", "torchvision", "export", "torchscript"]
+    library: Literal["timm", "torchvision", "export", "torchscript", "built-in", "segmenter"]
+    # A segmenter's is that of its backbone, as a user writes it.
     name: str
     # The absolute path of the model file, or of weights that replace the published ones.
     file: bytes | None = None

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from PIL import Image
 
 from ..durable import make_folder, write_whole
+from ..vision.preprocess import fit, load_picture
+from ..vision.sources import BadImage
 from .blobs import Answer, InputPage
 from .decoding import Decoder, failure
 from .engines import Engine
 from .messages import Classification
-from .preprocess import load_picture
 from .presence import SourceGone
-from .sources import BadImage
 from .tiling import run_tiled
 
 # On photos, zlib's default takes several times as long, to save about a tenth.
@@ -28,6 +28,8 @@ PNG_LEVEL = 1
 PATIENCE_STEPS = 10
 # These are one name's fault. Any other would meet every picture, so the job waits or stops.
 _FAULTS_OF_A_NAME = errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.EINVAL
+# So that a viewer shows neighbouring classes in unlike colours.
+_PALETTE = [index * step % 256 for index in range(256) for step in (223, 101, 163)]
 
 
 class Painter:
@@ -78,6 +80,8 @@ class Painter:
     def _transformed(self, picture: Image.Image) -> Image.Image:
         """A model with one channel works on brightness, and the picture keeps its colours."""
         canvas, colours = self._canvas, list[Image.Image]()
+        if canvas.gives_masks:
+            return self._mask(picture)
         if canvas.is_fixed and not canvas.scale:
             picture = picture.resize(canvas.most[::-1], Image.Resampling.BICUBIC)
         if len(self._recipe.mean) == 1:
@@ -91,10 +95,20 @@ class Painter:
         scaled = (colour.resize(made.size, Image.Resampling.BICUBIC) for colour in colours)
         return Image.merge("YCbCr", [made, *scaled]).convert("RGB")
 
-    def _step(self, pixels: np.ndarray) -> np.ndarray:
-        levels = self._engine.start([pixels])()[0][0].transpose(1, 2, 0)
+    def _mask(self, picture: Image.Image) -> Image.Image:
+        indexes = self._levels(fit(picture, self._recipe, exact=False)).argmax(2)
+        mask = Image.fromarray(indexes.astype(np.uint8))
+        mask.putpalette(_PALETTE)
+        return mask.resize(picture.size, Image.Resampling.NEAREST)
+
+    def _levels(self, pixels: np.ndarray) -> np.ndarray:
+        levels: np.ndarray = self._engine.start([pixels])()[0][0].transpose(1, 2, 0)
         if not np.isfinite(levels).all():
             raise BadImage("the model's output is not a finite number")
+        return levels
+
+    def _step(self, pixels: np.ndarray) -> np.ndarray:
+        levels = self._levels(pixels)
         mean, std = np.array([self._recipe.mean, self._recipe.std], np.float32)
         if levels.shape[2] == np.size(mean):
             levels = levels * std + mean

@@ -13,8 +13,8 @@ from contextlib import suppress
 from functools import partial
 from urllib.parse import urlsplit
 
+from ..vision.sources import is_url, locate
 from .blobs import MISSING, InputFile, InputPage
-from .sources import is_url, locate
 
 ANSWER_S = 2.5
 # A slow read has its source looked at no more often.

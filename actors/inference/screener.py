@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from ...bus import Actor, Context, Done, handles
+from ..vision.preprocess import load_picture
+from ..vision.sources import BadImage
 from .messages import Screen
-from .preprocess import load_picture
-from .sources import BadImage
 
 ENOUGH_PX = 512
 

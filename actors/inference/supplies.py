@@ -11,11 +11,11 @@ from ...bus import Context, Refused, Request
 from ...bus.message import ReplyT
 from ..coordinator.messages import Batch, DescribeJob
 from ..replication.messages import STORE, GetBlob, StageBlobs, Unstage
+from ..vision.sources import is_url, locate
 from .blobs import MISSING, InputFile, InputPage, decode_page
 from .kits import Kit
 from .liaison import Liaison
 from .messages import Variant
-from .sources import is_url, locate
 
 CACHED_PAGES = 16
 # Besides those that are in use.

@@ -199,6 +199,8 @@ class TaskOrders(Message, frozen=True):
     stop: tuple[int, ...]
     # The slots that batches should leave alone, also between one task and the next.
     lent: int
+    # The numbers of the loans that are granted.
+    loans: tuple[int, ...] = ()
 
 
 class HeldTask(Record, frozen=True, array_like=True):
@@ -206,6 +208,26 @@ class HeldTask(Record, frozen=True, array_like=True):
     cores: int
     state: RunState
     elapsed_s: float
+
+
+class Loan(Record, frozen=True, array_like=True):
+    """A slot that another of a node's actors wants for a job, such as for a trainer."""
+
+    job: str
+    number: int
+    is_granted: bool = False
+
+
+class BorrowSlot(Request[Done], frozen=True):
+    """To the taskmaster. Answered when it is the job's turn, and the slot is free."""
+
+    job: str
+    number: int
+
+
+class ReturnSlot(Request[Done], frozen=True):
+    # Or every one, from a borrower that has been restarted.
+    number: int | None
 
 
 class TaskReport(Request[TaskOrders], frozen=True):
@@ -221,6 +243,7 @@ class TaskReport(Request[TaskOrders], frozen=True):
     # On a pilot's node: until it exits, and all of its wall time.
     left_s: float = math.inf
     life_s: float = math.inf
+    loans: tuple[Loan, ...] = ()
 
 
 class Printed(Message, frozen=True):

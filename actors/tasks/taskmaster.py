@@ -1,7 +1,8 @@
 """The taskmaster: turns a node's orders into committed ends of tasks.
 
 Each task runs under a runner, a child that does all that is heavy. The taskmaster reports what the
-node holds, keeps tasks within its slots, and commits their ends in groups.
+node holds, keeps tasks within its slots, and commits their ends in groups. Trainers borrow
+their slots through it.
 """
 
 import asyncio
@@ -31,11 +32,14 @@ from ..caller import Caller
 from ..coordinator.messages import COORDINATOR, MANAGER, LendSlots, Summon
 from ..pilots.messages import Curfew, Moments, ReadUsage, Usage
 from .messages import (
+    BorrowSlot,
     CommitTasks,
     Ending,
     HeldTask,
+    Loan,
     PeekTask,
     Printed,
+    ReturnSlot,
     RunState,
     RunTask,
     StopTask,
@@ -87,6 +91,7 @@ class Taskmaster(Actor):
         self._caller, self._runners = Caller(ctx, seeds), Runners(ctx, workshop)
         self._slots = Slots(workshop.slots)
         self._runs: dict[int, Run] = {}
+        self._loans: dict[int, tuple[str, asyncio.Event]] = {}
         self._ends: deque[TaskEnd] = deque()
         self._has_news, self._has_ends = asyncio.Event(), asyncio.Event()
         self._is_urgent = asyncio.Event()
@@ -117,7 +122,7 @@ class Taskmaster(Actor):
     @handles(ReadUsage)
     def _read_usage(self, _: ReadUsage) -> Usage:
         idle_s = None if self._worked_at is None else self.ctx.now() - self._worked_at
-        return Usage(self._slots.used, bool(self._runs), idle_s, self._dispatch)
+        return Usage(self._slots.used, bool(self._runs or self._loans), idle_s, self._dispatch)
 
     @handles(PeekTask)
     async def _peek(self, request: PeekTask) -> Printed:
@@ -134,6 +139,24 @@ class Taskmaster(Actor):
             self._follow_waits(run)
         if request.is_over:
             await self._slots.granted(request.number)
+        return Done()
+
+    @handles(BorrowSlot)
+    async def _lend(self, request: BorrowSlot) -> Done:
+        _, granted = self._loans.setdefault(request.number, (request.job, asyncio.Event()))
+        self._has_news.set()
+        await granted.wait()
+        await self._slots.granted(request.number)
+        return Done()
+
+    @handles(ReturnSlot)
+    async def _take_back(self, request: ReturnSlot) -> Done:
+        """Not a plain handler, which could overtake the request for this very loan."""
+        for number in [it for it in self._loans if request.number in (None, it)]:
+            self._loans.pop(number)[1].set()
+            self._slots.release(number)
+            self._worked_at = self.ctx.now()
+            self._has_news.set()
         return Done()
 
     def _follow_waits(self, run: Run) -> None:
@@ -160,9 +183,12 @@ class Taskmaster(Actor):
             )
             curfew = self._curfew
             slots = 0 if curfew.is_draining else self._slots.total
-            report = TaskReport(node, slots, life, sequence, held, curfew.left_s, curfew.life_s)
+            loans = tuple(Loan(job, n, it.is_set()) for n, (job, it) in self._loans.items())
+            report = TaskReport(
+                node, slots, life, sequence, held, curfew.left_s, curfew.life_s, loans
+            )
             self._obey(await self._ask(report))
-            is_busy = self._runs or self._lent
+            is_busy = self._runs or self._loans or self._lent
             await self.ctx.wait(self._has_news, BUSY_REPORT_S if is_busy else IDLE_REPORT_S)
 
     def _obey(self, orders: TaskOrders) -> None:
@@ -176,6 +202,10 @@ class Taskmaster(Actor):
                 run = self._runs[order.run.number] = Run(order, now)
                 self._slots.ask(order.run.number, order.cores)
                 self.ctx.start_task(self._see_through(run))
+        for number in orders.loans:
+            if number in self._loans and not (granted := self._loans[number][1]).is_set():
+                self._slots.ask(number, 1)
+                granted.set()
         if self._ends and all(run.is_over for run in self._runs.values()):
             self._is_urgent.set()
         # Repeated, since the manager may have been restarted.

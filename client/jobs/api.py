@@ -16,6 +16,7 @@ from ...actors.coordinator.messages import (
     RemoveJob,
     RetryJob,
     StopJob,
+    has_rows,
 )
 from ..connection import Connection
 from ..errors import ShoalError, UsageError
@@ -191,7 +192,7 @@ class Jobs:
 
 
 def _readable(job: JobStatus, is_partial: bool) -> JobStatus:
-    if job.state != "done" and not (is_partial or job.kind in GRAPH_KINDS):
+    if job.state != "done" and has_rows(job.kind) and not is_partial:
         advice = "" if job.state in ENDED else "Wait with `shoal job wait`, or "
         raise ShoalError(
             f"job {job.name} is not done: its state is {job.state}, with {job.done:,} of "

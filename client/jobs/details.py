@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 from ...actors.coordinator.messages import (
     COORDINATOR,
-    GRAPH_KINDS,
     AwaitJob,
     DescribeJob,
     JobStatus,
+    has_rows,
 )
 from ..connection import Connection
 from ..errors import UsageError
@@ -28,9 +28,9 @@ def status_of(connection: Connection, job: Job) -> JobStatus:
 def details_of(connection: Connection, job: Job) -> JobDetails:
     status = status_of(connection, job)
     info = asdict(job_info(status))
-    if status.kind in GRAPH_KINDS:
+    if not has_rows(status.kind):
         policy = connection.ask_leader(COORDINATOR, DescribeJob(status.id)).policy
-        return JobDetails(**info, policy=policy)
+        return JobDetails(**info, policy=policy or None)
     shipment = JobReader(connection, status.id).shipment
     return JobDetails(
         **info,

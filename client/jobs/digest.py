@@ -72,8 +72,8 @@ def _best_first(ranked: Ranked) -> list[Found]:
 
 def thumbnails(session: Session, wanted: Sequence[Found], max_pixels: int) -> dict[int, str]:
     """As data URLs, by row. From the store while it has the file, and otherwise from its path."""
-    from ...actors.inference.images import decode
-    from ...actors.inference.sources import BadImage, open_input
+    from ...actors.vision.images import decode
+    from ...actors.vision.sources import BadImage, open_input
 
     def make(found: Found, content: bytes | None = None) -> None:
         with suppress(BadImage, OSError):

@@ -10,9 +10,9 @@ from itertools import cycle
 from msgspec.structs import replace
 
 from ...actors.inference.blobs import MISSING, InputFile
-from ...actors.inference.sources import is_url
 from ...actors.replication.messages import MAX_BATCH_FILES, FilePage
 from ...actors.replication.upload import Parcel
+from ...actors.vision.sources import is_url
 from ..listing import Listing, Rooted
 from ..manifest import PAGE_SIZE
 from ..store.selecting import SCHEME, Selection, checked_name, select

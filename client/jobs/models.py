@@ -18,7 +18,7 @@ from ...actors.inference.messages import (
     RemoveModel,
     model_owner,
 )
-from ...actors.inference.models.names import short_name
+from ...actors.vision.names import short_name
 from ...bus import pack
 from ..checking import check_model, checking_options, compare
 from ..connection import Connection

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from ...actors.coordinator.messages import (
     COORDINATOR,
     ENDED,
-    GRAPH_KINDS,
     AwaitJob,
     DescribeJob,
     FollowRows,
@@ -18,6 +17,8 @@ from ...actors.coordinator.messages import (
     ListPages,
     ListRows,
     Segment,
+    has_rows,
+    lacks,
 )
 from ...actors.coordinator.ranges import RangeSet
 from ...actors.inference.blobs import (
@@ -25,12 +26,12 @@ from ...actors.inference.blobs import (
     InputFile,
     InputPage,
     decode_answers,
-    decode_labels,
     decode_page,
 )
 from ...actors.inference.messages import Shipment
-from ...actors.inference.sources import locate
 from ...actors.replication.wire import bundles
+from ...actors.vision.labels import decode_labels
+from ...actors.vision.sources import locate
 from ...bus import Request, unpack
 from ...bus.message import ReplyT
 from ..connection import Connection
@@ -68,8 +69,8 @@ class JobReader:
 
     @cached_property
     def shipment(self) -> Shipment:
-        if (spec := self._ask(DescribeJob(self._id))).kind in GRAPH_KINDS:
-            raise ShoalError(f"job {spec.id} has tasks, not rows.\nSee `shoal task ls {spec.id}`.")
+        if not has_rows((spec := self._ask(DescribeJob(self._id))).kind):
+            raise ShoalError(lacks(spec.kind, spec.name or spec.id, spec.id, "rows"))
         shipment = unpack(spec.settings)
         assert isinstance(shipment, Shipment)
         return shipment

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ...actors.coordinator.messages import ENDED, GRAPH_KINDS, JobStatus
+from ...actors.coordinator.messages import ENDED, GRAPH_KINDS, TRAINING, JobStatus
 from ..results import Preprocessing
 
 
@@ -12,7 +12,7 @@ from ..results import Preprocessing
 class JobInfo:
     id: str
     name: str
-    # "classify" or "image"; or "task" or "graph", which count tasks and have no model.
+    # "classify" or "image"; "task" or "graph"; or "training". Only the first two have a model.
     kind: str
     model: str
     state: Literal["queued", "running", "paused", "done", "failed", "cancelled"]
@@ -39,7 +39,7 @@ class JobInfo:
 
     @property
     def unit(self) -> str:
-        """What `total` counts: "row" or "task"."""
+        """What `total` counts: "row", "task" or "round"."""
         return unit_of(self.kind)
 
 
@@ -132,7 +132,7 @@ class ModelInfo:
 
 
 def unit_of(kind: str) -> str:
-    return "task" if kind in GRAPH_KINDS else "row"
+    return "task" if kind in GRAPH_KINDS else "round" if kind == TRAINING else "row"
 
 
 def job_info(job: JobStatus) -> JobInfo:
@@ -150,7 +150,7 @@ def job_info(job: JobStatus) -> JobInfo:
         total=job.total,
         done=job.done,
         failed=job.failed,
-        rate=round(rate, 2),
+        rate=round(rate, 6 if job.kind == TRAINING else 2),
         eta_s=0.0 if job.state == "done" else eta_s,
         waiting_on=job.waiting_on,
         error=job.error,

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from msgspec.structs import asdict, replace
 
 from ...actors.durable import require_format
-from ...actors.inference.blobs import decode_labels, encode_labels
 from ...actors.inference.messages import (
     CONVERTED_FORMAT,
     REGISTRY,
@@ -21,9 +20,10 @@ from ...actors.inference.messages import (
     Variant,
 )
 from ...actors.inference.models.cache import LABELS_FILE, MANIFEST_FILE
-from ...actors.inference.models.names import short_name
 from ...actors.replication.messages import BlobRef
 from ...actors.replication.upload import Parcel
+from ...actors.vision.labels import decode_labels, encode_labels
+from ...actors.vision.names import short_name
 from ...bus import Bulk, Refused, unpack
 from ..connection import Connection
 from ..errors import ShoalError, UsageError

@@ -11,10 +11,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...actors.inference.messages import ModelReady, Registered, Shipment, Variant
-from ...actors.inference.models.names import short_name
 from ...actors.replication.claims import claim
 from ...actors.replication.messages import REGISTRAR, BlobRef, ReleaseBlobs, owners_under
 from ...actors.serving.switchboard import Offering
+from ...actors.vision.names import short_name
 from ...bus import pack
 from ..connection import Connection
 from ..errors import ShoalError

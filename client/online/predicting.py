@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Literal
 
 from ...actors.durable import make_folder, write_whole
-from ...actors.inference.sources import BadImage, open_input
 from ...actors.serving.gateway import Reply
 from ...actors.serving.messages import MAX_IMAGE_BYTES, Outcome
+from ...actors.vision.sources import BadImage, open_input
 from ..destinations import Destination
 from ..errors import ShoalError, UsageError, public_errors
 from ..listing import Listing

@@ -103,7 +103,7 @@ class GraphSubmission:
         job = connection.ask_leader(COORDINATOR, SubmitJob(spec))
         if job.id != spec.id:  # an earlier run of this task submitted it
             return job.id
-        with _removed_on_failure(connection, job.id):
+        with removed_on_failure(connection, job.id):
             session.run(shipper.ship(session, job.id))
             for at in range(0, len(inputs), INPUTS_PER_PAGE):
                 _bind(connection, job, at, inputs[at : at + INPUTS_PER_PAGE])
@@ -218,7 +218,7 @@ def _in_pages(specs: Iterator[TaskSpec]) -> list[tuple[TaskSpec, ...]]:
 
 
 @contextmanager
-def _removed_on_failure(connection: Connection, job: str) -> Iterator[None]:
+def removed_on_failure(connection: Connection, job: str) -> Iterator[None]:
     try:
         yield
     except BaseException:

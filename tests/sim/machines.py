@@ -10,9 +10,11 @@ from shoal.actors.config import REPLACE_AFTER_S, Place
 from shoal.actors.election.entries import Limits
 from shoal.actors.election.messages import LOG, Mark
 from shoal.actors.election.storage import DiskFull, Saved, load_with_id
+from shoal.actors.federation.messages import CLOUD
 from shoal.actors.membership.messages import MEMBERSHIP, Member
 from shoal.actors.node import Node
 from shoal.actors.replication.messages import holder_of
+from shoal.actors.replication.staging import StagingFolder
 from shoal.bus import Epoch
 from tests.sim.world import Host
 
@@ -111,7 +113,9 @@ class MemoryBlobs(dict):
 
 
 class MemoryStaging(dict):
-    """Folders, each a dict of contents by name."""
+    """Folders, each a dict of contents by name. Those of trainings are real."""
+
+    real = None
 
     def __init__(self, own):
         self.own, self.fetched, self.linked = own, 0, 0
@@ -120,6 +124,8 @@ class MemoryStaging(dict):
         return b"/staging/" + folder.encode()
 
     def open(self, folder, names, nearby):
+        if folder.startswith(f"{CLOUD}-"):
+            return self.real.open(folder, names, nearby)
         files, fetched = self.setdefault(folder, {}), MemoryBlobs()
 
         def write(blobs):
@@ -133,6 +139,8 @@ class MemoryStaging(dict):
         return fetched, [blob for blob, name in names.items() if name not in files]
 
     def remove(self, folders):
+        if self.real:
+            self.real.remove(folders)
         for folder in fnmatch.filter(self, folders):
             del self[folder]
 
@@ -154,6 +162,8 @@ class Machine:
         self.limits, self.replace_after_s, self.clock_rate = limits or Limits(), REPLACE_AFTER_S, 1
         self.on_actor = lambda machine, actor: None
         self.node = self.plan = self.workshop = None
+        # A real folder, for the weights of trainings.
+        self.spool = None
         self.wipe()
 
     def wipe(self):
@@ -172,6 +182,9 @@ class Machine:
         if not self.is_guest:
             self.node.start_keeping(self.log, saved, self.blobs, self.replace_after_s, self.limits)
         self.staging = MemoryStaging(self.blobs)
+        if self.spool:
+            self.staging.real = StagingFolder(self.spool, SimpleNamespace(path=lambda _: ""))
+            self.node.start_training(self.spool, self.plan.workers, 1)
         self.node.start_fetching(self.blobs, self.staging)
         if self.plan:
             self.node.start_computing(self.plan)

@@ -15,6 +15,7 @@ from tests.sim.job_chaos import run_job_seed
 from tests.sim.online_chaos import run_online_seed
 from tests.sim.store_chaos import run_store_seed
 from tests.sim.task_chaos import run_task_seed
+from tests.sim.training_chaos import run_training_seed
 from tests.sim.world import simulate
 
 SEEDS_AT_A_TIME = 50
@@ -24,6 +25,7 @@ SCENARIOS = {
     "jobs": run_job_seed,
     "online": run_online_seed,
     "tasks": run_task_seed,
+    "trainings": run_training_seed,
 }
 
 

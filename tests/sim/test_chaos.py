@@ -9,6 +9,7 @@ from tests.sim.planted import BUGS, JOB_BUGS, STORE_BUGS, TASK_BUGS
 from tests.sim.soak import SCENARIOS, attempt
 from tests.sim.store_chaos import run_store_seed
 from tests.sim.task_chaos import run_task_seed
+from tests.sim.training_chaos import run_training_seed
 from tests.sim.world import simulate
 
 
@@ -38,6 +39,11 @@ def test_every_request_gets_its_own_answer_or_a_refusal_and_the_pool_heals(seed)
 @pytest.mark.parametrize("seed", range(2))
 def test_every_graph_finishes_and_each_output_is_committed_once(seed):
     assert simulate(run_task_seed(seed))["tasks"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_every_round_is_the_average_that_its_record_describes(seed):
+    assert simulate(run_training_seed(seed))["rounds"]
 
 
 @pytest.mark.slow

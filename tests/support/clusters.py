@@ -144,11 +144,11 @@ class LocalCluster:
 
 
 @contextmanager
-def local_cluster(folder, nodes=0):
+def local_cluster(folder, nodes=0, **options):
     cluster = LocalCluster(folder)
     try:
         if nodes:
-            cluster.up(nodes)
+            cluster.up(nodes, **options)
         yield cluster
     finally:
         cluster.close()

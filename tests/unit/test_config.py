@@ -105,7 +105,7 @@ def test_any_value_under_any_key_is_read_or_refused(load, values):
 
 def test_the_examples_load_also_with_their_suggestions_and_show_every_key(load):
     names = {f.name[:-5] for f in files("shoal.configs").iterdir() if f.name.endswith(".toml")}
-    names.remove("two-models")  # a graph, which the tests of tasks run
+    names -= {"two-models", "fed-fashion-mnist"}  # which the tests of tasks and training load
     texts = {name: Cluster.config_example(name) for name in names}
     assert {name: len(load(t).nodes) for name, t in texts.items()} == {"local": 3, "ten-hosts": 10}
     texts = [re.sub(r"(?m)^# (\w+ = )", r"\1", text) for text in texts.values()]

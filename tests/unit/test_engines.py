@@ -9,8 +9,8 @@ from shoal.actors.inference.engines.folding import fold_batch_norm
 from shoal.actors.inference.engines.on_torch import TorchEngine
 from shoal.actors.inference.engines.quiet_openvino import ov
 from shoal.actors.inference.models import conversion, winograd
-from shoal.actors.inference.models.network import Network
 from shoal.actors.inference.models.probes import run_plain
+from shoal.actors.vision.network import Network
 from tests.support.models import Small
 from tests.support.records import RECIPE, prepared_model
 

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from PIL import Image, ImageOps
 from torchvision.models import Inception_V3_Weights
 
-from shoal.actors.inference.images import decode
 from shoal.actors.inference.messages import Recipe
-from shoal.actors.inference.models.network import resize_for
-from shoal.actors.inference.preprocess import fit, load_picture, load_pixels
-from shoal.actors.inference.sources import BadImage
+from shoal.actors.vision.images import decode
+from shoal.actors.vision.network import resize_for
+from shoal.actors.vision.preprocess import fit, load_picture, load_pixels
+from shoal.actors.vision.sources import BadImage
 from tests.support.pictures import cat, distance
 from tests.support.records import RECIPE
 

@@ -19,9 +19,9 @@ from shoal.actors.inference.engines import open_engine
 from shoal.actors.inference.messages import Classification, PrepareModel
 from shoal.actors.inference.models import preparation
 from shoal.actors.inference.models.cache import ModelCache
-from shoal.actors.inference.models.loading import load_network
-from shoal.actors.inference.models.network import Network
-from shoal.actors.inference.models.weights import read_state
+from shoal.actors.vision.loading import load_network
+from shoal.actors.vision.network import Network
+from shoal.actors.vision.weights import read_state
 from shoal.bus import Refused
 from shoal.client.options import Options, model_order
 from tests.support.models import Branching, Small, Unconvertible, save_export, save_script

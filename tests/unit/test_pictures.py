@@ -20,11 +20,11 @@ from shoal.actors.inference.messages import (
     PrepareModel,
 )
 from shoal.actors.inference.models.cache import ModelCache
-from shoal.actors.inference.models.names import parse_model
 from shoal.actors.inference.models.preparation import prepare
 from shoal.actors.inference.runners import open_runner
 from shoal.actors.inference.tiling import run_tiled
 from shoal.actors.replication.names import fault_of
+from shoal.actors.vision.names import parse_model
 from shoal.bus import Refused
 from shoal.client import UsageError
 from shoal.client.destinations import Destination

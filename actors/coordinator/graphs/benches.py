@@ -50,6 +50,9 @@ class Bench:
     stints: dict[int, Stint] = field(default_factory=dict)
     # Runs that are no longer wanted, with the cores that they take until they have stopped.
     strays: dict[int, int] = field(default_factory=dict)
+    # Each loan's job, by its number: those that are granted, and those that wait.
+    loans: dict[int, str] = field(default_factory=dict)
+    wishes: dict[int, str] = field(default_factory=dict)
     # The slots that batches keep off.
     lent: int = 0
     # When its wall time is up.
@@ -65,7 +68,13 @@ class Bench:
 
     @property
     def used(self) -> int:
-        return sum(stint.cores for stint in self.stints.values()) + sum(self.strays.values())
+        tasks = sum(stint.cores for stint in self.stints.values()) + sum(self.strays.values())
+        return tasks + len(self.loans)
+
+    def follow_loans(self) -> None:
+        loans = self.report.loans
+        self.loans = {it.number: it.job for it in loans if it.is_granted or it.number in self.loans}
+        self.wishes = {it.number: it.job for it in loans if it.number not in self.loans}
 
     def waiting(self, agenda: Agenda) -> int:
         return sum(it.state == "waiting" and it.agenda is agenda for it in self.stints.values())

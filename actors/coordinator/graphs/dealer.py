@@ -2,7 +2,8 @@
 
 `timeshare.py` says whose turn it is, and that graph's policy says which task goes where. A graph
 and the jobs that its tasks have submitted are one family, in which the deepest go first, since the
-others may be waiting for them. Batches have every slot that is not lent to tasks.
+others may be waiting for them. A training's slots are loans, which its nodes ask for one by one.
+Batches have every slot that is not lent to either.
 """
 
 import heapq
@@ -84,6 +85,13 @@ class Dealer:
                 claim.is_hungry, room = True, room - (agenda not in at_work)
                 families[root.id].append(agenda)
                 self._contenders.append(agenda)
+        for bench in benches:
+            for number, id in (bench.loans | bench.wishes).items():
+                if job := self._table.jobs.get(id):
+                    claim = claims.setdefault(id, Claim(job.weight, job.priority, 0, False))
+                    claim.slots += number in bench.loans
+                    if number in bench.wishes and bench.slots:
+                        claim.is_hungry, families[id] = True, []
         if claims and (batches := self._rival.claim()):
             claims[BATCHES] = batches
         self._claims = claims
@@ -101,7 +109,11 @@ class Dealer:
         while turns and any(n > 0 and node not in self._reserved for node, n in self._free.items()):
             _, at, id = heapq.heappop(turns)
             waiting = ((agenda, shape) for agenda in families[id] for shape in agenda.shapes(now))
-            if any(self._start(id, *task, now, goes_by_share) for task in waiting):
+            if families[id]:
+                has_started = any(self._start(id, *task, now, goes_by_share) for task in waiting)
+            else:
+                has_started = self._grant(id, goes_by_share)
+            if has_started:
                 heapq.heappush(turns, (self._share.rank(id), at, id))
 
     def _start(
@@ -113,15 +125,7 @@ class Dealer:
             it for it in roster.benches.values() if it.fits(shape, now) and self._admits(it, agenda)
         )
         free = {it.name: self._free[it.name] for it in benches}
-        # Slots that have no batches go first.
-        offers = [{node: slots - self._rival.busy(node) for node, slots in free.items()}]
-        if goes_by_share:
-            # The batches' claim is to all that tasks do not hold.
-            self._claims[BATCHES].slots = sum(max(0, slots) for slots in self._free.values())
-            if not self._share.may_take(id, BATCHES, width, has_tenure=True):
-                return False
-            if self._share.may_take(id, BATCHES, width, has_tenure=False):
-                offers.append(free)
+        offers = self._offers(id, free, width, goes_by_share)
         if not (cores := next((it for it in offers if max(it.values(), default=0) >= width), None)):
             if free and width > 1 and (len(offers) > 1 or not goes_by_share):
                 count = 1 + int((now - agenda.reserved_at.setdefault(shape, now)) / RESERVE_S)
@@ -134,6 +138,33 @@ class Dealer:
             self._claims[id].slots += width
             self._free[found[1]] -= width
         return bool(found)
+
+    def _grant(self, id: str, goes_by_share: bool) -> bool:
+        benches = self._roster.benches
+        nodes = (name for name, it in benches.items() if id in it.wishes.values())
+        free = {node: self._free[node] for node in nodes if node not in self._reserved}
+        offers = self._offers(id, free, 1, goes_by_share)
+        if node := next((node for it in offers for node, slots in it.items() if slots > 0), None):
+            bench = benches[node]
+            number = next(number for number, job in bench.wishes.items() if job == id)
+            bench.loans[number] = bench.wishes.pop(number)
+            self._claims[id].slots += 1
+            self._free[node] -= 1
+        return bool(node)
+
+    def _offers(
+        self, id: str, free: dict[str, int], width: int, goes_by_share: bool
+    ) -> list[dict[str, int]]:
+        """The slots that it may take on each node. Those that have no batches come first."""
+        offers = [{node: slots - self._rival.busy(node) for node, slots in free.items()}]
+        if goes_by_share:
+            # The batches' claim is to all that tasks do not hold.
+            self._claims[BATCHES].slots = sum(max(0, slots) for slots in self._free.values())
+            if not self._share.may_take(id, BATCHES, width, has_tenure=True):
+                return []
+            if self._share.may_take(id, BATCHES, width, has_tenure=False):
+                offers.append(free)
+        return offers
 
     def _admits(self, bench: Bench, agenda: Agenda) -> bool:
         is_crowded = bench.waiting(agenda) >= MOST_WAITING * bench.slots

@@ -22,7 +22,7 @@ from ...tasks.messages import (
 )
 from ..actor import Coordinator
 from ..base import BaseJob
-from ..messages import JobStatus
+from ..messages import JobStatus, lacks
 from .graph import INPUTS_PER_ENTRY, Graph
 from .status import list_tasks
 
@@ -52,6 +52,10 @@ class TaskCoordinator(Coordinator):
     @handles(TaskReport)
     def _on_task_report(self, report: TaskReport) -> TaskOrders:
         self._require_lead()
+        now = self.ctx.now()
+        if bench := self._overseer.roster.benches.get(report.node):
+            for job in bench.loans.values():
+                self._board.measure_loan(job, now - bench.heard_at, now)
         return self._overseer.hear(report)
 
     @handles(CommitTasks)
@@ -99,5 +103,5 @@ class TaskCoordinator(Coordinator):
 
 def _with_tasks(job: BaseJob) -> Graph:
     if not isinstance(job, Graph):
-        raise Refused(f"job {job.name} has rows, not tasks.\nSee `shoal job results --help`.")
+        raise Refused(lacks(job.spec.kind, job.name, job.id, "tasks"))
     return job

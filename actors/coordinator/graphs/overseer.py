@@ -65,13 +65,16 @@ class Overseer:
     def hear(self, report: TaskReport) -> TaskOrders:
         bench = self.roster.hear(report, self._ctx.now())
         self.muster.note_answer()
+        if report.loans:
+            self._has_work.set()
         self._deal(bench)
         start, size_bytes = list[msgspec.Raw](), 0
         for order in self.roster.orders(bench, self._ctx.now()):
             start.append(msgspec.Raw(msgspec.msgpack.encode(order)))
             if (size_bytes := size_bytes + len(start[-1])) > ORDERS_BYTES:
                 break
-        return TaskOrders(Bulk(msgspec.msgpack.encode(start)), tuple(bench.strays), bench.lent)
+        packed = Bulk(msgspec.msgpack.encode(start))
+        return TaskOrders(packed, tuple(bench.strays), bench.lent, tuple(bench.loans))
 
     def duties(self) -> list[Coroutine[Any, Any, None]]:
         return [self._keep_dealing(), self._keep_waking()]
@@ -89,7 +92,8 @@ class Overseer:
             self._told.clear()  # a summons may have been lost
             self._deal()
             await self._ctx.sleep(TICK_S)
-            if not (self.roster.agendas or any(it.lent for it in self.roster.benches.values())):
+            benches = self.roster.benches.values()
+            if not (self.roster.agendas or any(it.lent or it.wishes for it in benches)):
                 self._has_work.clear()
 
     async def _keep_waking(self) -> None:
@@ -114,7 +118,9 @@ class Overseer:
                 self._alarm_at = max(soonest, now + SOONEST_S)
                 self._has_alarm.set()
         for name, bench in self.roster.benches.items():
-            news = *(run for run, stint in bench.stints.items() if not stint.state), *bench.strays
+            runs = (run for run, stint in bench.stints.items() if not stint.state)
+            loans = (it for it in bench.report.loans if not it.is_granted)
+            news = *runs, *bench.strays, *(it.number for it in loans if it.number in bench.loans)
             if news and news != self._told.get(name) and bench is not listener:
                 self._ctx.tell(Address(name, TASKMASTER), Summon())
             self._told[name] = news

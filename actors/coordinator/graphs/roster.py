@@ -53,6 +53,7 @@ class TaskRoster:
             return bench
         bench.report, bench.heard_at, bench.strays = report, now, {}
         bench.ends_at = now + report.left_s
+        bench.follow_loans()
         held = {it.run.number for it in report.held}
         for stint in [it for n, it in bench.stints.items() if it.state and n not in held]:
             self._settle(stint)
@@ -68,7 +69,7 @@ class TaskRoster:
         lost = []
         for bench in list(self.benches.values()):
             bench.is_closed = bench.name in closed or bench.name in absent
-            patience_s = SILENCE_S if bench.stints else IDLE_SILENCE_S
+            patience_s = SILENCE_S if bench.stints or bench.report.loans else IDLE_SILENCE_S
             is_deaf = bench.stints and not any(stint.state for stint in bench.stints.values())
             if now > bench.heard_at + (
                 SHORT_SILENCE_S if is_deaf or bench.name in absent else patience_s

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from ..models.network import Network
+from ...vision.network import Network
 
 aten = torch.ops.aten
 

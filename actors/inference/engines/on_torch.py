@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from ...vision.loading import load_network
+from ...vision.network import Network
 from ..messages import PreparedModel
-from ..models.loading import load_network
-from ..models.network import Network
 from . import Pending, as_batch
 from .folding import fold_batch_norm
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from ....bus import Refused
+from ...vision.network import Network
+from ...vision.preprocess import load_pixels
+from ...vision.sources import BadImage, locate
 from ..blobs import decode_page
 from ..engines import Engine, as_batch
 from ..engines.quiet_openvino import ov  # noqa: F401  # silences NNCF's telemetry too
 from ..messages import Calibration, PrepareModel, Recipe
-from ..preprocess import load_pixels
-from ..sources import BadImage, locate
-from .network import Network
 from .probes import run_engine, run_plain
 
 CALIBRATION_IMAGES = 128

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....bus import Refused
+from ...vision.network import Network, brief
 from ..engines import Engine
 from ..messages import Canvas, Precision
-from .network import Network, brief
 from .probes import made_up_pictures, run_plain
 
 # A layer of 64 channels then takes 270 MB.
@@ -61,6 +61,9 @@ def probe_sizes(multiple: int) -> list[Size]:
 
 def survey(network: Network) -> PictureProbes:
     """Prefers sizes at which the output is a whole multiple of the input, and then any size."""
+    if network.gives_masks:
+        size = network.recipe.size
+        return PictureProbes(Canvas(None, 1, size, size, True), [_try(network, size)])
     fault, working = "", []
     for canvas, sizes in _candidates(network):
         try:

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from ...vision.network import Network
 from ..engines.on_openvino import MODEL_FILE
 from ..engines.quiet_openvino import ov
 from ..messages import Canvas, Recipe
 from .canvases import probe_sizes
-from .network import Network
 
 
 def convert(network: Network, canvas: Canvas | None = None) -> Any:

@@ -15,14 +15,14 @@ import torch
 from msgspec.structs import replace
 
 from ....bus import Refused
+from ...vision.loading import load_network
+from ...vision.network import Network, brief
 from ..engines.on_openvino import MODEL_FILE, OpenVinoEngine
 from ..engines.on_torch import CPU_BATCH_SIZE, WEIGHTS_FILE, TorchEngine
 from ..messages import ModelReady, Precision, PreparedModel, PrepareModel
 from . import calibration, conversion, winograd
 from .cache import ModelCache, file_digest, source_digest
 from .canvases import PictureProbes, survey
-from .loading import load_network
-from .network import Network, brief
 from .probes import Probes, probe
 from .target import Target, choose_target
 

@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 from ....bus import Refused
+from ...vision.network import Network, brief
 from ..engines import Engine, Outputs
 from ..messages import Precision
-from .network import Network, brief
 
 # The error, as a share of the outputs' own spread. A wrong conversion is off by about 1.
 TOLERANCE = {"fp32": 0.002, "fp16": 0.25, "bf16": 0.25}

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from ....bus import Bulk
+from ...vision.loading import load_network
+from ...vision.network import Network
+from ...vision.preprocess import fit, load_picture
+from ...vision.sources import BadImage, locate
 from ..blobs import Answer, decode_page, encode_answers
 from ..classifier import rank
 from ..decoding import failure
 from ..messages import Reference, RunReference
-from ..preprocess import fit, load_picture
-from ..sources import BadImage, locate
-from .loading import load_network
-from .network import Network
 from .probes import probe
 
 BATCH_SIZE = 4

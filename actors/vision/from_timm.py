@@ -8,11 +8,11 @@ from timm.data.config import resolve_model_data_config
 from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 from timm.data.transforms_factory import create_transform
 
-from ....bus import Refused
-from ..messages import ModelSource, Recipe
+from ...bus import Refused
+from ..inference.messages import ModelSource, Recipe
 from .from_torchvision import imagenet_names
 from .names import suggest
-from .network import Network, resize_for
+from .network import Network, brief, resize_for
 from .weights import class_count, load_state, read_state, unreachable
 
 
@@ -27,21 +27,51 @@ class WithFeatures(torch.nn.Module):
 
 
 def load(source: ModelSource) -> Network:
-    name = source.name if ":" in source.name else _registered(source.name)
-    try:
-        model: Any = timm.create_model(name, pretrained=source.file is None)
-    except Exception as error:
-        raise unreachable(f"timm:{name}", error) from error
+    name = _registered(source.name)
+    model = create(name, is_pretrained=source.file is None)
     labels = _published_names(name, model)
     if source.file:
-        state, heads = read_state(source.file), model.pretrained_cfg["classifier"] or ""
-        classes = class_count(state, heads if isinstance(heads, str) else heads[0])
+        state = read_state(source.file)
+        classes = class_count(state, _heads(model)[0])
         if classes not in (None, model.num_classes):
             model, labels = timm.create_model(name, num_classes=classes), []
         load_state(model, state, source.file, f"timm:{name}")
+    return Network(
+        module=(WithFeatures(model) if source.embeddings else model).eval(),
+        embeddings=source.embeddings,
+        recipe=_recipe(model),
+        labels=labels,
+        published=model,
+        transform=create_transform(**resolve_model_data_config(model), is_training=False),
+        has_classifier=model.num_classes > 0,
+    )
+
+
+def blank(name: str, classes: int) -> tuple[torch.nn.Module, Recipe, tuple[str, ...]]:
+    """Untrained, with the names of its heads."""
+    model = create(name, is_pretrained=False, num_classes=classes)
+    return model, _recipe(model), _heads(model)
+
+
+def create(name: str, is_pretrained: bool, **options: Any) -> Any:
+    name = _registered(name)
+    try:
+        return timm.create_model(name, pretrained=is_pretrained, **options)
+    except Exception as error:
+        if is_pretrained or ":" in name:
+            raise unreachable(f"timm:{name}", error) from error
+        raise Refused(f"cannot build timm:{name}: {brief(error)}") from error
+
+
+def _heads(model: Any) -> tuple[str, ...]:
+    heads = model.pretrained_cfg["classifier"] or ""
+    return (heads,) if isinstance(heads, str) else tuple(heads)
+
+
+def _recipe(model: Any) -> Recipe:
     config = resolve_model_data_config(model)
     size = config["input_size"][1], config["input_size"][2]
-    recipe = Recipe(
+    return Recipe(
         size=size,
         resize=resize_for(size, config["crop_pct"]),
         fit=config["crop_mode"],
@@ -49,18 +79,11 @@ def load(source: ModelSource) -> Network:
         mean=tuple(map(float, config["mean"])),
         std=tuple(map(float, config["std"])),
     )
-    return Network(
-        module=(WithFeatures(model) if source.embeddings else model).eval(),
-        embeddings=source.embeddings,
-        recipe=recipe,
-        labels=labels,
-        published=model,
-        transform=create_transform(**config, is_training=False),
-        has_classifier=model.num_classes > 0,
-    )
 
 
 def _registered(name: str) -> str:
+    if ":" in name:
+        return name
     architectures, tagged = timm.list_models(), timm.list_pretrained()
     known = {known.lower(): known for known in [*architectures, *tagged]}
     if name.lower() not in known:

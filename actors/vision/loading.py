@@ -2,7 +2,7 @@
 
 import torch
 
-from ..messages import ModelKind, ModelSource
+from ..inference.messages import ModelKind, ModelSource
 from .network import Network, override
 
 CPU = torch.device("cpu")
@@ -22,6 +22,10 @@ def load_network(
         from . import from_torchvision
 
         network = from_torchvision.load(source)
+    elif source.library in ("built-in", "segmenter"):
+        from . import trainable
+
+        network = trainable.load(source)
     else:
         from . import from_file
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import safetensors.torch
 import torch
 
-from ....bus import Refused
+from ...bus import Refused
 from .network import brief
 
 State = dict[str, torch.Tensor]

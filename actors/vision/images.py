@@ -29,8 +29,13 @@ pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_image
 warnings.filterwarnings("ignore", module="PIL")  # one for each odd EXIF block would fill the log
 
 
-def decode(file: BinaryIO, max_pixels: int, enough_px: int | None = None) -> Image.Image:
-    """The first frame. A JPEG may come out smaller, but with no side under `enough_px`."""
+def decode(
+    file: BinaryIO, max_pixels: int, enough_px: int | None = None, as_stored: bool = False
+) -> Image.Image:
+    """The first frame. A JPEG may come out smaller, but with no side under `enough_px`.
+
+    `as_stored` keeps the file's own values, such as a palette's indexes.
+    """
     if not file.read(1):
         raise BadImage("the file is empty")
     over_the_limit = f"over the limit of {max_pixels / 1e6:g} MP; --max-megapixels raises it"
@@ -46,7 +51,7 @@ def decode(file: BinaryIO, max_pixels: int, enough_px: int | None = None) -> Ima
         if image.format == "HEIF" and _is_cut_short(file):
             raise BadImage("cannot decode the image: the file is truncated")
         turn = _turn(image)
-        rgb = _to_rgb(image)
+        rgb = image if as_stored else _to_rgb(image)
         return rgb if turn is None else rgb.transpose(turn)
     except BadImage:
         raise

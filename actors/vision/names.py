@@ -6,8 +6,8 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-from ....bus import Refused
-from ..messages import ModelSource, Overrides
+from ...bus import Refused
+from ..inference.messages import ModelSource, Overrides
 
 SHORT_NAMES = {
     "resnet50": "resnet50.a1_in1k",

@@ -6,6 +6,10 @@ import re
 import stat
 from typing import BinaryIO
 
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif"),
+    *(".tif", ".tiff", ".bmp", ".avif", ".heic", ".heif", ".hif"),
+)
 MAX_DOWNLOAD_BYTES = 1 << 30
 BUSY_STATUSES = 429, 502, 503, 504
 

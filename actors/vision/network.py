@@ -13,8 +13,8 @@ import torch
 from msgspec.structs import replace
 from PIL import Image
 
-from ....bus import Refused
-from ..messages import Overrides, Recipe
+from ...bus import Refused
+from ..inference.messages import Overrides, Recipe
 
 
 @dataclass
@@ -31,6 +31,8 @@ class Network:
     fixed_batch: int | None = None
     max_batch: int = sys.maxsize
     makes_pictures: bool = False
+    # Its picture has a channel of logits for each class.
+    gives_masks: bool = False
     # Whether `recipe.size` is the model's own or the user's, and no guess.
     knows_size: bool = False
     notes: list[str] = field(default_factory=list)
@@ -51,7 +53,8 @@ class Network:
             outputs = _as_list(self.module(images))[: 1 + self.embeddings]
         if self.makes_pictures:
             shape = list(outputs[0].shape)
-            if len(shape) != 4 or shape[0] != len(images) or shape[1] not in (1, 3, 4):
+            is_batch = len(shape) == 4 and shape[0] == len(images)
+            if not (is_batch and (self.gives_masks or shape[1] in (1, 3, 4))):
                 raise ValueError(f"it gives {shape}, not batch x 1, 3 or 4 x height x width")
             return [outputs[0].float()]
         for output in outputs:
@@ -89,6 +92,11 @@ def override(recipe: Recipe, changes: Overrides) -> Recipe:
 
 def resize_for(size: tuple[int, int], crop: float) -> tuple[int, int]:
     return math.floor(size[0] / crop), math.floor(size[1] / crop)
+
+
+def head_name(model: torch.nn.Module) -> str:
+    layers = torch.nn.Linear, torch.nn.Conv2d
+    return [str(name) for name, layer in model.named_modules() if isinstance(layer, layers)][-1]
 
 
 def brief(error: BaseException) -> str:

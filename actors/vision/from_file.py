@@ -13,8 +13,8 @@ import torch
 from msgspec.structs import replace
 from torch.export.passes import move_to_device_pass
 
-from ....bus import Refused
-from ..messages import ModelKind, ModelSource, Recipe
+from ...bus import Refused
+from ..inference.messages import ModelKind, ModelSource, Recipe
 from .network import Network, brief, resize_for
 
 USUAL_SIZE = 224, 224

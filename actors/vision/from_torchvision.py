@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torchvision import models
 
-from ....bus import Refused
-from ..messages import ModelSource, Recipe
+from ...bus import Refused
+from ..inference.messages import ModelSource, Recipe
 from .names import suggest
-from .network import Network
+from .network import Network, head_name
 from .weights import class_count, load_state, read_state, unreachable
 
 # What torchvision sets only when it loads the published weights itself. Without
@@ -33,7 +33,7 @@ class Tap(torch.nn.Module):
 class WithFeatures(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self._head_name = _head_name(model)
+        self._head_name = head_name(model)
         self.model = model
         self.tap = Tap(model.get_submodule(self._head_name))
 
@@ -56,13 +56,10 @@ def imagenet_names() -> list[str]:
 def load(source: ModelSource) -> Network:
     name, weights = _find(source.name)
     transform, labels = weights.transforms(), list(weights.meta["categories"])
-    side = transform.crop_size[0]
     if source.file:
-        options: dict[str, Any] = dict(_BUILD_OPTIONS.get(name, {}))
-        if name.startswith("vit_"):
-            options["image_size"] = side
+        options = _options(name, transform)
         model, state = models.get_model(name, **options), read_state(source.file)
-        classes = class_count(state, _head_name(model))
+        classes = class_count(state, head_name(model))
         if classes not in (None, len(labels)):
             model, labels = models.get_model(name, num_classes=classes, **options), []
         load_state(model, state, source.file, f"torchvision:{name}")
@@ -74,7 +71,25 @@ def load(source: ModelSource) -> Network:
         for side_head in ("AuxLogits", "aux1", "aux2"):
             if hasattr(model, side_head):
                 setattr(model, side_head, None)
-    recipe = Recipe(
+    module = (WithFeatures(model) if source.embeddings else model).eval()
+    return Network(module, source.embeddings, _recipe(transform), labels, model, transform)
+
+
+def blank(text: str, classes: int) -> tuple[torch.nn.Module, Recipe, tuple[str, ...]]:
+    """Untrained, with the name of its head."""
+    name, weights = _find(text)
+    model = models.get_model(name, num_classes=classes, **_options(name, weights.transforms()))
+    return model, _recipe(weights.transforms()), (head_name(model),)
+
+
+def _options(name: str, transform: Any) -> dict[str, Any]:
+    sized = {"image_size": transform.crop_size[0]} if name.startswith("vit_") else {}
+    return {**_BUILD_OPTIONS.get(name, {}), **sized}
+
+
+def _recipe(transform: Any) -> Recipe:
+    side = transform.crop_size[0]
+    return Recipe(
         size=(side, side),
         resize=(transform.resize_size[0], transform.resize_size[0]),
         fit="center",
@@ -82,8 +97,6 @@ def load(source: ModelSource) -> Network:
         mean=tuple(transform.mean),
         std=tuple(transform.std),
     )
-    module = (WithFeatures(model) if source.embeddings else model).eval()
-    return Network(module, source.embeddings, recipe, labels, model, transform)
 
 
 def _find(text: str) -> tuple[str, Any]:
@@ -97,8 +110,3 @@ def _find(text: str) -> tuple[str, Any]:
     if (variant.upper() or "DEFAULT") not in variants:
         raise Refused(f"torchvision:{name} has no weights {variant!r}, only {', '.join(variants)}")
     return name, variants[variant.upper() or "DEFAULT"]
-
-
-def _head_name(model: torch.nn.Module) -> str:
-    layers = torch.nn.Linear, torch.nn.Conv2d
-    return [str(name) for name, layer in model.named_modules() if isinstance(layer, layers)][-1]

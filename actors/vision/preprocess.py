@@ -10,8 +10,8 @@ from io import BytesIO
 import numpy as np
 from PIL import Image
 
+from ..inference.messages import Recipe
 from .images import decode
-from .messages import Recipe
 from .sources import Unreadable, open_input
 
 # The cheap reductions stop this many times above the final size, and leave the rest to the filter.

@@ -1,0 +1,146 @@
+"""A training's dealings with the log, the store and the registry of models.
+
+Each round's weights are claimed under its number, until no standing refers to them. The records
+are the job's own.
+"""
+
+import os
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from ...bus import Bulk, Context, Refused, Request, Unavailable
+from ...bus.message import ReplyT
+from ..coordinator.messages import COORDINATOR, input_owner
+from ..inference.messages import REGISTRY, AddModel, ListModels, Registered, model_owner
+from ..replication.messages import (
+    REGISTRAR,
+    STORE,
+    BlobRef,
+    KeepFiles,
+    PutBlob,
+    PutFiles,
+    ReleaseBlobs,
+    StageBlobs,
+)
+from ..vision.labels import encode_labels
+from .children import Assistant
+from .depot import Shelf, file_of, on_disk
+from .glance import glance
+from .messages import ReadTraining, RecordTraining, RunningTraining, TrainingFinished
+from .plan import Plan
+from .records import GLOBAL, Milestone, RoundRecord
+from .wire import AverageWeights, key_of
+
+
+def checkpoint_name(job_name: str) -> str:
+    return f"fed/{job_name}/checkpoint.safetensors"
+
+
+class Archive:
+    def __init__(
+        self, ctx: Context, job: RunningTraining, shelf: Shelf, averager: Assistant
+    ) -> None:
+        self._ctx, self._shelf, self._averager = ctx, shelf, averager
+        self._job, self._name = job.job, job.name
+
+    async def read_plan(self) -> Plan:
+        entry = (await self._ask(COORDINATOR, ReadTraining(self._job, -1, with_plan=True))).plan
+        assert entry, "a training runs only once it has a plan"
+        self._plan = Plan.decode(entry.plan)
+        return self._plan
+
+    async def resume(self) -> RoundRecord | None:
+        """The last committed round, with what the next one needs put on the shelf."""
+        if self._plan.start:
+            await self._stage(self._plan.start)
+        if not (rounds := (await self._ask(COORDINATOR, ReadTraining(self._job, -1))).rounds):
+            return None
+        await self._stage(blob := rounds[-1].record)
+        with on_disk():
+            content = await self._ctx.offload(file_of(self._shelf.path, blob).read_bytes)
+        record = RoundRecord.decode(content)
+        await self._stage(record.standing.latest[GLOBAL].weights)
+        return record
+
+    async def commit(self, record: RoundRecord) -> RoundRecord:
+        made = {it.weights for it in record.standing.latest.values() if it.round == record.number}
+        paths = sorted(self._path(blob) for blob in made)
+        await self._keep(paths, input_owner(self._job, record.number))
+        draft = Path(os.fsdecode(self._shelf.path), "record")
+        with on_disk():
+            await self._ctx.offload(draft.write_bytes, record.encode())
+        (blob,) = await self._keep([os.fsencode(draft)], self._job)
+        await self._ask(COORDINATOR, RecordTraining(round=glance(self._job, record, blob)))
+        latest = (await self._ask(COORDINATOR, ReadTraining(self._job, -1))).rounds[-1:]
+        if [it.record for it in latest] != [blob]:
+            raise Unavailable("another record of this round was committed first")
+        return record
+
+    async def follow_up(self, record: RoundRecord) -> None:
+        standing, every = record.standing, self._plan.terms.checkpoint_every
+        if every and record.number and record.number % every == 0:
+            await self._checkpoint(record)
+        bests = (it for splits in standing.best.values() for it in splits.values())
+        needed = sorted({it.round for it in (*standing.latest.values(), *bests)})
+        gaps = [(low + 1, high) for low, high in pairwise([-1, *needed]) if low + 1 < high]
+        spans = tuple((input_owner(self._job, a), input_owner(self._job, b)) for a, b in gaps)
+        if spans:
+            await self._ask(REGISTRAR, ReleaseBlobs(spans))
+        wanted = [standing.latest[GLOBAL].weights, *filter(None, [self._plan.start])]
+        await self._shelf.sweep(lambda: wanted)
+
+    async def publish(self, record: RoundRecord) -> None:
+        """The last weights as a checkpoint, and the best as a model."""
+        await self._checkpoint(record)
+        standing, owner = record.standing, model_owner(self._name)
+        (weights,) = await self._keep([await self._whole(standing.winner[1])], owner)
+        token = key_of([self._job, weights])
+        if any(
+            it.token == token for it in (await self._ask(REGISTRY, ListModels(self._name))).models
+        ):
+            return
+        labels = encode_labels(list(standing.form.classes))
+        stored = await self._ask(STORE, PutBlob(Bulk(labels), (owner,)))
+        model = Registered(
+            name=self._name,
+            token=token,
+            given_as=self._plan.given_as,
+            source=standing.form.source,
+            weights=weights,
+            labels=BlobRef(stored.digest, len(labels)),
+            classes=len(standing.form.classes),
+            recipe=standing.recipe,
+            added_at=time.time(),
+            kind="image" if self._plan.has_masks else "classify",
+        )
+        await self._ask(REGISTRY, AddModel(model))
+
+    async def finish(self) -> None:
+        await self._ask(COORDINATOR, RecordTraining(finish=TrainingFinished(self._job)))
+
+    async def _checkpoint(self, record: RoundRecord) -> None:
+        path = await self._whole(record.standing.latest[GLOBAL])
+        await self._ask(STORE, PutFiles(((checkpoint_name(self._name), path),)))
+
+    async def _whole(self, milestone: Milestone) -> bytes:
+        await self._stage(milestone.weights)
+        backbone = self._plan.start if self._plan.is_frozen else None
+        parts = ((milestone.weights, 1.0),)
+        request = AverageWeights(self._shelf.path, parts, backbone, milestone.round)
+        return self._path((await self._averager.ask(request)).blob)
+
+    async def _stage(self, blob: BlobRef) -> None:
+        staged = await self._ask(STORE, StageBlobs(self._shelf.name, ((blob.digest.hex(), blob),)))
+        for _, why in staged.lost:
+            raise Refused(f"cannot read its weights or records from the store: {why}")
+
+    async def _keep(self, paths: list[bytes], owner: str) -> list[BlobRef]:
+        files = tuple((os.path.basename(path), path) for path in paths)
+        return [blob for blob, _ in (await self._ask(STORE, KeepFiles(files, owner))).blobs]
+
+    def _path(self, blob: BlobRef) -> bytes:
+        return os.fsencode(file_of(self._shelf.path, blob))
+
+    async def _ask(self, actor: str, request: Request[ReplyT]) -> ReplyT:
+        return await self._ctx.ask(self._ctx.local(actor), request)

@@ -1,0 +1,73 @@
+"""Clients. Each follows its edge, and has a trainer on this node do whatever needs its data."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ...bus import Address, Context, Endpoints, Request
+from ...bus.message import ReplyT
+from ..replication.messages import BlobRef
+from .depot import Shelf
+from .follower import Follower
+from .hub import SILENCE_S
+from .plan import Plan
+from .tier import Tier
+from .trainers import Trainers
+from .wire import EDGES, Brief, Errand, Outcome, Seat, TrainerOrder, key_of
+
+
+class Clients(Tier):
+    def __init__(
+        self, ctx: Context, seeds: Mapping[str, Endpoints], staging: Path, slots: int, threads: int
+    ) -> None:
+        super().__init__(ctx, seeds, staging)
+        self.trainers = Trainers(ctx, slots, threads)
+        # By job. Its clients here share one, and so fetch the same weights once.
+        self._shelves: dict[str, Shelf] = {}
+        self._guests: dict[str, list[str]] = {}
+
+    def take_up(self, job: str, plan: Plan, brief: Brief) -> None:
+        for node, (endpoints, _) in brief.places.items():
+            self.ctx.introduce(node, endpoints)
+        self._guests[job] = [n for n, (_, is_guest) in brief.places.items() if is_guest]
+        if job not in self._shelves:
+            self._shelves[job] = Shelf(self.ctx, self.staging)
+        for edge_name, edge in plan.edges.items():
+            for name, client in edge.clients.items():
+                seat = Seat(job, edge_name, name)
+                if client.node == self.node and seat not in self.followers:
+                    self.followers[seat] = Client(self, seat, plan, self._shelves[job])
+
+    def lay_down(self, job: str) -> None:
+        self.trainers.dismiss(job)
+        if shelf := self._shelves.pop(job, None):
+            shelf.close()
+        # A guest will have another port next time, and is best reached as it dials in.
+        for node in set(self._guests.pop(job, ())) - {self.node}:
+            self.ctx.forget(node)
+
+    def files_of(self, job: str) -> list[BlobRef]:
+        return [blob for at, it in self.followers.items() if at.job == job for blob in it.files]
+
+
+class Client(Follower):
+    def __init__(self, tier: Clients, seat: Seat, plan: Plan, shelf: Shelf) -> None:
+        super().__init__(tier.ctx, seat, shelf)
+        self._tier, self._plan = tier, replace(plan, edges={})
+        self._edge = Address(plan.edges[seat.edge].node, EDGES)
+        self._own = plan.edges[seat.edge].clients[seat.client]
+        self._path = os.path.join(shelf.path, b"update-%x" % key_of(seat))
+
+    async def ask_hub(self, request: Request[ReplyT]) -> ReplyT:
+        return await self.ctx.ask(self._edge, request, SILENCE_S)
+
+    def path_of(self, update: BlobRef) -> bytes:
+        return self._path
+
+    async def perform(self, errand: Errand) -> Outcome:
+        order = TrainerOrder(self.seat, self._plan, self._own, errand, self.shelf.path, self._path)
+        outcome = await self._tier.trainers.run(order)
+        await self.shelf.sweep(lambda: self._tier.files_of(self.seat.job))
+        return outcome

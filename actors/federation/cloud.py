@@ -1,0 +1,87 @@
+"""The cloud: on the leader, it has a conductor for each training that should be running."""
+
+import asyncio
+from pathlib import Path
+
+from ...bus import Actor, Context, Done, Unavailable, handles, pack
+from ..coordinator.messages import COORDINATOR, Summon
+from .children import Assistant
+from .conductor import Conductor
+from .depot import Shelf
+from .messages import ListTrainings, Trainings, Underway, WatchTraining
+from .wire import AskErrand, Brief, HandIn, Instruction, ReadBrief
+
+# The coordinator summons it at each change, so this only mends a summons that was lost.
+LOOK_S = 10.0
+
+
+class Cloud(Actor):
+    def __init__(self, ctx: Context, staging: Path) -> None:
+        super().__init__(ctx)
+        self._staging, self._averager = staging, Assistant.of_kind(ctx, "averager")
+        # By job, each with the reign and the attempt that it is for.
+        self._conductors: dict[str, Conductor] = {}
+        self._lives: dict[str, tuple[int, int]] = {}
+        self._woken = asyncio.Event()
+
+    async def start(self) -> None:
+        await Shelf.clear_all(self.ctx)
+        self.ctx.start_task(self._follow_jobs())
+
+    @handles(Summon)
+    def _on_summons(self, _: Summon) -> None:
+        self._woken.set()
+
+    @handles(ReadBrief)
+    async def _brief(self, request: ReadBrief) -> Brief:
+        if all(it.job != request.job for it in (await self._list()).running):
+            return Brief(0, None)
+        if not ((conductor := self._conductors.get(request.job)) and conductor.is_ready):
+            raise Unavailable("the cloud is starting")
+        return conductor.roll.brief(request.node)
+
+    @handles(AskErrand)
+    async def _attend(self, request: AskErrand) -> Instruction:
+        conductor = await self._conductor_for(request)
+        return conductor.hub.attend(request) if conductor else Instruction(None)
+
+    @handles(HandIn)
+    async def _take(self, request: HandIn) -> Done:
+        conductor = await self._conductor_for(request)
+        return await conductor.hub.take(request) if conductor else Done()
+
+    @handles(WatchTraining)
+    def _watch(self, request: WatchTraining) -> Underway:
+        conductor = self._conductors.get(request.job)
+        return conductor.underway() if conductor and conductor.is_ready else Underway(None, {})
+
+    async def _conductor_for(self, request: AskErrand | HandIn) -> Conductor | None:
+        if (conductor := self._conductors.get(request.seat.job)) and conductor.is_ready:
+            outcome = request.outcome.data if isinstance(request, HandIn) else pack(request)
+            conductor.received_bytes += len(outcome)
+            return conductor
+        await self._list()  # which sends the caller elsewhere, unless this node leads
+        return None
+
+    async def _list(self) -> Trainings:
+        return await self.ctx.ask(self.ctx.local(COORDINATOR), ListTrainings())
+
+    async def _follow_jobs(self) -> None:
+        while True:
+            self._woken.clear()
+            try:
+                listed = await self._list()
+            except Unavailable:
+                listed = Trainings(0, ())
+            lives = {it.job: (listed.reign, it.attempt) for it in listed.running}
+            for job in [job for job in self._conductors if lives.get(job) != self._lives[job]]:
+                self._conductors.pop(job).close()
+            self._lives = lives
+            for it in listed.running:
+                if it.job not in self._conductors:
+                    shelf = Shelf(self.ctx, self._staging)
+                    self._conductors[it.job] = Conductor(self.ctx, it, shelf, self._averager)
+                self._conductors[it.job].revision = it.revision
+            if not self._conductors:
+                self._averager.dismiss()
+            await self.ctx.wait(self._woken, LOOK_S)

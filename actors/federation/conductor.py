@@ -1,0 +1,212 @@
+"""One training, from its last committed round to its end, for as long as this node leads.
+
+A round's weights and record go into the store, and then one entry commits it. All that follows
+from a round, such as its checkpoint, can be done twice.
+"""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from ...bus import Address, Bulk, Context, NoReply, Refused, Unavailable
+from ..coordinator.messages import COORDINATOR, StopJob
+from ..replication.messages import BlobRef
+from .archive import Archive
+from .children import Assistant
+from .depot import Shelf
+from .hub import Hub
+from .messages import RunningTraining, TrainingWaits, Underway
+from .metrics import advanced, pooled
+from .poll import SILENT, Poll
+from .records import GLOBAL, Milestone, RoundRecord, Standing, Tallies
+from .roll import Roll
+from .survey import settle
+from .wire import DEPOT, EDGES, AverageWeights, Errand, MakeFirstWeights, Seat, TakeTraffic
+
+CALL_S = 1.0
+# Before a round in which nobody took part is begun again.
+AGAIN_S = 2.0
+
+
+class Conductor:
+    def __init__(
+        self, ctx: Context, job: RunningTraining, shelf: Shelf, averager: Assistant
+    ) -> None:
+        self._ctx, self._job, self._shelf, self._averager = ctx, job.job, shelf, averager
+        self._archive = Archive(ctx, job, shelf, averager)
+        self.revision, self.received_bytes, self.is_ready = job.revision, 0, False
+        self._doing, self._waits_on = "starting", ""
+        self._tasks = [ctx.start_task(self._run())]
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._shelf.close()
+        if self.is_ready:
+            self.roll.dismiss()
+
+    def underway(self) -> Underway:
+        poll, silent = self.hub.poll, set(self.hub.silent())
+
+        def doing(name: str) -> str:
+            if name in silent:
+                return SILENT
+            if poll and name in poll.pending:
+                return self.hub.doing.get(name) or "at work"
+            return (poll and poll.absent.get(name)) or "waiting"
+
+        return Underway(self._doing, {name: doing(name) for name in self.roll.plan.edges})
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                return await self._conduct()
+            except (Unavailable, NoReply) as error:
+                self._waits_on = f"the store: {error}"
+            except Refused as error:
+                with suppress(Refused):
+                    await self._ctx.ask(
+                        self._ctx.local(COORDINATOR), StopJob(self._job, str(error))
+                    )
+            await self._ctx.sleep(AGAIN_S)
+
+    async def _conduct(self) -> None:
+        archive = self._archive
+        await self._shelf.open()
+        self._averager.wake()
+        if not self.is_ready:
+            plan = await archive.read_plan()
+            self.hub = Hub(self._ctx, self._shelf, self._averager, plan.terms.quorum)
+            self.roll, self.is_ready = Roll(self._ctx, self._job, plan), True
+            self._admit_edges()
+            self._tasks.append(self._ctx.start_task(self._keep_calling(self.revision)))
+        record = await archive.resume() or await self._begin()
+        try:
+            while not record.standing.ending:
+                await archive.follow_up(record)
+                record = await self._round(record.number + 1, record.standing)
+        except Unavailable:
+            raise
+        except Refused as error:
+            if not record.number:
+                raise
+            await archive.publish(record)
+            cause, _, advice = str(error).partition("\n")
+            kept = f"The model after round {record.number} is kept; `shoal job retry` goes on."
+            raise Refused(f"{cause.rstrip('.')}.\n{advice} {kept}".replace("\n ", "\n")) from error
+        self._doing = "registering the model"
+        await archive.follow_up(record)
+        await archive.publish(record)
+        await archive.finish()
+
+    async def _keep_calling(self, revision: int) -> None:
+        while True:
+            if revision != self.revision:
+                with suppress(Refused):
+                    wanted, self.roll.plan = self.revision, await self._archive.read_plan()
+                    revision = wanted
+                    self._admit_edges()
+            await self.roll.call()
+            waits = TrainingWaits(self._job, self._waits_on[:300] or None)
+            self._ctx.tell(self._ctx.local(COORDINATOR), waits)
+            await self._ctx.sleep(CALL_S)
+
+    def _admit_edges(self) -> None:
+        for name, edge in self.roll.plan.edges.items():
+            self.hub.admit(Seat(self._job, name), Address(edge.node, EDGES))
+
+    async def _begin(self) -> RoundRecord:
+        self._doing, began, plan = "looking at the data", self._ctx.now(), self.roll.plan
+        with Assistant.of_kind(self._ctx, "modeller").hired() as modeller:
+            poll = await self._poll_edges(Errand("survey"), float("inf"))
+            for fault in poll.faults.values():
+                raise Refused(fault)
+            form = settle(plan, poll.answers)
+            packed = Bulk(plan.encode()), Bulk(msgspec.msgpack.encode(form))
+            made = await modeller.ask(MakeFirstWeights(self._shelf.path, *packed))
+        assert made.blob
+        edges = poll.attendance(self.hub.silent(), {})
+        for edge, answer in poll.answers.items():
+            edges.absent.update({f"{edge}/{name}": why for name, why in answer.absent.items()})
+            counts = (it for found in answer.inventories for it in found.counts.values())
+            edges.counted[edge] = sum(it["train"] for it in counts)
+        standing = Standing(form, made.recipe, {GLOBAL: Milestone(0, made.blob)})
+        return await self._commit(RoundRecord(0, 0, 0, standing, edges), began)
+
+    async def _round(self, number: int, standing: Standing) -> RoundRecord:
+        self._doing, began, plan = f"round {number}", self._ctx.now(), self.roll.plan
+        backbone = plan.start if plan.is_frozen else None
+        errand = Errand("train", standing.form, number, 0, (standing.latest[GLOBAL].weights,))
+        errand = replace(errand, backbone=backbone)
+        poll = await self._poll_edges(errand, plan.timeouts.cloud_round_s)
+        updates = {
+            name: (it.weights, it.samples) for name, it in poll.answers.items() if it.weights
+        }
+        made = {GLOBAL: await self._average(number, *updates.values())}
+        for name, (weights, _) in updates.items():
+            if (mix := self.roll.plan.edges[name].mix) is not None:
+                made[name] = await self._average(
+                    number, (weights, mix), (made[GLOBAL].weights, 1 - mix)
+                )
+        silent = self.hub.silent()
+        tallies = await self._evaluate(errand, made, poll.busy)
+        record = RoundRecord(
+            number,
+            0,
+            0,
+            advanced(standing, plan, made, tallies),
+            poll.attendance(silent, self.hub.take_late()),
+            {name: it.rounds for name, it in poll.outcomes.items() if it.rounds},
+            tallies,
+        )
+        return await self._commit(record, began)
+
+    async def _poll_edges(self, errand: Errand, deadline_s: float) -> Poll:
+        """Until one has an answer. Raises `Refused` once there is no hope of that."""
+        patience_s, deserted_at = self.roll.plan.timeouts.no_clients_s, None
+        while True:
+            poll = await self.hub.gather(dict.fromkeys(self.hub.present(), errand), deadline_s)
+            if poll.answers or (poll.faults and errand.kind == "survey"):
+                self._waits_on = ""
+                return poll
+            if busy := poll.busy:
+                self._waits_on, deserted_at = f"edge {busy[0]}: {poll.absent[busy[0]]}", None
+            elif poll.faults:
+                fault = next(iter(poll.faults.values()))
+                raise Refused(f"no client is left with an update for {self._doing}; {fault}")
+            else:
+                deserted_at = deserted_at or self._ctx.now()
+                nodes = ", ".join(self.roll.nodes()[:5])
+                self._waits_on = f"its clients and their edges; it needs {nodes}"
+                if self._ctx.now() >= deserted_at + patience_s:
+                    raise Refused(f"no client is left: none has answered for {patience_s:g} s")
+            await self._ctx.sleep(AGAIN_S)
+
+    async def _average(self, number: int, *parts: tuple[BlobRef, float]) -> Milestone:
+        written = await self._averager.ask(AverageWeights(self._shelf.path, parts))
+        return Milestone(number, written.blob)
+
+    async def _evaluate(
+        self, errand: Errand, made: Mapping[str, Milestone], busy: list[str]
+    ) -> dict[str, Tallies]:
+        plan, errands = self.roll.plan, {}
+        if not (
+            splits := plan.evaluation.cloud.due(errand.round, errand.round == plan.terms.rounds)
+        ):
+            return {}
+        self._doing = f"evaluating round {errand.round}"
+        for name in (name for name in self.hub.present() if name not in busy):
+            weights = tuple(made[whose].weights for whose in (GLOBAL, name) if whose in made)
+            errands[name] = replace(errand, kind="evaluate", weights=weights, splits=splits)
+        answers = (await self.hub.gather(errands, plan.timeouts.cloud_round_s)).answers
+        personal = {name: it.tallies[1] for name, it in answers.items() if name in made}
+        return {GLOBAL: pooled(it.tallies[0] for it in answers.values()), **personal}
+
+    async def _commit(self, record: RoundRecord, began: float) -> RoundRecord:
+        traffic = await self._ctx.ask(self._ctx.local(DEPOT), TakeTraffic(self._shelf.name))
+        received_bytes, self.received_bytes = self.received_bytes + traffic.size_bytes, 0
+        times = {"finished_at": time.time(), "seconds": self._ctx.now() - began}
+        return await self._archive.commit(replace(record, received_bytes=received_bytes, **times))

@@ -1,0 +1,193 @@
+"""Finding a data set in a folder: class folders, IDX files, or images with masks.
+
+Names of splits, classes and files are matched whatever their letter case. Errors name folders, but
+no image, since they leave the site.
+"""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ....bus import Refused
+from ...config import read_text
+from ...vision.sources import IMAGE_SUFFIXES
+from ..plan import MAX_CLASSES, MAX_MASK_CLASSES, Split
+from ..survey import folded
+from .idx import read_idx
+
+CLASSES_FILE = "classes.txt"
+MAX_CLASS_CHARS = 200
+TWO_CLASSES = "background", "foreground"
+
+_SPLITS: dict[str, Split] = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val"], "validation"),
+    **dict.fromkeys(["test", "testing", "t10k"], "test"),
+}
+_IDX = re.compile(rf"(?:.*[-_])?({'|'.join(_SPLITS)})[-_](images|labels)[-._]idx\d-ubyte(?:\.gz)?")
+
+
+@dataclass(frozen=True)
+class Samples:
+    # Paths; or from IDX files, the pixels.
+    pictures: np.ndarray
+    # Classes' indexes; or the paths of masks, with None where there is none.
+    targets: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, chosen: np.ndarray) -> "Samples":
+        return Samples(self.pictures[chosen], self.targets[chosen])
+
+
+@dataclass(frozen=True)
+class DataSet:
+    layout: Literal["folders", "idx", "masks"]
+    # None of them is empty.
+    splits: dict[Split, Samples]
+    classes: tuple[str, ...]
+    is_numbered: bool = False
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        shape = self.splits["train"].pictures.shape
+        return (shape[1], shape[2]) if self.layout == "idx" else None
+
+
+def open_set(folder: Path, classes: Sequence[str] = ()) -> DataSet:
+    """`classes` replace those that the data names. Raises `Refused`."""
+    try:
+        if not folder.is_dir():
+            raise Refused(f"there is no folder {folder}")
+        found = _open_idx(folder, classes) or _open_folders(folder, classes)
+    except OSError as error:
+        raise Refused(f"cannot read {error.filename or folder}: {error.strerror}") from error
+    splits = {split: it for split, it in found.splits.items() if len(it)}
+    if "train" not in splits:
+        raise Refused(
+            f"{folder} has no training images.\n"
+            "It should hold [train/]CLASS/, or [train/]images/ and masks/, or IDX files."
+        )
+    return DataSet(found.layout, splits, found.classes, found.is_numbered)
+
+
+def checked_classes(names: Sequence[str], where: object) -> tuple[str, ...]:
+    if len(names) > MAX_CLASSES or any(not 0 < len(it.strip()) <= MAX_CLASS_CHARS for it in names):
+        raise Refused(
+            f"{where}: there may be {MAX_CLASSES:,} classes, of 1 to {MAX_CLASS_CHARS} characters"
+        )
+    seen = set()
+    for name in names:
+        if folded(name) in seen:
+            raise Refused(f"{where}: the class {name.strip()!r} is there twice")
+        seen.add(folded(name))
+    texts = (os.fsencode(name.strip()).decode(errors="backslashreplace") for name in names)
+    return tuple(unicodedata.normalize("NFC", text) for text in texts)
+
+
+def _listed_classes(folder: Path) -> tuple[str, ...]:
+    for path in (it for it in _entries(folder) if it.name.lower() == CLASSES_FILE):
+        return checked_classes([it for it in read_text(path).splitlines() if it.strip()], path)
+    return ()
+
+
+def _idx_files(folder: Path) -> dict[tuple[Split, str], Path]:
+    files: dict[tuple[Split, str], Path] = {}
+    for path in _entries(folder):
+        if (match := _IDX.fullmatch(path.name.lower())) and path.is_file():
+            other = files.setdefault((_SPLITS[match[1]], match[2]), path)
+            # A file may lie beside its own archive.
+            if other.name.lower() != path.name.lower().removesuffix(".gz") and other != path:
+                raise Refused(f"{folder} has both {other.name} and {path.name}; keep one set there")
+    return files
+
+
+def _open_idx(folder: Path, classes: Sequence[str]) -> DataSet | None:
+    files, splits = _idx_files(folder), {}
+    for (split, kind), path in files.items():
+        if not (other := files.get((split, "labels" if kind == "images" else "images"))):
+            raise Refused(f"{path} needs a file of {'labels' if kind == 'images' else 'images'}")
+        if kind == "images":
+            splits[split] = it = Samples(read_idx(path, 3), read_idx(other, 1))
+            if len(it.pictures) != len(it):
+                raise Refused(f"{path} has {len(it.pictures):,} images, but {len(it):,} labels")
+    if not splits:
+        return None
+    count = 1 + max(int(it.targets.max(initial=0)) for it in splits.values())
+    if not (names := tuple(classes) or _listed_classes(folder)):
+        return DataSet("idx", splits, tuple(map(str, range(count))), is_numbered=True)
+    if count > len(names):
+        raise Refused(
+            f"{folder} has the label {count - 1}, but only {len(names)} classes are named"
+        )
+    return DataSet("idx", splits, names)
+
+
+def _open_folders(folder: Path, classes: Sequence[str]) -> DataSet:
+    roots: dict[Split, Path] = {}
+    for name, path in _folders(folder):
+        if name in _SPLITS and (other := roots.setdefault(_SPLITS[name], path)) != path:
+            raise Refused(f"{folder} has both {other.name} and {path.name}; keep one")
+    # A class may be called "train" too, but it has no folders of its own.
+    if not any(any(_folders(root)) for root in roots.values()):
+        roots = {"train": folder}
+    inner = {split: [*_folders(root)] for split, root in roots.items()}
+    if any({"images", "masks"} <= {name for name, _ in it} for it in inner.values()):
+        names = tuple(classes) or _listed_classes(folder) or TWO_CLASSES
+        if len(names) > MAX_MASK_CLASSES:
+            raise Refused(f"masks may have {MAX_MASK_CLASSES} classes, not {len(names):,}")
+        return DataSet(
+            "masks", {s: _with_masks(dict(it), roots[s]) for s, it in inner.items()}, names
+        )
+    spelt = dict(sorted((name, path.name) for it in inner.values() for name, path in it))
+    names = tuple(classes) or checked_classes([*spelt.values()], folder)
+    indexes = {key: at for at, key in enumerate(map(folded, classes) if classes else spelt)}
+    if strange := next((name for key, name in spelt.items() if key not in indexes), None):
+        raise Refused(f"{folder} has the class {strange!r}, which `classes` does not list")
+    splits = {}
+    for split, found in inner.items():
+        pairs = [(file, indexes[name]) for name, path in found for file in _images(path)]
+        pictures = np.array([file for file, _ in pairs], object)
+        splits[split] = Samples(pictures, np.array([index for _, index in pairs], np.int32))
+    return DataSet("folders", splits, names)
+
+
+def _with_masks(inner: dict[str, Path], root: Path) -> Samples:
+    def stem(file: str, folder: Path) -> str:
+        return folded(os.path.splitext(os.path.relpath(file, folder))[0])
+
+    if not ("images" in inner and "masks" in inner):
+        raise Refused(f"{root} needs both images/ and masks/")
+    masks = {stem(it, inner["masks"]): it for it in _images(inner["masks"])}
+    pictures = [*_images(inner["images"])]
+    stems = [stem(it, inner["images"]) for it in pictures]
+    targets = [masks.get(it) or masks.get(f"{it}_mask") for it in stems]
+    if pictures and not any(targets):
+        raise Refused(f"no mask in {inner['masks']} is named as an image is, such as NAME.png")
+    return Samples(np.array(pictures, object), np.array(targets, object))
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(it for it in folder.iterdir() if not it.name.startswith((".", "__MACOSX")))
+
+
+def _folders(folder: Path) -> Iterator[tuple[str, Path]]:
+    return ((folded(it.name), it) for it in _entries(folder) if it.is_dir())
+
+
+def _images(folder: Path) -> Iterator[str]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, inner, names in os.walk(folder, onerror=fail):
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        for name in sorted(names):
+            if name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith("."):
+                yield os.path.join(parent, name)

@@ -1,0 +1,179 @@
+"""Edges. Each follows the cloud and is a hub for its clients, whose weights go no further."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ...bus import Address, Context, Done, Endpoints, Request, handles
+from ...bus.message import ReplyT
+from ..replication.messages import BlobRef
+from .children import Assistant
+from .depot import Shelf, file_of
+from .follower import Follower
+from .hub import SILENCE_S, Hub
+from .messages import CLOUD
+from .metrics import pooled, waited
+from .plan import Plan
+from .poll import Poll, draw
+from .records import EdgeRound, Patience, Tallies
+from .survey import merged
+from .tier import Tier
+from .wire import (
+    CLIENTS,
+    AskErrand,
+    AverageWeights,
+    Brief,
+    Errand,
+    HandIn,
+    Instruction,
+    Outcome,
+    Seat,
+)
+
+NOBODY = "none of its clients answers"
+
+
+class Edges(Tier):
+    def __init__(self, ctx: Context, seeds: Mapping[str, Endpoints], staging: Path) -> None:
+        super().__init__(ctx, seeds, staging)
+        self.averager = Assistant.of_kind(ctx, "averager")
+        self._edges: dict[Seat, Edge] = {}
+
+    def take_up(self, job: str, plan: Plan, brief: Brief) -> None:
+        for name, edge in plan.edges.items():
+            if edge.node == self.node and (seat := Seat(job, name)) not in self._edges:
+                self.averager.wake()
+                self.followers[seat] = self._edges[seat] = Edge(self, seat, plan)
+
+    def lay_down(self, job: str) -> None:
+        for seat in [seat for seat in self._edges if seat.job == job]:
+            self._edges.pop(seat).shelf.close()
+        if not self._edges:
+            self.averager.dismiss()
+
+    @handles(AskErrand)
+    def _attend(self, request: AskErrand) -> Instruction:
+        edge = self._edges.get(replace(request.seat, client=""))
+        return edge.hub.attend(request) if edge else Instruction(None)
+
+    @handles(HandIn)
+    async def _take(self, request: HandIn) -> Done:
+        edge = self._edges.get(replace(request.seat, client=""))
+        return await edge.hub.take(request) if edge else Done()
+
+
+class Edge(Follower):
+    def __init__(self, tier: Edges, seat: Seat, plan: Plan) -> None:
+        super().__init__(tier.ctx, seat, Shelf(tier.ctx, tier.staging))
+        self._tier, self._plan, self._own = tier, plan, plan.edges[seat.edge]
+        self.hub = Hub(self.ctx, self.shelf, tier.averager, plan.terms.quorum)
+        for name, client in self._own.clients.items():
+            self.hub.admit(replace(seat, client=name), Address(client.node, CLIENTS))
+        # By client: its training images, once it has been surveyed.
+        self._sizes: dict[str, int] = {}
+        self._stage = ""
+
+    @property
+    def doing(self) -> str:
+        if not ((poll := self.hub.poll) and poll.pending):
+            return ""
+        return f"{self._stage}: {len(poll.asked) - len(poll.pending)} of {len(poll.asked)} clients"
+
+    async def ask_hub(self, request: Request[ReplyT]) -> ReplyT:
+        return await self._tier.caller.ask_leader(CLOUD, request, SILENCE_S)
+
+    def path_of(self, update: BlobRef) -> bytes:
+        return os.fsencode(file_of(self.shelf.path, update))
+
+    async def perform(self, errand: Errand) -> Outcome:
+        if errand.kind == "survey":
+            poll = await self._survey(self.hub.present())
+            if faults := poll.faults:
+                return Outcome(self._blame(faults))
+            absent = poll.attendance(self.hub.silent(), {}).absent
+            if not poll.answers:
+                return Outcome(NOBODY, "deserted")
+            return Outcome(inventories=merged(poll.answers.values()), absent=absent)
+        if errand.kind == "evaluate":
+            return Outcome(tallies=await self._evaluate(errand))
+        if (limit := self._own.max_load) is not None and (load := os.getloadavg()[0]) > limit:
+            return Outcome(f"its load average is {load:.2f}, over {limit:g}", "busy")
+        return await self._train(errand)
+
+    async def _train(self, errand: Errand) -> Outcome:
+        terms, weights, patience = self._plan.terms, errand.weights[0], Patience()
+        rounds, samples, faults = list[EdgeRound](), dict[str, int](), dict[str, str]()
+        for number in range(1, terms.edge_rounds + 1):
+            step = replace(errand, edge_round=number, weights=(weights,))
+            poll = await self._call_on_some(step, terms.fraction, f"edge round {number}")
+            faults, tallies = faults | poll.faults, Tallies()
+            if poll.answers:
+                weights = await self._average(poll, weights, samples)
+            await self.shelf.sweep(lambda: [*self.files, weights])  # noqa: B023
+            every = self._plan.evaluation.edge
+            if splits := every.due((errand.round - 1) * terms.edge_rounds + number):
+                trial = replace(step, kind="evaluate", weights=(weights,), splits=splits)
+                (tallies,) = await self._evaluate(trial)
+            rounds.append(self._record(poll, tallies))
+            patience, should_stop = waited(patience, self._plan.stop_rules.get("edge"), tallies)
+            if should_stop or not poll.asked:
+                break
+        if samples:
+            return Outcome(weights=weights, samples=sum(samples.values()), rounds=tuple(rounds))
+        if faults:
+            return Outcome(self._blame(faults), rounds=tuple(rounds))
+        return Outcome(NOBODY, "deserted", rounds=tuple(rounds))
+
+    async def _average(self, poll: Poll, before: BlobRef, samples: dict[str, int]) -> BlobRef:
+        """Adds to `samples` the clients that it has counted."""
+        parts = [(it.weights, it.samples) for it in poll.answers.values() if it.weights]
+        samples |= {name: it.samples for name, it in poll.answers.items()}
+        if self._plan.terms.count_unselected:
+            others = [name for name in self.hub.present() if name not in poll.asked]
+            await self._survey([name for name in others if name not in self._sizes])
+            sizes = {name: self._sizes[name] for name in others if name in self._sizes}
+            parts += [(before, sum(sizes.values()))] * bool(sizes)
+            samples |= sizes | samples
+        return (await self._tier.averager.ask(AverageWeights(self.shelf.path, tuple(parts)))).blob
+
+    async def _survey(self, names: Sequence[str]) -> Poll:
+        self._stage = "looking at the data"
+        poll = await self.hub.gather(dict.fromkeys(names, Errand("survey")))
+        for name, outcome in poll.answers.items():
+            self._sizes[name] = outcome.inventories[0].counts[name]["train"]
+        return poll
+
+    async def _evaluate(self, errand: Errand) -> tuple[Tallies, ...]:
+        poll = await self._call_on_some(errand, self._plan.evaluation.fraction, "evaluating")
+        answers = poll.answers.values()
+        return tuple(pooled(it.tallies[at] for it in answers) for at in range(len(errand.weights)))
+
+    async def _call_on_some(self, errand: Errand, fraction: float, stage: str) -> Poll:
+        """If none of those drawn has an answer, others are drawn in their place."""
+        self._stage, plan, earlier = stage, self._plan, list[Poll]()
+        seed = plan.terms.seed, self.seat.edge, errand.kind, errand.round, errand.edge_round
+        while True:
+            tried = {name for poll in earlier for name in poll.asked}
+            names = draw([it for it in self.hub.present() if it not in tried], fraction, *seed)
+            poll = await self.hub.gather(dict.fromkeys(names, errand), plan.timeouts.edge_round_s)
+            if poll.answers or not names:
+                poll.follow(earlier)
+                return poll
+            earlier.append(poll)
+
+    def _record(self, poll: Poll, tallies: Tallies) -> EdgeRound:
+        answers = poll.answers
+        samples = sum(it.samples for it in answers.values())
+        return EdgeRound(
+            poll.attendance(self.hub.silent(), self.hub.take_late()),
+            sum(it.loss * it.samples for it in answers.values()) / samples if samples else None,
+            {name: it.skipped for name, it in answers.items() if it.skipped},
+            tallies,
+        )
+
+    def _blame(self, faults: Mapping[str, str]) -> str:
+        (name, fault), others = next(iter(faults.items())), len(faults) - 1
+        who = f"client {self.seat.edge}/{name} on {self._own.clients[name].node}"
+        return f"{who}{f' (and {others} more)' * bool(others)}: {fault}"

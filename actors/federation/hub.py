@@ -1,0 +1,105 @@
+"""The upper end of a tier: gives errands to its members, and takes in their outcomes."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+
+import msgspec
+
+from ...bus import Address, Bulk, Context, Done, WakingClock
+from .children import Assistant
+from .depot import Shelf
+from .poll import Poll
+from .wire import AskErrand, CheckWeights, Errand, HandIn, Instruction, Nudge, Outcome, Seat, key_of
+
+SILENCE_S = 10.0
+TICK_S = 0.5
+
+
+class Hub:
+    def __init__(self, ctx: Context, shelf: Shelf, averager: Assistant, quorum: float) -> None:
+        self._ctx, self._shelf, self._averager, self._quorum = ctx, shelf, averager, quorum
+        self._clock = WakingClock(ctx.now, 4 * TICK_S)
+        self._members: dict[str, tuple[Seat, Address]] = {}
+        self._heard_at: dict[str, float] = {}
+        self.doing: dict[str, str] = {}
+        self.poll: Poll | None = None
+        # By member, each with its key.
+        self._errands: dict[str, tuple[int, Errand]] = {}
+        # By member: the latest errand that it did not answer in time.
+        self._missed: dict[str, tuple[int, Errand]] = {}
+        self._late: dict[str, str] = {}
+        self._has_news = asyncio.Event()
+
+    def admit(self, seat: Seat, address: Address) -> None:
+        """It counts as present until it has had time to speak."""
+        self._members[seat.name] = seat, address
+        self._heard_at.setdefault(seat.name, self._clock())
+
+    def silent(self) -> list[str]:
+        now = self._clock()
+        return [name for name, at in self._heard_at.items() if now > at + SILENCE_S]
+
+    def present(self) -> list[str]:
+        silent = set(self.silent())
+        return [name for name in self._members if name not in silent]
+
+    def take_late(self) -> dict[str, str]:
+        late, self._late = self._late, {}
+        return late
+
+    def attend(self, request: AskErrand) -> Instruction:
+        if (name := request.seat.name) in self._members:
+            self._heard_at[name], self.doing[name] = self._clock(), request.doing
+        if not self.poll:
+            return Instruction(None)
+        if name not in self.poll.pending:
+            return Instruction(0)
+        key, errand = self._errands[name]
+        packed = None if key == request.key else Bulk(msgspec.msgpack.encode(errand))
+        return Instruction(key, packed, (self._ctx.address.peer, self._shelf.name))
+
+    async def take(self, request: HandIn) -> Done:
+        name, flaw = request.seat.name, None
+        outcome = msgspec.msgpack.decode(request.outcome.data, type=Outcome)
+        if self._wants(request) and not outcome.error:
+            flaw = await self._flaw(outcome, self._errands[name][1])
+        if self.poll and self._wants(request):
+            self.poll.take(name, outcome, flaw)
+            self._has_news.set()
+        elif outcome.weights and (missed := self._missed.get(name)) and missed[0] == request.key:
+            within = f", edge round {missed[1].edge_round}," * bool(missed[1].edge_round)
+            self._late[name] = f"its update for round {missed[1].round}{within} came too late"
+        return Done()
+
+    async def gather(self, errands: Mapping[str, Errand], deadline_s: float = math.inf) -> Poll:
+        keys = {id(errand): errand for errand in errands.values()}
+        keyed = {at: (key_of(errand), errand) for at, errand in keys.items()}
+        self._errands = {name: keyed[id(errand)] for name, errand in errands.items()}
+        self.poll = poll = Poll(errands, self._quorum, self._clock() + deadline_s)
+        for seat, address in map(self._members.__getitem__, errands):
+            self._ctx.tell(address, Nudge(seat))
+        try:
+            while not poll.close(set(self.silent()), self._clock()):
+                self._has_news.clear()
+                await self._ctx.wait(self._has_news, TICK_S)
+        finally:
+            poll.pending = {}
+        for name in (name for name in poll.absent if errands[name].kind == "train"):
+            self._missed[name] = self._errands[name]
+        return poll
+
+    def _wants(self, request: HandIn) -> bool:
+        name = request.seat.name
+        return (
+            bool(self.poll and name in self.poll.pending) and self._errands[name][0] == request.key
+        )
+
+    async def _flaw(self, outcome: Outcome, errand: Errand) -> str | None:
+        if errand.kind != "train":
+            return None
+        if not outcome.weights or outcome.samples < 1:
+            return "its update has no weights, or no samples"
+        check = CheckWeights(self._shelf.path, outcome.weights, errand.weights[0])
+        flaw = (await self._averager.ask(check)).text
+        return flaw and f"its update {flaw}"

@@ -1,0 +1,93 @@
+"""Trainings, as the coordinator and users' clients see them.
+
+To the coordinator a training is an opaque plan and a count of rounds, each with a record in the
+store. `wire.py` has what the tiers say to each other.
+"""
+
+from ...bus import Done, Message, Record, Request
+from ..replication.messages import BlobRef
+
+# Only the leader's acts.
+CLOUD = "cloud"
+
+MAX_PLAN_BYTES = 512 << 10
+
+
+class PlanSet(Message, frozen=True):
+    """A log entry, as are the next two. Their names and fields never change."""
+
+    job: str
+    # From 1. A later plan only has more edges.
+    revision: int
+    plan: bytes
+    rounds: int
+
+
+class RoundCommitted(Message, frozen=True):
+    """The first for a number wins. It has the figures for a glance, too."""
+
+    job: str
+    number: int
+    record: BlobRef
+    seconds: float = 0.0
+    loss: float | None = None
+    accuracy: float | None = None
+    clients: int = 0
+    # A few of the edges and clients that were absent or refused.
+    missing: tuple[str, ...] = ()
+
+
+class TrainingFinished(Message, frozen=True):
+    """Its model has been registered."""
+
+    job: str
+
+
+class RecordTraining(Request[Done], frozen=True):
+    plan: PlanSet | None = None
+    round: RoundCommitted | None = None
+    finish: TrainingFinished | None = None
+
+
+class TrainingLog(Message, frozen=True):
+    plan: PlanSet | None
+    rounds: tuple[RoundCommitted, ...]
+
+
+class ReadTraining(Request[TrainingLog], frozen=True):
+    """Some of its rounds, and none at the end. Below 0, `start` counts from the end."""
+
+    job: str
+    start: int
+    with_plan: bool = False
+
+
+class RunningTraining(Record, frozen=True):
+    job: str
+    name: str
+    attempt: int
+    revision: int
+
+
+class Trainings(Message, frozen=True):
+    reign: int
+    running: tuple[RunningTraining, ...]
+
+
+class ListTrainings(Request[Trainings], frozen=True):
+    pass
+
+
+class TrainingWaits(Message, frozen=True):
+    job: str
+    on: str | None
+
+
+class Underway(Message, frozen=True):
+    doing: str | None
+    # What each is doing.
+    edges: dict[str, str]
+
+
+class WatchTraining(Request[Underway], frozen=True):
+    job: str

@@ -1,0 +1,112 @@
+"""What a training has done: a blob for each cloud round. It is stored data.
+
+Round 0 is the start, before any training. Each record has all that the next round needs.
+"""
+
+from operator import add
+from typing import Literal
+
+from msgspec import field
+
+from ...bus import Record
+from ..inference.messages import ModelSource, Recipe
+from ..replication.messages import BlobRef
+from .plan import Split, Stored
+
+# Where an edge's name would be, for the global weights.
+GLOBAL = ""
+
+
+class Tally(Record, frozen=True, array_like=True):
+    """Counts of images, or for masks of pixels. Adding them weights clients by their samples."""
+
+    clients: int
+    images: int
+    skipped: int
+    # Each image's, added up.
+    loss: float
+    # For each class.
+    hits: tuple[int, ...]
+    predicted: tuple[int, ...]
+    actual: tuple[int, ...]
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.clients + other.clients,
+            self.images + other.images,
+            self.skipped + other.skipped,
+            self.loss + other.loss,
+            tuple(map(add, self.hits, other.hits)),
+            tuple(map(add, self.predicted, other.predicted)),
+            tuple(map(add, self.actual, other.actual)),
+        )
+
+
+Tallies = dict[Split, Tally]
+
+
+class Attendance(Record, frozen=True, omit_defaults=True):
+    """Of an edge's clients, or of the cloud's edges."""
+
+    # With their samples.
+    counted: dict[str, int] = field(default_factory=dict)
+    # With the reasons.
+    absent: dict[str, str] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+
+
+class EdgeRound(Record, frozen=True, omit_defaults=True):
+    clients: Attendance
+    loss: float | None = None
+    # By client: the training images that it could not read.
+    skipped: dict[str, int] = field(default_factory=dict)
+    tallies: Tallies = field(default_factory=dict)
+
+
+class Form(Record, frozen=True):
+    """The network, as the sites' data has settled it."""
+
+    source: ModelSource
+    classes: tuple[str, ...]
+
+
+class Milestone(Record, frozen=True):
+    round: int
+    weights: BlobRef
+    score: float = 0.0
+
+
+class Patience(Record, frozen=True):
+    best: float | None = None
+    # Evaluations since.
+    waited: int = 0
+
+
+class Standing(Record, frozen=True):
+    form: Form
+    recipe: Recipe
+    # By edge, for the personal models, and under `GLOBAL`. A frozen backbone is left out.
+    latest: dict[str, Milestone]
+    best: dict[str, dict[Split, Milestone]] = field(default_factory=dict)
+    patience: Patience = Patience()
+    ending: Literal["", "all rounds", "early stopping"] = ""
+
+    @property
+    def winner(self) -> tuple[Split | None, Milestone]:
+        """The global weights to be registered, and the split that chose them."""
+        best = self.best.get(GLOBAL, {})
+        order: tuple[Split, ...] = "validation", "test", "train"
+        return next(((it, best[it]) for it in order if it in best), (None, self.latest[GLOBAL]))
+
+
+class RoundRecord(Stored, frozen=True):
+    number: int
+    finished_at: float
+    seconds: float
+    standing: Standing
+    edges: Attendance
+    edge_rounds: dict[str, tuple[EdgeRound, ...]] = field(default_factory=dict)
+    # Keyed as `Standing.latest` is.
+    tallies: dict[str, Tallies] = field(default_factory=dict)
+    # Weights, metrics and heartbeats from the edges, before encryption.
+    received_bytes: int = 0

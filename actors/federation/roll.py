@@ -1,0 +1,53 @@
+"""Calling on the nodes that have a part in a training, and telling each what that is."""
+
+from msgspec.structs import replace
+
+from ...bus import Address, Bulk, Context
+from ..membership.messages import MEMBERSHIP, ListMembers, Member
+from .plan import Plan
+from .wire import CLIENTS, EDGES, Brief, Enlist, key_of
+
+
+class Roll:
+    def __init__(self, ctx: Context, job: str, plan: Plan) -> None:
+        self._ctx, self._job, self.plan = ctx, job, plan
+        self._members: dict[str, Member] = {}
+        self._stamp = 0
+
+    async def call(self) -> None:
+        view = await self._ctx.ask(self._ctx.local(MEMBERSHIP), ListMembers())
+        nodes = set(self.nodes())
+        self._members = {it.name: it for it in view.members if it.name in nodes}
+        facts = sorted((it.name, it.endpoints, it.intent) for it in self._members.values())
+        self._stamp = key_of([len(self.plan.edges), facts])
+        self._tell_all()
+
+    def dismiss(self) -> None:
+        """Each then asks the leader, which may have a part for it yet."""
+        self._stamp = 0
+        self._tell_all()
+
+    def brief(self, node: str) -> Brief:
+        if (member := self._members.get(node)) and member.intent:
+            return Brief(self._stamp, None)
+        edges = {
+            name: edge
+            for name, edge in self.plan.edges.items()
+            if node in (edge.node, *(client.node for client in edge.clients.values()))
+        }
+        known = filter(None, (self._members.get(edge.node) for edge in edges.values()))
+        places = {it.name: (it.endpoints, it.is_guest) for it in known if it.name != node}
+        return Brief(self._stamp, Bulk(replace(self.plan, edges=edges).encode()), places)
+
+    def nodes(self) -> list[str]:
+        return sorted({address.peer for address in self._addresses()})
+
+    def _addresses(self) -> list[Address]:
+        edges = self.plan.edges.values()
+        clients = (Address(it.node, CLIENTS) for edge in edges for it in edge.clients.values())
+        return [*dict.fromkeys([*(Address(edge.node, EDGES) for edge in edges), *clients])]
+
+    def _tell_all(self) -> None:
+        for address in self._addresses():
+            if address.peer in self._members:
+                self._ctx.tell(address, Enlist(self._job, self._stamp))

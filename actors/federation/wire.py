@@ -1,0 +1,239 @@
+"""What the tiers say to each other, and to their children.
+
+Each tier dials the one above, so a guest needs no port: a client its edge, and an edge the cloud.
+Both pairs speak alike. The lower attends, is given an errand, fetches the weights that this names,
+and hands in an outcome, with weights of its own.
+"""
+
+from hashlib import sha256
+from typing import Literal
+
+import msgspec
+from msgspec import field
+
+from ...bus import FILES, Bulk, Done, Endpoints, Message, Record, Request
+from ..inference.messages import ModelSource, Recipe
+from ..replication.messages import BlobRef
+from .plan import ClientPlan, Plan, Split
+from .records import EdgeRound, Form, Tallies
+
+# On every node of a cluster.
+EDGES = "edges"
+CLIENTS = "clients"
+DEPOT = f"{FILES}-of-weights"
+
+
+def key_of(value: object) -> int:
+    """Never 0."""
+    return 1 + (int.from_bytes(sha256(msgspec.msgpack.encode(value)).digest()[:8]) >> 2)
+
+
+class Enlist(Message, frozen=True):
+    """Every second, from the cloud to each node that has a part. The stamp is its brief's."""
+
+    job: str
+    stamp: int
+
+
+class Brief(Message, frozen=True):
+    stamp: int
+    # With only the edges that concern the node. None if it has no part now.
+    plan: Bulk | None
+    # Those edges' nodes, each with whether it is a guest.
+    places: dict[str, tuple[Endpoints, bool]] = field(default_factory=dict)
+
+
+class ReadBrief(Request[Brief], frozen=True):
+    job: str
+    node: str
+
+
+class Seat(Record, frozen=True, array_like=True):
+    job: str
+    edge: str
+    client: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.client or self.edge
+
+
+class Errand(Record, frozen=True):
+    """Equal ones are the same, so work goes on when a new leader asks for it again."""
+
+    kind: Literal["survey", "train", "evaluate"]
+    form: Form | None = None
+    round: int = 0
+    edge_round: int = 0
+    # Training begins from the first. Each is evaluated.
+    weights: tuple[BlobRef, ...] = ()
+    backbone: BlobRef | None = None
+    splits: tuple[Split, ...] = ()
+
+    @property
+    def files(self) -> tuple[BlobRef, ...]:
+        return (*self.weights, self.backbone) if self.backbone else self.weights
+
+
+class Inventory(Record, frozen=True):
+    """Of clients whose data is alike."""
+
+    # By client: the images in each split.
+    counts: dict[str, dict[Split, int]]
+    classes: tuple[str, ...]
+    # The classes have no names, and there may be more than these.
+    is_numbered: bool = False
+    # That of all the pictures, in IDX files.
+    size: tuple[int, int] | None = None
+
+
+class Outcome(Record, frozen=True, omit_defaults=True):
+    # Why it has nothing. An edge that is `busy` or `deserted` may have something later.
+    error: str | None = None
+    cause: Literal["fault", "busy", "deserted"] = "fault"
+    inventories: tuple[Inventory, ...] = ()
+    # The clients that a survey could not reach.
+    absent: dict[str, str] = field(default_factory=dict)
+    weights: BlobRef | None = None
+    samples: int = 0
+    loss: float = 0.0
+    skipped: int = 0
+    rounds: tuple[EdgeRound, ...] = ()
+    # For each of the errand's weights.
+    tallies: tuple[Tallies, ...] = ()
+
+
+class Nudge(Message, frozen=True):
+    """Ask for an errand now."""
+
+    seat: Seat
+
+
+class Instruction(Message, frozen=True):
+    # That of the errand that is wanted; 0 for none; None if the hub does not know yet.
+    key: int | None
+    # Unless it is in hand.
+    errand: Bulk | None = None
+    # The node and folder for weights.
+    shelf: tuple[str, str] = ("", "")
+
+
+class AskErrand(Request[Instruction], frozen=True):
+    seat: Seat
+    # That of the errand in hand, or 0.
+    key: int
+    doing: str = ""
+
+
+class HandIn(Request[Done], frozen=True):
+    """Refused if its weights should be sent again."""
+
+    seat: Seat
+    key: int
+    outcome: Bulk
+
+
+class WeightsChunk(Message, frozen=True):
+    content: Bulk
+
+
+class GetWeights(Request[WeightsChunk], frozen=True):
+    folder: str
+    blob: BlobRef
+    offset: int
+
+
+class PutWeights(Request[Done], frozen=True):
+    folder: str
+    blob: BlobRef
+    offset: int
+    content: Bulk
+
+
+class Traffic(Message, frozen=True):
+    size_bytes: int
+
+
+class TakeTraffic(Request[Traffic], frozen=True):
+    """What has been put in a folder since the last time."""
+
+    folder: str
+
+
+class Written(Message, frozen=True):
+    blob: BlobRef
+
+
+class AverageWeights(Request[Written], frozen=True):
+    """To an averager, as is the next. Files lie in `folder`, named by their digests."""
+
+    folder: bytes
+    parts: tuple[tuple[BlobRef, float], ...]
+    # It supplies the tensors that the parts lack.
+    backbone: BlobRef | None = None
+    # For the file's metadata.
+    round: int | None = None
+
+
+class Flaw(Message, frozen=True):
+    text: str | None
+
+
+class CheckWeights(Request[Flaw], frozen=True):
+    """Refused if it has not arrived whole."""
+
+    folder: bytes
+    blob: BlobRef
+    like: BlobRef
+
+
+class Modelled(Message, frozen=True):
+    blob: BlobRef | None
+    recipe: Recipe
+
+
+class TryModel(Request[Modelled], frozen=True):
+    """To a modeller, as is the next. It writes the weights to begin from, if there are any."""
+
+    folder: bytes
+    source: ModelSource
+    is_pretrained: bool
+
+
+class MakeFirstWeights(Request[Modelled], frozen=True):
+    folder: bytes
+    plan: Bulk
+    form: Bulk
+
+
+class TrainerSettings(Message, frozen=True):
+    threads: int
+    # Among its node's trainers, which go round the GPUs.
+    number: int
+
+
+class TrainerOrder(Record, frozen=True):
+    seat: Seat
+    plan: Plan
+    client: ClientPlan
+    errand: Errand
+    folder: bytes
+    # For its update.
+    path: bytes
+
+
+class ErrandOver(Message, frozen=True):
+    outcome: Bulk
+
+
+class RunErrand(Request[ErrandOver], frozen=True):
+    """To a trainer, which does one at a time, and numbers rise."""
+
+    number: int
+    order: Bulk
+
+
+class DropErrand(Request[Done], frozen=True):
+    """Answered once the trainer is idle."""
+
+    number: int

@@ -1,0 +1,100 @@
+"""`shoal fed ...`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from .job import Job, Wait, report_end, report_start, wait_for_job
+from .options import cluster_of, command_group, everywhere
+from .terminal import plain
+
+app = command_group("Train a model across sites whose images never leave them.")
+
+Config = Annotated[
+    str, Argument(metavar="CONFIG", help="See `shoal config example fed-fashion-mnist`.")
+]
+
+
+@app.command()
+@everywhere
+def split(
+    ctx: typer.Context,
+    dataset: Annotated[
+        str, Argument(metavar="DATASET", help="A folder of class folders, IDX files or masks.")
+    ],
+    folder: Annotated[str, Argument(metavar="DIR", help="A new one, to hold a folder for each.")],
+    clients: Annotated[int, Option(metavar="N", help="How many.", show_default=False)],
+    alpha: Annotated[
+        float | None, Option(metavar="A", help="Dirichlet(A); lower is less even. Or evenly.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", help="The same one divides it the same.")] = 0,
+) -> None:
+    """Divide a data set among clients."""
+    from .fed_views import share_table
+
+    shares = cluster_of(ctx).fed.split(dataset, folder, clients=clients, alpha=alpha, seed=seed)
+    ctx.obj.result([asdict(it) | {"folder": str(it.folder)} for it in shares], share_table(shares))
+
+
+@app.command()
+@everywhere
+def train(
+    ctx: typer.Context,
+    config: Config,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="Of the job, and of its model.")
+    ] = None,
+    wait: Wait = False,
+    weight: Annotated[float, Option(metavar="W", help="Its share, against other jobs'.")] = 1,
+    priority: Annotated[int, Option(metavar="N", help="A higher one goes first.")] = 0,
+) -> None:
+    """Start a training. Its best model is added under the job's name."""
+    from .fed_views import training_report
+
+    fed = cluster_of(ctx).fed
+    report_start(
+        ctx,
+        job := fed.train(config, name=name, weight=weight, priority=priority),
+        "Submitted",
+        wait,
+    )
+    if wait:
+        ended = wait_for_job(ctx, job.id)
+        if ended.state == "done" and not ctx.obj.as_json:
+            ctx.obj.result(None, training_report(fed.show(ended)))
+        report_end(ctx, ended)
+
+
+@app.command()
+@everywhere
+def join(ctx: typer.Context, job: Job, config: Config) -> None:
+    """Add to a training the edges of CONFIG that it lacks."""
+    names = cluster_of(ctx).fed.add_edges(job, config)
+    ctx.obj.result({"edges": names}, plain(f"Added {', '.join(names)}, from the next round."))
+
+
+@app.command()
+@everywhere
+def show(ctx: typer.Context, job: Job) -> None:
+    """Show a training's rounds, who took part, and its curves."""
+    from .fed_views import training_report
+
+    found = cluster_of(ctx).fed.show(job)
+    ctx.obj.result(asdict(found), training_report(found))
+
+
+@app.command()
+@everywhere
+def export(
+    ctx: typer.Context,
+    job: Job,
+    folder: Annotated[str, Argument(metavar="DIR", help="Files of the same names are replaced.")],
+) -> None:
+    """Write a training's history, best metrics, TensorBoard events and weights."""
+    from .views import counted
+
+    done = cluster_of(ctx).fed.export(job, folder)
+    said = f"Wrote {counted(done.rounds, 'round')} to {done.folder}: {', '.join(done.files)}."
+    ctx.obj.result(asdict(done) | {"folder": str(done.folder)}, plain(said))

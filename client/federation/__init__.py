@@ -1,0 +1,1 @@
+"""`Cluster.fed`: federated training."""

@@ -1,0 +1,69 @@
+"""`Cluster.fed`: every `shoal fed` command. `Cluster.jobs` waits, pauses, cancels and retries.
+
+What needs NumPy is imported late, since most commands do without it.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from ..connection import Connection
+from ..folders import as_path
+from ..jobs.details import Job, details_of, status_of
+from ..jobs.results import JobDetails
+from ..options import PathLike
+from ..preparing import Observer
+from .reading import TrainingReader
+from .results import ClientShare, Exported, TrainingInfo
+
+
+class Federation:
+    """A training is a job. A `job` is its id, its name, or what `train` returned."""
+
+    def __init__(
+        self,
+        connect: Callable[[], AbstractContextManager[Connection]],
+        on_note: Callable[[str], None],
+    ) -> None:
+        self._connect, self._on_note = connect, on_note
+
+    @staticmethod
+    def split(
+        dataset: PathLike,
+        folder: PathLike,
+        *,
+        clients: int,
+        alpha: float | None = None,
+        seed: int = 0,
+    ) -> list[ClientShare]:
+        """Evenly, or by Dirichlet(`alpha`). It needs no cluster."""
+        from .splitting import split
+
+        return split(as_path(dataset), as_path(folder), clients, alpha, seed)
+
+    def train(
+        self, config: PathLike, *, name: str | None = None, weight: float = 1, priority: int = 0
+    ) -> JobDetails:
+        """Returns once the cluster has the job. A fault in a client's data fails it soon after."""
+        from .submitting import TrainingSubmission
+
+        submission = TrainingSubmission(as_path(config), name, weight, priority)
+        with self._connect() as connection:
+            return details_of(connection, submission.run(connection, Observer(None, self._on_note)))
+
+    def add_edges(self, job: Job, config: PathLike) -> list[str]:
+        """Those of the file that the job lacks, from its next round. Returns their names."""
+        from .submitting import add_edges
+
+        with self._connect() as connection:
+            return add_edges(connection, status_of(connection, job), as_path(config))
+
+    def show(self, job: Job) -> TrainingInfo:
+        with self._connect() as connection:
+            return TrainingReader(connection, status_of(connection, job)).info()
+
+    def export(self, job: Job, folder: PathLike) -> Exported:
+        """At any time after its first round."""
+        from .exporting import export
+
+        with self._connect() as connection:
+            return export(TrainingReader(connection, status_of(connection, job)), as_path(folder))

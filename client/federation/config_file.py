@@ -1,0 +1,300 @@
+"""A training's TOML file. A mistake names the file and the key."""
+
+import os
+import re
+import tomllib
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, field
+from msgspec.structs import asdict, replace
+
+from ...actors.config import TableT, convert_table, known_keys, read_text
+from ...actors.durable import require_format
+from ...actors.federation.data.sets import checked_classes
+from ...actors.federation.metrics import PER_CLASS
+from ...actors.federation.plan import (
+    MAX_CLIENTS,
+    MAX_EDGES,
+    Alpha,
+    Amount,
+    ClientPlan,
+    DataTerms,
+    EdgePlan,
+    Evaluation,
+    Intervals,
+    Mix,
+    Optimiser,
+    Plan,
+    Portion,
+    StopRule,
+    Terms,
+    Timeouts,
+)
+from ...actors.inference.messages import BUILT_IN, ModelSource
+from ...actors.vision.names import parse_model
+from ...bus import Record, Refused
+from ..durations import parse_duration
+from ..errors import ShoalError, UsageError, public_errors
+from ..options import Options, overrides_of
+
+FORMAT = 1
+# They become parts of files' names.
+_NAME = re.compile(r"\w(?:[\w .-]{0,62}\w)?")
+_SPELLINGS = {"optimizer": "optimiser", "lr": "learning_rate"}
+# Keys whose values are words of ours, and so may be in any letter case.
+_WORDS = "algorithm", "schedule", "task", "split", "metric", "best", "interpolation"
+
+Table = dict[str, Any]
+Duration = str | Annotated[float, Meta(gt=0, le=1e9)]
+Folder = Annotated[str, Meta(pattern=r"^[^\x00]{1,1000}$")]
+
+
+class TopEntry(Terms, frozen=True):
+    format: Annotated[int, Meta(ge=1)] = FORMAT
+    name: str | None = None
+    personal_mix: Mix | None = None
+    deadline: Duration = "1h"
+    cloud_deadline: Duration | None = None
+    wait_for_clients: Duration = "5m"
+    model: Table = field(default_factory=dict)
+    optimiser: Table = field(default_factory=dict)
+    data: Table = field(default_factory=dict)
+    evaluation: Table = field(default_factory=dict)
+    early_stopping: Table = field(default_factory=dict)
+    edges: Table = field(default_factory=dict)
+
+
+class ModelEntry(Record, frozen=True):
+    name: str = BUILT_IN
+    task: Literal["classify", "segment"] = "classify"
+    pretrained: bool = False
+    weights: Folder | None = None
+    freeze_backbone: bool = False
+    input_size: int | tuple[int, int] | None = None
+    crop: float | None = None
+    interpolation: str | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+
+class DataEntry(Record, frozen=True):
+    path: Folder | None = None
+    alpha: Alpha | None = None
+    classes: tuple[str, ...] = ()
+    validation: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    ignore: int | None = None
+
+
+class StopEntries(Record, frozen=True):
+    cloud: Table | None = None
+    edge: Table | None = None
+
+
+class EdgeEntry(Record, frozen=True):
+    node: str | None = None
+    clients: Table = field(default_factory=dict)
+    max_load: Amount | None = None
+    personal_mix: Mix | None = None
+    late: bool = False
+
+
+class ClientEntry(Record, frozen=True):
+    node: str | None = None
+    data: Folder | None = None
+
+
+@dataclass(frozen=True)
+class TrainingFile:
+    name: str | None
+    # With no weights to begin from yet.
+    plan: Plan
+    is_pretrained: bool
+    # The edges whose nodes need not be in the cluster yet.
+    late: set[str]
+
+
+def read_training(path: Path) -> TrainingFile:
+    with public_errors():
+        text = read_text(path)
+        try:
+            table = tomllib.loads(text)
+            if isinstance(version := table.get("format"), int):
+                require_format(version, FORMAT, path)
+            return _training(_entry(table, TopEntry, ""), path.absolute().parent)
+        except (ValueError, RecursionError, Refused) as error:
+            raise ShoalError(f"{path}: {error}") from error
+
+
+def _training(top: TopEntry, folder: Path) -> TrainingFile:
+    model, data = _entry(top.model, ModelEntry, "model."), _entry(top.data, DataEntry, "data.")
+    entries = {
+        name: _entry(it, EdgeEntry, f"edges.{name}.") for name, it in _named(top.edges, "edges")
+    }
+    deadline_s = _seconds(top.deadline, "deadline")
+    optimiser = {k: _word(v) if k.lower() == "name" else v for k, v in top.optimiser.items()}
+    evaluation = _evaluation(top.evaluation, model)
+    plan = Plan(
+        given_as=model.name.strip(),
+        source=_source(model, folder),
+        start=None,
+        is_frozen=model.freeze_backbone,
+        terms=Terms(*(getattr(top, key) for key in Terms.__struct_fields__)),
+        timeouts=Timeouts(
+            deadline_s,
+            _seconds(top.cloud_deadline or deadline_s * (top.edge_rounds + 1), "cloud_deadline"),
+            _seconds(top.wait_for_clients, "wait_for_clients"),
+        ),
+        optimiser=_entry(optimiser, Optimiser, "optimiser."),
+        data=DataTerms(checked_classes(data.classes, "data.classes"), data.validation, data.ignore),
+        evaluation=evaluation,
+        stop_rules=_stop_rules(top.early_stopping, evaluation, model),
+        edges=_edges(entries, top, data, folder),
+    )
+    late = {name for name, it in entries.items() if it.late}
+    return TrainingFile(top.name, plan, model.pretrained, late)
+
+
+def _source(model: ModelEntry, folder: Path) -> ModelSource:
+    names = "input_size", "crop", "interpolation", "mean", "std"
+    try:
+        overrides = overrides_of(Options(**{name: getattr(model, name) for name in names}))
+    except UsageError as error:
+        raise ValueError(str(error).replace("--", "model.").replace("-", "_")) from error
+    weights = folder / os.path.expanduser(model.weights) if model.weights else None
+    is_built_in = _word(model.name).replace("_", "-") == BUILT_IN
+    try:
+        source = parse_model(
+            "timm:-" if is_built_in else model.name.strip(), weights, overrides, False
+        )
+    except Refused as error:
+        if "weights file" in str(error):
+            raise
+        source = ModelSource("export", "")
+    if source.library not in ("timm", "torchvision"):
+        raise ValueError(f"model.name: write {BUILT_IN}, timm:NAME or torchvision:NAME")
+    if is_built_in and model.pretrained and not weights:
+        raise ValueError(f"model.pretrained: {BUILT_IN} has no published weights")
+    if is_built_in and len(model.mean or "...") not in (1, 3):
+        raise ValueError("model.mean: give one value for grey pictures, or three for colour")
+    if model.freeze_backbone and not (model.pretrained or weights):
+        raise ValueError("model.freeze_backbone: it needs `pretrained = true`, or `weights`")
+    if model.task == "classify":
+        return replace(source, library="built-in", name=BUILT_IN) if is_built_in else source
+    if model.crop:
+        raise ValueError("model.crop: a picture with a mask is kept whole")
+    name = BUILT_IN if is_built_in else f"{source.library}:{source.name}"
+    return replace(source, library="segmenter", name=name)
+
+
+def _evaluation(table: Table, model: ModelEntry) -> Evaluation:
+    table = known_keys(table, Evaluation, "evaluation.")
+    for tier in (tier for tier in ("cloud", "edge") if tier in table):
+        table[tier] = asdict(_entry(table[tier], Intervals, f"evaluation.{tier}."))
+    if isinstance(table.get("best"), str):
+        table["best"] = table["best"].split("*")
+    found = _entry(table, Evaluation, "evaluation.")
+    for metric in found.best:
+        _check_metric(metric, "evaluation.best", model)
+    if not found.best or ("loss" in found.best and len(found.best) > 1):
+        raise ValueError("evaluation.best: give loss by itself, or any of the others")
+    return found
+
+
+def _stop_rules(
+    table: Table, evaluation: Evaluation, model: ModelEntry
+) -> dict[Literal["cloud", "edge"], StopRule]:
+    entries, rules = _entry(table, StopEntries, "early_stopping."), {}
+    tiers: tuple[Literal["cloud", "edge"], ...] = "cloud", "edge"
+    for tier in (tier for tier in tiers if getattr(entries, tier) is not None):
+        where = f"early_stopping.{tier}"
+        rules[tier] = rule = _entry(getattr(entries, tier), StopRule, f"{where}.")
+        _check_metric(rule.metric, f"{where}.metric", model)
+        if not getattr(getattr(evaluation, tier), rule.split):
+            raise ValueError(
+                f"{where}.split: {rule.split} is never evaluated there; "
+                f"set evaluation.{tier}.{rule.split} to 1"
+            )
+    return rules
+
+
+def _check_metric(metric: str, where: str, model: ModelEntry) -> None:
+    if metric not in (known := ("loss", "accuracy", *PER_CLASS[model.task == "segment"])):
+        raise ValueError(f"{where}: with task {model.task}, there are {', '.join(known)}")
+
+
+def _edges(
+    entries: Mapping[str, EdgeEntry], top: TopEntry, data: DataEntry, folder: Path
+) -> dict[str, EdgePlan]:
+    clients = {
+        (edge, name): _entry(it, ClientEntry, f"edges.{edge}.clients.{name}.")
+        for edge, entry in entries.items()
+        for name, it in _named(entry.clients, f"edges.{edge}.clients")
+    }
+    if len(entries) > MAX_EDGES or len(clients) > MAX_CLIENTS:
+        raise ValueError(f"a training has up to {MAX_EDGES} edges and {MAX_CLIENTS:,} clients")
+    sharers = {key: at for at, key in enumerate(key for key, it in clients.items() if not it.data)}
+    if not sharers and (data.path or data.alpha):
+        raise ValueError("data.path and data.alpha are for clients without `data`, and none is")
+    edges: dict[str, EdgePlan] = {}
+    for (edge, name), client in clients.items():
+        entry, where = entries[edge], f"edges.{edge}.clients.{name}"
+        if not (node := (client.node or entry.node or "").strip()):
+            raise ValueError(f"{where}: give it a `node`, or its edge")
+        if not (path := client.data or data.path):
+            raise ValueError(
+                f"{where}: give it `data`; or give data.path, for it to have a part of"
+            )
+        mix = top.personal_mix if entry.personal_mix is None else entry.personal_mix
+        edges.setdefault(edge, EdgePlan((entry.node or node).strip(), {}, entry.max_load, mix))
+        portion = None if client.data else Portion(sharers[edge, name], len(sharers), data.alpha)
+        edges[edge].clients[name] = ClientPlan(node, _on_the_node(path.strip(), folder), portion)
+    return edges
+
+
+def _on_the_node(path: str, folder: Path) -> str:
+    """`~` is left for the node, whose home it means."""
+    whole = path if path.startswith("~") else str(folder / path)
+    whole.encode()  # raises a ValueError unless the folder's name is UTF-8
+    return whole
+
+
+def _named(table: Table, where: str) -> list[tuple[str, object]]:
+    if not table:
+        raise ValueError(f"write a [{where}.NAME] table for each")
+    named, seen = [(unicodedata.normalize("NFC", key), it) for key, it in table.items()], set()
+    for name, _ in named:
+        if not _NAME.fullmatch(name):
+            raise ValueError(
+                f"{where}.{name[:80]}: use up to 64 letters, digits, spaces, . - and _"
+            )
+        if name.casefold() in seen:
+            raise ValueError(f"{where}.{name} is given twice, in different letter case")
+        seen.add(name.casefold())
+    return named
+
+
+def _entry(table: object, kind: type[TableT], where: str) -> TableT:
+    if not isinstance(table, dict):
+        raise ValueError(f"{where[:-1]}: write a table, [{where[:-1]}]")
+    spelt = {_SPELLINGS.get(key.lower()) or key: value for key, value in table.items()}
+    if len(spelt) < len(table):
+        raise ValueError(f"{where[:-1] or 'the file'} has a key twice, in two spellings")
+    known = known_keys(spelt, kind, where)
+    return convert_table({k: _word(v) if k in _WORDS else v for k, v in known.items()}, kind, where)
+
+
+def _word(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_word, value)]
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _seconds(duration: str | float, key: str) -> float:
+    try:
+        return parse_duration(duration) if isinstance(duration, str) else duration
+    except ValueError as error:
+        raise ValueError(f"{key}: {error}") from error

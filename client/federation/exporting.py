@@ -1,0 +1,122 @@
+"""Writing a training's history, best metrics, TensorBoard events and weights to a folder."""
+
+import csv
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from msgspec import to_builtins
+
+from ...actors.durable import publish
+from ...actors.federation.averager import read, write
+from ...actors.federation.depot import file_of
+from ...actors.federation.metrics import PER_CLASS
+from ...actors.federation.records import GLOBAL, Milestone, Standing
+from ..errors import ShoalError
+from ..jobs import blobs
+from ..outputs import inert
+from .reading import TrainingReader
+from .results import Exported, Metrics, TrainingInfo
+
+FORMAT = 1
+# TensorBoard reads any file whose name has "tfevents". With one name, a new export replaces it.
+EVENTS_FILE = "tensorboard/events.out.tfevents.shoal"
+# With more, a curve for each class would bury the rest.
+MOST_CLASS_CURVES = 100
+
+
+def export(reader: TrainingReader, folder: Path) -> Exported:
+    info = reader.info()
+    if not (info.rounds and reader.standing):
+        raise ShoalError(f"job {info.name} has not finished a round; its state is {info.state}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".shoal-", folder) as temporary:
+            (draft := Path(temporary, "draft")).mkdir()
+            history = {
+                "format": FORMAT,
+                **asdict(info),
+                "preprocessing": to_builtins(reader.standing.recipe),
+            }
+            (draft / "history.json").write_text(json.dumps(history, indent=1) + "\n")
+            (draft / "labels.txt").write_text("".join(f"{it}\n" for it in info.classes), "utf-8")
+            _write_best(draft / "best.csv", info)
+            _write_events(draft / EVENTS_FILE, info, reader.plan.terms.edge_rounds)
+            _write_weights(draft, Path(temporary), reader, reader.standing)
+            files = sorted(str(it.relative_to(draft)) for it in draft.rglob("*") if it.is_file())
+            for name in files:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                publish(draft / name, folder / name)
+    except OSError as error:
+        raise ShoalError(f"cannot write in {folder}: {error.strerror}") from error
+    return Exported(info.id, folder, len(info.rounds), files)
+
+
+def _write_best(path: Path, info: TrainingInfo) -> None:
+    """A row for all the classes together, and then one for each."""
+    names = PER_CLASS[info.task == "segment"]
+    place = "weights", "edge", "split", "round", "edge_round"
+    totals = "images", "loss", "accuracy"
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow([*place, "class", *totals, *names])
+        for best in info.best:
+            where = [getattr(best, key) for key in place]
+            writer.writerow([*where, "", *(getattr(best, key) for key in (*totals, *names))])
+            for label, *values in zip(info.classes, *best.per_class.values(), strict=True):
+                writer.writerow([*where, inert(label, "'"), *[""] * len(totals), *values])
+
+
+def _write_events(path: Path, info: TrainingInfo, edge_rounds: int) -> None:
+    """A step is a cloud round; for an edge's own curves, an edge round."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.proto.summary_pb2 import Summary
+    from tensorboardX.record_writer import RecordWriter
+
+    path.parent.mkdir()
+    writer = RecordWriter(str(path))
+    writer.write(
+        Event(wall_time=info.submitted_at, file_version="brain.Event:2").SerializeToString()
+    )
+    for it in info.rounds:
+        before = (it.number - 1) * edge_rounds
+        points = [("cloud/training_loss", it.number, it.loss)]
+        points += (
+            (f"edge/{e.edge}/training_loss", before + e.number, e.loss) for e in it.edge_rounds
+        )
+        for found in it.evaluations:
+            step = before + found.edge_round if found.edge_round else it.number
+            points += ((tag, step, value) for tag, value in _scalars(found, info.classes))
+        for tag, step, value in (point for point in points if point[2] is not None):
+            summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
+            writer.write(
+                Event(wall_time=it.finished_at, step=step, summary=summary).SerializeToString()
+            )
+    writer.close()
+
+
+def _scalars(found: Metrics, classes: list[str]) -> Iterator[tuple[str, float | None]]:
+    prefix = "/".join(filter(None, [found.weights, found.edge, found.split]))
+    for name in ("loss", "accuracy", *found.per_class):
+        yield f"{prefix}/{name}", getattr(found, name)
+    for name, values in found.per_class.items() if len(classes) <= MOST_CLASS_CURVES else ():
+        pairs = zip(classes, values, strict=True)
+        yield from ((f"by_class/{prefix}/{name}/{label}", value) for label, value in pairs)
+
+
+def _write_weights(draft: Path, scratch: Path, reader: TrainingReader, standing: Standing) -> None:
+    files: dict[str, Milestone] = {"best": standing.winner[1]}
+    for whose, latest in standing.latest.items():
+        prefix = "" if whose == GLOBAL else f"personal/{whose}/"
+        files[f"{prefix}last"] = latest
+        files |= {f"{prefix}best-{split}": it for split, it in standing.best.get(whose, {}).items()}
+    backbone = [reader.plan.start] if reader.plan.start and reader.plan.is_frozen else []
+    wanted = {file_of(scratch, it): it for it in [*backbone, *(m.weights for m in files.values())]}
+    for why in reader.session.run(blobs.save(reader.session.line, wanted)).values():
+        raise ShoalError(f"cannot fetch the weights: {why}.\nIf the job is running, try again.")
+    for name, milestone in files.items():
+        (path := draft / f"{name}.safetensors").parent.mkdir(parents=True, exist_ok=True)
+        parts = (read(file_of(scratch, blob)) for blob in (*backbone, milestone.weights))
+        write(dict(pair for part in parts for pair in part), path, milestone.round)

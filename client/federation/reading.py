@@ -1,0 +1,132 @@
+"""From a training's log and records to what users are shown."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from ...actors.coordinator.messages import COORDINATOR, JobStatus
+from ...actors.federation import glance
+from ...actors.federation.archive import checkpoint_name
+from ...actors.federation.messages import CLOUD, ReadTraining, Underway, WatchTraining
+from ...actors.federation.metrics import PER_CLASS, measure, per_class, score
+from ...actors.federation.plan import Plan
+from ...actors.federation.records import GLOBAL, EdgeRound, RoundRecord, Standing, Tally
+from ...bus import Unavailable
+from ..connection import GLANCE_S, Connection
+from ..errors import ShoalError
+from ..jobs import blobs
+from ..jobs.results import job_info
+from ..store.session import Session
+from .results import EdgeRoundInfo, Metrics, RoundInfo, TrainingCurves, TrainingInfo
+
+GLANCED_ROUNDS = 60
+
+
+def read_plan(connection: Connection, job: JobStatus) -> tuple[Plan, int]:
+    """With its revision."""
+    entry = connection.ask_leader(COORDINATOR, ReadTraining(job.id, -1, with_plan=True)).plan
+    if not entry:
+        raise ShoalError(f"job {job.name} has not been submitted whole.\nWait, or cancel it.")
+    return Plan.decode(entry.plan), entry.revision
+
+
+def curves_of(connection: Connection, job: JobStatus) -> TrainingCurves:
+    log = connection.ask_leader(COORDINATOR, ReadTraining(job.id, -GLANCED_ROUNDS), GLANCE_S)
+    rounds = [it for it in log.rounds if it.number]
+    losses, accuracies = [it.loss for it in rounds], [it.accuracy for it in rounds]
+    clients, missing = (rounds[-1].clients, [*rounds[-1].missing]) if rounds else (0, [])
+    return TrainingCurves(job.id, job.name, losses, accuracies, clients, missing)
+
+
+class TrainingReader:
+    def __init__(self, connection: Connection, job: JobStatus) -> None:
+        self._connection, self._job, self.session = connection, job, Session(connection)
+        self.plan = read_plan(connection, job)[0]
+        # After the last round that `info` has read.
+        self.standing: Standing | None = None
+        self._best: dict[object, tuple[float, Metrics]] = {}
+
+    def info(self) -> TrainingInfo:
+        rounds = [self._round(record) for record in self._records() if record.number]
+        plan, standing, underway = self.plan, self.standing, Underway(None, {})
+        with suppress(Unavailable):
+            underway = self._connection.ask_leader(CLOUD, WatchTraining(self._job.id), GLANCE_S)
+        split, winner = standing.winner if standing and rounds else (None, None)
+        return TrainingInfo(
+            **asdict(job_info(self._job)),
+            network=plan.given_as,
+            task="segment" if plan.has_masks else "classify",
+            algorithm=plan.terms.algorithm,
+            classes=[*standing.form.classes] if standing else [],
+            doing=underway.doing,
+            edges={name: underway.edges.get(name) for name in plan.edges},
+            rounds=rounds,
+            best=sorted((it for _, it in self._best.values()), key=lambda it: it.weights),
+            ended_by=(standing and standing.ending) or None,
+            model_round=winner.round if winner else None,
+            model_split=split,
+            checkpoint=checkpoint_name(self._job.name),
+        )
+
+    def _records(self) -> Iterator[RoundRecord]:
+        start, session, ask = 0, self.session, self._connection.ask_leader
+        while entries := ask(COORDINATOR, ReadTraining(self._job.id, start)).rounds:
+            digests, what = [it.record.digest for it in entries], f"the history of {self._job.name}"
+            for content in session.run(blobs.read_all(session.line, digests, what)):
+                self.standing = (record := RoundRecord.decode(content)).standing
+                yield record
+            start += len(entries)
+
+    def _round(self, record: RoundRecord) -> RoundInfo:
+        edge_rounds = [
+            (edge, number, it)
+            for edge, rounds in record.edge_rounds.items()
+            for number, it in enumerate(rounds, 1)
+        ]
+        groups = [("edge", edge, number, it.tallies) for edge, number, it in edge_rounds]
+        for whose, tallies in record.tallies.items():
+            groups.append(("cloud" if whose == GLOBAL else "personal", whose, 0, tallies))
+        missing = [*glance.missing(record)]
+        return RoundInfo(
+            number=record.number,
+            finished_at=record.finished_at,
+            seconds=round(record.seconds, 3),
+            loss=glance.training_loss(record),
+            edges=record.edges.counted,
+            clients=glance.participants(record),
+            absent={name: why for name, why, is_refused in missing if not is_refused},
+            refused={name: why for name, why, is_refused in missing if is_refused},
+            edge_rounds=[_edge_round(*it) for it in edge_rounds],
+            evaluations=[
+                self._metrics(tally, weights, edge or None, record.number, number or None, split)
+                for weights, edge, number, tallies in groups
+                for split, tally in tallies.items()
+            ],
+            received_bytes=record.received_bytes,
+        )
+
+    def _metrics(self, tally: Tally, *place: Any) -> Metrics:
+        names = PER_CLASS[self.plan.has_masks]
+        values: list[Any] = [*place, tally.clients, tally.images, tally.skipped]
+        values += _finite(measure(tally, "loss")), measure(tally, "accuracy")
+        values.append({name: per_class(tally, name) for name in names})
+        means: dict[str, Any] = {name: measure(tally, name) for name in names}
+        found, points = Metrics(*values, **means), score(tally, self.plan.evaluation.best)
+        if (
+            key := (found.weights, found.edge, found.split)
+        ) not in self._best or points > self._best[key][0]:
+            self._best[key] = points, found
+        return found
+
+
+def _edge_round(edge: str, number: int, it: EdgeRound) -> EdgeRoundInfo:
+    book = it.clients
+    return EdgeRoundInfo(
+        edge, number, book.counted, _finite(it.loss), book.absent, book.refused, it.skipped
+    )
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

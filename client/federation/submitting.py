@@ -1,0 +1,182 @@
+"""Submitting a training, or more edges for one. Its data is checked later, at the sites."""
+
+import os
+import re
+import secrets
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ...actors.config import Place
+from ...actors.coordinator.messages import (
+    COORDINATOR,
+    ENDED,
+    TRAINING,
+    JobSpec,
+    JobStatus,
+    SubmitJob,
+)
+from ...actors.federation.children import launch
+from ...actors.federation.depot import file_of
+from ...actors.federation.messages import MAX_PLAN_BYTES, PlanSet, RecordTraining
+from ...actors.federation.plan import MAX_CLIENTS, MAX_EDGES, EdgePlan, Plan
+from ...actors.federation.survey import completed
+from ...actors.federation.wire import TryModel
+from ...actors.inference.messages import BUILT_IN
+from ...actors.inference.resources import usable_cores
+from ...actors.membership.messages import Member
+from ...actors.replication.upload import Parcel
+from ...bus import ChildDied, Done, Refused
+from ..connection import Connection
+from ..embedded import embedded_node
+from ..errors import ShoalError
+from ..jobs import blobs
+from ..jobs.terms import check_model_name, check_terms
+from ..nodes import members_of
+from ..preparing import Observer
+from ..state import run_folder
+from ..store.session import Session
+from ..tasks import nesting
+from ..tasks.submitting import removed_on_failure
+from .config_file import TrainingFile, read_training
+from .reading import read_plan
+
+
+class TrainingSubmission:
+    def __init__(self, path: Path, name: str | None, weight: float, priority: int) -> None:
+        check_terms(weight, priority, None)
+        self._path, self._file = path, read_training(path)
+        stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", path.stem).strip("-._")[:64] or TRAINING
+        self._name = name if name is not None else (self._file.name or stem).strip()
+        check_model_name(self._name)
+        self._terms = float(weight), int(priority)
+
+    def run(self, connection: Connection, observer: Observer) -> str:
+        """Returns the job's id."""
+        file, session = self._file, Session(connection)
+        edges = _placed(connection, self._path, file.plan.edges, file.late)
+        spec = JobSpec(
+            id=secrets.token_hex(5),
+            kind=TRAINING,
+            settings=b"",
+            pages=(),
+            name=self._name,
+            weight=self._terms[0],
+            priority=self._terms[1],
+            is_open=True,
+            origin=secrets.token_hex(8),
+            submitted_at=time.time(),
+            lineage=nesting.lineage(connection),
+        )
+        with run_folder(None) as folder:
+            start = self._try_model(file, folder.path, folder.node_data, observer)
+            source = replace(file.plan.source, file=None)
+            plan = replace(
+                file.plan, source=source, edges=edges, start=(start and start.blob) or None
+            )
+            entry = _entry(spec.id, 1, plan)
+            connection.ask_leader(COORDINATOR, SubmitJob(spec))
+            with removed_on_failure(connection, spec.id):
+                session.run(blobs.keep(session.line, filter(None, [start]), spec.id))
+                connection.ask_leader(COORDINATOR, RecordTraining(plan=entry))
+        return spec.id
+
+    def _try_model(
+        self, file: TrainingFile, folder: Path, node_data: Path, observer: Observer
+    ) -> Parcel | None:
+        """Published weights are fetched here, since the sites may have no internet."""
+        source = file.plan.source
+        if source.name == BUILT_IN and not source.file:
+            return None
+        observer.note(f"Preparing {file.plan.given_as}.")
+        request = TryModel(os.fsencode(folder), completed(source, {None}), file.is_pretrained)
+        try:
+            with embedded_node(node_data) as node:
+                blob = node.ask_child(launch("modeller", Done(), usable_cores()), request).blob
+        except (Refused, ChildDied) as error:
+            text = str(error).replace("pass --weights FILE", "name them as model.weights")
+            raise ShoalError(f"{self._path}: model {file.plan.given_as}: {text}") from error
+        return blobs.parcel_of_file(str(file_of(folder, blob))) if blob else None
+
+
+def add_edges(connection: Connection, job: JobStatus, path: Path) -> list[str]:
+    """Those of the file that the job lacks."""
+    file = read_training(path)
+    plan, revision = read_plan(connection, job)
+    if job.state in ENDED and job.state != "failed":
+        raise ShoalError(f"job {job.name} has ended: its state is {job.state}")
+    known = {name.casefold() for name in plan.edges}
+    if not (new := {n: it for n, it in file.plan.edges.items() if n.casefold() not in known}):
+        raise ShoalError(f"{path} has no edge that job {job.name} lacks")
+    if name := next(
+        (n for n, it in new.items() if any(c.portion for c in it.clients.values())), ""
+    ):
+        raise ShoalError(
+            f"{path}: data.path has been divided, so edge {name}'s clients need `data`"
+        )
+    edges = plan.edges | _placed(connection, path, new, file.late)
+    entry = _entry(job.id, revision + 1, replace(plan, edges=edges))
+    connection.ask_leader(COORDINATOR, RecordTraining(plan=entry))
+    if not new.keys() <= read_plan(connection, job)[0].edges.keys():
+        raise ShoalError(f"other edges were added to {job.name} meanwhile.\nTry again.")
+    return [*new]
+
+
+def _entry(job: str, revision: int, plan: Plan) -> PlanSet:
+    clients = sum(len(edge.clients) for edge in plan.edges.values())
+    if len(packed := plan.encode()) > MAX_PLAN_BYTES:
+        raise ShoalError(f"a training's names and paths may take {MAX_PLAN_BYTES >> 10} KiB")
+    if len(plan.edges) > MAX_EDGES or clients > MAX_CLIENTS:
+        raise ShoalError(f"a training has up to {MAX_EDGES} edges and {MAX_CLIENTS:,} clients")
+    return PlanSet(job, revision, packed, plan.terms.rounds)
+
+
+def _placed(
+    connection: Connection, path: Path, edges: Mapping[str, EdgePlan], late: Collection[str]
+) -> dict[str, EdgePlan]:
+    """With the nodes' names as the cluster spells them."""
+    members = {it.name.lower(): it for it in members_of(connection, connection.survey())}
+    is_local = all(_is_loopback(it) for it in members.values() if not it.is_guest)
+
+    def node_of(name: str, edge: str, who: str, computes: bool) -> str:
+        if not (member := members.get(name.lower())):
+            if edge in late:
+                return name
+            there = ", ".join(it.name for it in [*members.values()][:10])
+            raise ShoalError(
+                f"{path}: {who} is on {name[:80]}, which is not in the cluster.\n"
+                f"There is {there}. If it will join later, give its edge `late = true`."
+            )
+        if computes and member.is_present and not member.slots:
+            raise ShoalError(f"{path}: {who} is on {member.name}, which has no workers")
+        return member.name
+
+    placed = {}
+    for name, edge in edges.items():
+        clients = {
+            key: replace(it, node=node_of(it.node, name, f"client {name}/{key}", True))
+            for key, it in edge.clients.items()
+        }
+        placed[name] = EdgePlan(
+            node_of(edge.node, name, f"edge {name}", False), clients, edge.max_load, edge.mix
+        )
+        home = members.get(edge.node.lower())
+        others = (key for key, it in clients.items() if it.node != placed[name].node)
+        if (
+            home
+            and home.is_present
+            and _is_loopback(home)
+            and not is_local
+            and (far := next(others, ""))
+        ):
+            raise ShoalError(
+                f"{path}: client {name}/{far} could not dial its edge: {home.name} has no port.\n"
+                "Put the edge on another node, or give that guest an `address` in its cluster.toml."
+            )
+    return placed
+
+
+def _is_loopback(member: Member) -> bool:
+    return Place(member.endpoints.messages.removeprefix("tcp://").rpartition(":")[0], 0).is_loopback

@@ -1,0 +1,190 @@
+"""Trainings on a simulated cluster. Only torch is replaced: a model is one number, and a counter.
+
+A client with n samples moves the number halfway to n, so every average can be worked out by hand.
+"""
+
+import asyncio
+import os
+import tempfile
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+from msgspec.structs import replace
+
+from shoal.actors.coordinator.messages import TRAINING, JobSpec, SubmitJob
+from shoal.actors.federation import averager, conductor
+from shoal.actors.federation.depot import file_of
+from shoal.actors.federation.messages import PlanSet, ReadTraining, RecordTraining
+from shoal.actors.federation.records import GLOBAL, RoundRecord, Tally
+from shoal.actors.federation.wire import (
+    DropErrand,
+    ErrandOver,
+    Inventory,
+    MakeFirstWeights,
+    Modelled,
+    Outcome,
+    RunErrand,
+    TrainerOrder,
+)
+from shoal.actors.inference.messages import REGISTRY, ListModels, Recipe
+from shoal.bus import Actor, Bulk, Done, handles
+from shoal.client.federation.config_file import read_training
+from shoal.client.jobs import blobs
+from tests.sim.cluster import Cluster
+from tests.sim.tasks import Shop
+from tests.support.trainings import write_config
+
+RECIPE = Recipe((4, 4), (4, 4), "squash", "bilinear", (0.5,), (0.5,))
+
+
+def model(number, steps=0):
+    return {"w": np.array([number], np.float32), "steps": np.array(steps)}
+
+
+def mean(pairs):
+    pairs = [*pairs]
+    return sum(value * weight for value, weight in pairs) / sum(weight for _, weight in pairs)
+
+
+class ToyModeller(Actor):
+    @handles(MakeFirstWeights)
+    def make(self, request):
+        os.makedirs(request.folder, exist_ok=True)
+        return Modelled(averager.shelve(model(0), request.folder), RECIPE)
+
+
+class ToyTrainer(Actor):
+    def __init__(self, ctx, school):
+        super().__init__(ctx)
+        self.school, self.results, self.drops = school, {}, {}
+
+    @handles(RunErrand)
+    async def run(self, request):
+        if request.number not in self.results:
+            self.results[request.number] = result = asyncio.Future()
+            order = msgspec.msgpack.decode(request.order.data, type=TrainerOrder)
+            try:
+                outcome = await self.perform(order, self.drop_of(request.number))
+            except OSError as error:  # its node has been started again
+                outcome = Outcome(str(error))
+            result.set_result(ErrandOver(Bulk(msgspec.msgpack.encode(outcome))))
+        return await asyncio.shield(self.results[request.number])
+
+    @handles(DropErrand)
+    def drop(self, request):
+        self.drop_of(request.number).set()
+        return Done()
+
+    def drop_of(self, number):
+        return self.drops.setdefault(number, asyncio.Event())
+
+    async def perform(self, order, dropped):
+        school, errand, name = self.school, order.errand, order.seat.client
+        samples = int(os.path.basename(order.client.data))
+        if errand.kind == "survey":
+            counts = {name: {"train": samples, "test": samples}}
+            return Outcome(inventories=(Inventory(counts, ("no", "yes")),))
+        models = [dict(averager.read(file_of(order.folder, it))) for it in errand.weights]
+        if errand.kind == "evaluate":
+            errors = (abs(float(it["w"][0]) - school.target) for it in models)
+            tallies = (Tally(1, samples, 0, it * samples, (1, 0), (1, 0), (1, 0)) for it in errors)
+            return Outcome(tallies=tuple(dict.fromkeys(errand.splits, it) for it in tallies))
+        school.lessons.append((name, errand.round, errand.edge_round))
+        began = self.ctx.now()
+        await self.ctx.wait(dropped, school.seconds.get(name, 1))
+        school.held_s[order.seat.job] += self.ctx.now() - began
+        if dropped.is_set():
+            return Outcome("dropped")
+        made = model((models[0]["w"][0] + samples) / 2, models[0]["steps"] + samples)
+        blob = averager.write(school.updates.get(name, made), Path(os.fsdecode(order.path)))
+        return Outcome(weights=blob, samples=samples, loss=1.0)
+
+
+class School(Shop):
+    def __init__(self, cluster, slots, folder):
+        super().__init__(cluster, slots)
+        self.folder, self.target, self.lessons = folder, 100, []
+        # By client: how long it trains, and what it sends in place of its update.
+        self.seconds, self.updates = {}, {}
+        for machine in cluster.machines.values():
+            machine.spool = folder / machine.name
+        entry = "shoal.actors.federation.{}:{}"
+        cluster.world.substitutes |= {
+            entry.format("trainer", "Trainer"): lambda ctx, _: ToyTrainer(ctx, self),
+            entry.format("modeller", "Modeller"): lambda ctx, _: ToyModeller(ctx),
+        }
+
+    def add_guest(self, name):
+        guest, like = self.cluster.add(name, seeds=["n1", "n2"], is_guest=True), self.cluster["n1"]
+        guest.plan, guest.workshop, guest.spool = like.plan, like.workshop, self.folder / name
+        guest.boot()
+
+    def plan(self, edges, more=(), **table):
+        """`edges` maps "EDGE@NODE" to clients, each "CLIENT@NODE" with its samples."""
+        tables = {}
+        for edge, clients in edges.items():
+            name, node = edge.split("@")
+            pairs = ((*it.split("@"), samples) for it, samples in clients.items())
+            own = {client: {"node": at, "data": f"/{samples}"} for client, at, samples in pairs}
+            tables[name] = {"node": node, "clients": own, **dict(more).get(name, {})}
+        table = {"evaluation": {"best": "loss"}} | table
+        return read_training(write_config(self.folder / "file.toml", edges=tables, **table)).plan
+
+    async def train(self, id, edges, more=(), weight=1.0, **table):
+        plan = self.plan(edges, more, **table)
+        await self.ask(
+            SubmitJob(JobSpec(id, TRAINING, b"", (), None, id, "", weight, is_open=True))
+        )
+        await self.ask(RecordTraining(PlanSet(id, 1, plan.encode(), plan.terms.rounds)))
+        return plan
+
+    async def join(self, id, plan, edges):
+        plan = replace(plan, edges=plan.edges | self.plan(edges).edges)
+        await self.ask(RecordTraining(PlanSet(id, 2, plan.encode(), plan.terms.rounds)))
+
+    async def records(self, id):
+        digests = [it.record.digest for it in (await self.ask(ReadTraining(id, 0))).rounds]
+        return [*map(RoundRecord.decode, await blobs.read_all(self.client.line, digests, ""))]
+
+    async def read(self, blob):
+        return safetensors.numpy.load(
+            (await blobs.read_all(self.client.line, [blob.digest], ""))[0]
+        )
+
+    async def number(self, id, whose=GLOBAL):
+        weights = (await self.records(id))[-1].standing.latest[whose].weights
+        return float((await self.read(weights))["w"][0])
+
+    async def models(self, name):
+        return (await self.client.caller.ask_leader(REGISTRY, ListModels(name), 10_000)).models
+
+
+def replayed(records):
+    """The global number, from who the records say was counted."""
+    number = 0.0
+    for record in records[1:]:
+        edges = []
+        for edge, samples in record.edges.counted.items():
+            own = number
+            for counted in filter(None, (it.clients.counted for it in record.edge_rounds[edge])):
+                own = mean(((own + n) / 2, n) for n in counted.values())
+            edges.append((own, samples))
+        number = mean(edges)
+    return number
+
+
+@asynccontextmanager
+async def schooling(cluster, slots=1):
+    cluster = cluster if isinstance(cluster, Cluster) else Cluster(0, cluster)
+    # A record's digest decides where it is stored, so its time must replay too.
+    clock = mock.patch.object(conductor, "time", SimpleNamespace(time=cluster.world.loop.time))
+    with tempfile.TemporaryDirectory() as folder, clock:
+        school = School(cluster, slots, Path(folder))
+        async with cluster.watched():
+            await cluster.start()
+            yield school
