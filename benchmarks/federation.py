@@ -77,7 +77,7 @@ def speed(report):
 
 
 def faults(report):
-    """The sites are guests, so that the leader and one client can die for good, and nothing else."""
+    """The sites are guests, so that just the leader and one client die, and for good."""
     nodes = {
         'd = { node = "n3"': 'd = { node = "g4"',
         '"n1"': '"g1"',
@@ -89,9 +89,8 @@ def faults(report):
             for name in ("g1", "g2", "g3", "g4"):
                 cluster.client.start_node(name, guest=True, workers=1)
             fed, job = cluster.client.fed, cluster.client.fed.train(config(cluster, split, nodes))
-            wait_for(
-                lambda: "edge round 2" in fed.show(job).edges["north"] and fed.show(job).done, 600
-            )
+            while not ((now := fed.show(job)).done and "round 2" in (now.edges["north"] or "")):
+                time.sleep(0.5)
             cluster.kill("g4", cluster.leader)
             cluster.client.jobs.wait(job)
             rounds, found = fed.show(job).rounds, accuracy(cluster)

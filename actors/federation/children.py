@@ -16,6 +16,12 @@ def launch(kind: str, settings: Message, threads: int = 1) -> Launch:
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
+    if kind == "trainer":
+        # Or glibc gives each step's activations back, and the next step faults them in again.
+        environment |= {
+            "MALLOC_MMAP_THRESHOLD_": f"{32 << 20}",
+            "MALLOC_TRIM_THRESHOLD_": f"{256 << 20}",
+        }
     return Launch(kind, f"{__package__}.{kind}:{kind.title()}", settings, environment)
 
 

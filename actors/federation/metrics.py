@@ -66,7 +66,7 @@ def advanced(
     for whose, splits in tallies.items():
         for split, tally in splits.items():
             found, held = score(tally, plan.evaluation.best), best.setdefault(whose, {})
-            if split not in held or found > held[split].score:
+            if split not in held or found >= held[split].score:
                 held[split] = replace(made[whose], score=found)
     rule = plan.stop_rules.get("cloud")
     patience, should_stop = waited(standing.patience, rule, tallies.get(GLOBAL, {}))

@@ -116,7 +116,7 @@ class TrainingReader:
         found, points = Metrics(*values, **means), score(tally, self.plan.evaluation.best)
         if (
             key := (found.weights, found.edge, found.split)
-        ) not in self._best or points > self._best[key][0]:
+        ) not in self._best or points >= self._best[key][0]:
             self._best[key] = points, found
         return found
 

@@ -136,9 +136,9 @@ def _open_folders(folder: Path, classes: Sequence[str]) -> DataSet:
         if name in _SPLITS and (other := roots.setdefault(_SPLITS[name], path)) != path:
             raise Refused(f"{folder} has both {other.name} and {path.name}; keep one")
     # A class may be called "train" too, but it has no folders of its own.
-    if not any(any(_folders(root)) for root in roots.values()):
+    if not any(_folders(root) for root in roots.values()):
         roots = {"train": folder}
-    inner = {split: [*_folders(root)] for split, root in roots.items()}
+    inner = {split: _folders(root) for split, root in roots.items()}
     if any({"images", "masks"} <= {name for name, _ in it} for it in inner.values()):
         names = tuple(classes) or _listed_classes(folder) or TWO_CLASSES
         if len(names) > MAX_MASK_CLASSES:
@@ -178,8 +178,8 @@ def _entries(folder: Path) -> list[Path]:
     return sorted(it for it in folder.iterdir() if not it.name.startswith((".", "__MACOSX")))
 
 
-def _folders(folder: Path) -> Iterator[tuple[str, Path]]:
-    return ((folded(it.name), it) for it in _entries(folder) if it.is_dir())
+def _folders(folder: Path) -> list[tuple[str, Path]]:
+    return sorted((folded(it.name), it) for it in _entries(folder) if it.is_dir())
 
 
 def _images(folder: Path) -> Iterator[str]:
