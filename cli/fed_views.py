@@ -35,12 +35,13 @@ def share_table(shares: list[ClientShare]) -> RenderableType:
 def training_report(job: TrainingInfo) -> RenderableType:
     ending = f", by {job.ended_by}" * (job.ended_by == "early stopping")
     state = job.state + f": {job.error}".replace("\n", " ") * bool(job.error) + ending
-    classes = f", {len(job.classes):,} classes" * bool(job.classes)
     chosen = f", the best on {job.model_split}" if job.model_split else ", the last"
     edges = [*job.edges.items()][:SHOWN_EDGES]
     facts = {
-        "Training": f"{job.name} (id {job.id}): {job.network}{classes}, {job.algorithm}",
+        "Training": f"{job.name} (id {job.id}): {job.network}, {job.algorithm}",
         "State": f"{state}; {job.done:,} of {counted(job.total, 'round')}",
+        "Classes": f"{len(job.classes):,}: {_listed(job.classes)}" * bool(job.classes),
+        "Images": ", ".join(f"{count:,} {split}" for split, count in job.images.items()),
         "Waits on": job.waiting_on,
         "Cloud": job.doing,
         **{f"Edge {name}": doing for name, doing in edges},

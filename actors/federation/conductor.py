@@ -5,6 +5,7 @@ from a round, such as its checkpoint, can be done twice.
 """
 
 import time
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -20,6 +21,7 @@ from .depot import Shelf
 from .hub import Hub
 from .messages import RunningTraining, TrainingWaits, Underway
 from .metrics import advanced, pooled
+from .plan import Split
 from .poll import SILENT, Poll
 from .records import GLOBAL, Milestone, RoundRecord, Standing, Tallies
 from .roll import Roll
@@ -121,7 +123,7 @@ class Conductor:
     async def _begin(self) -> RoundRecord:
         self._doing, began, plan = "looking at the data", self._ctx.now(), self.roll.plan
         with Assistant.of_kind(self._ctx, "modeller").hired() as modeller:
-            poll = await self._poll_edges(Errand("survey"), float("inf"))
+            poll = await self._poll_edges(Errand("survey"), plan.timeouts.cloud_round_s)
             for fault in poll.faults.values():
                 raise Refused(fault)
             form = settle(plan, poll.answers)
@@ -129,12 +131,14 @@ class Conductor:
             made = await modeller.ask(MakeFirstWeights(self._shelf.path, *packed))
         assert made.blob
         edges = poll.attendance(self.hub.silent(), {})
+        images = Counter[Split]()
         for edge, answer in poll.answers.items():
             edges.absent.update({f"{edge}/{name}": why for name, why in answer.absent.items()})
-            counts = (it for found in answer.inventories for it in found.counts.values())
-            edges.counted[edge] = sum(it["train"] for it in counts)
+            counts = (Counter(it) for found in answer.inventories for it in found.counts.values())
+            images += (own := sum(counts, Counter[Split]()))
+            edges.counted[edge] = own["train"]
         standing = Standing(form, made.recipe, {GLOBAL: Milestone(0, made.blob)})
-        return await self._commit(RoundRecord(0, 0, 0, standing, edges), began)
+        return await self._commit(RoundRecord(0, 0, 0, standing, edges, images=dict(images)), began)
 
     async def _round(self, number: int, standing: Standing) -> RoundRecord:
         self._doing, began, plan = f"round {number}", self._ctx.now(), self.roll.plan
@@ -151,18 +155,22 @@ class Conductor:
                 made[name] = await self._average(
                     number, (weights, mix), (made[GLOBAL].weights, 1 - mix)
                 )
-        silent = self.hub.silent()
-        tallies = await self._evaluate(errand, made, poll.busy)
-        record = RoundRecord(
-            number,
-            0,
-            0,
-            advanced(standing, plan, made, tallies),
-            poll.attendance(silent, self.hub.take_late()),
-            {name: it.rounds for name, it in poll.outcomes.items() if it.rounds},
-            tallies,
+        edges = poll.attendance(self.hub.silent(), self.hub.take_late())
+        every, tallies = plan.evaluation.cloud, dict[str, Tallies]()
+        trial = replace(
+            errand, kind="evaluate", splits=every.due(number, number == plan.terms.rounds)
         )
-        return await self._commit(record, began)
+        await self._evaluate(trial, made, poll.busy, tallies, edges.absent)
+        if advanced(standing, plan, made, tallies).ending:
+            rest = tuple(it for it in every.due(number, is_last=True) if it not in trial.splits)
+            await self._evaluate(
+                replace(trial, splits=rest), made, poll.busy, tallies, edges.absent
+            )
+        standing = advanced(standing, plan, made, tallies)
+        rounds = {name: it.rounds for name, it in poll.outcomes.items() if it.rounds}
+        return await self._commit(
+            RoundRecord(number, 0, 0, standing, edges, rounds, tallies), began
+        )
 
     async def _poll_edges(self, errand: Errand, deadline_s: float) -> Poll:
         """Until one has an answer. Raises `Refused` once there is no hope of that."""
@@ -190,20 +198,32 @@ class Conductor:
         return Milestone(number, written.blob)
 
     async def _evaluate(
-        self, errand: Errand, made: Mapping[str, Milestone], busy: list[str]
-    ) -> dict[str, Tallies]:
-        plan, errands = self.roll.plan, {}
-        if not (
-            splits := plan.evaluation.cloud.due(errand.round, errand.round == plan.terms.rounds)
-        ):
-            return {}
-        self._doing = f"evaluating round {errand.round}"
-        for name in (name for name in self.hub.present() if name not in busy):
-            weights = tuple(made[whose].weights for whose in (GLOBAL, name) if whose in made)
-            errands[name] = replace(errand, kind="evaluate", weights=weights, splits=splits)
-        answers = (await self.hub.gather(errands, plan.timeouts.cloud_round_s)).answers
-        personal = {name: it.tallies[1] for name, it in answers.items() if name in made}
-        return {GLOBAL: pooled(it.tallies[0] for it in answers.values()), **personal}
+        self,
+        trial: Errand,
+        made: Mapping[str, Milestone],
+        busy: list[str],
+        tallies: dict[str, Tallies],
+        absent: dict[str, str],
+    ) -> None:
+        """Adds to the last two."""
+        if not trial.splits:
+            return
+        self._doing = f"evaluating round {trial.round}"
+        errands = {
+            name: replace(
+                trial, weights=tuple(made[it].weights for it in (GLOBAL, name) if it in made)
+            )
+            for name in self.hub.present()
+            if name not in busy
+        }
+        poll = await self.hub.gather(errands, self.roll.plan.timeouts.cloud_round_s)
+        found = {GLOBAL: pooled(it.tallies[0] for it in poll.answers.values())}
+        lacking = {name: f"{why}, in the evaluation" for name, why in poll.absent.items()}
+        for name, answer in poll.answers.items():
+            found |= {name: answer.tallies[1]} if name in made else {}
+            lacking |= {f"{name}/{client}": why for client, why in answer.absent.items()}
+        tallies |= {whose: tallies.get(whose, {}) | its for whose, its in found.items()}
+        absent |= lacking | absent
 
     async def _commit(self, record: RoundRecord, began: float) -> RoundRecord:
         traffic = await self._ctx.ask(self._ctx.local(DEPOT), TakeTraffic(self._shelf.name))

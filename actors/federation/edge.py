@@ -17,7 +17,7 @@ from .messages import CLOUD
 from .metrics import pooled, waited
 from .plan import Plan
 from .poll import Poll, draw
-from .records import EdgeRound, Patience, Tallies
+from .records import EdgeRound, Panel, Tallies
 from .survey import merged
 from .tier import Tier
 from .wire import (
@@ -30,6 +30,7 @@ from .wire import (
     Instruction,
     Outcome,
     Seat,
+    key_of,
 )
 
 NOBODY = "none of its clients answers"
@@ -79,7 +80,8 @@ class Edge(Follower):
     def doing(self) -> str:
         if not ((poll := self.hub.poll) and poll.pending):
             return ""
-        return f"{self._stage}: {len(poll.asked) - len(poll.pending)} of {len(poll.asked)} clients"
+        others = f" and {len(poll.pending) - 1} more" * (len(poll.pending) > 1)
+        return f"{self._stage}, waiting for {next(iter(poll.pending))}{others}"
 
     async def ask_hub(self, request: Request[ReplyT]) -> ReplyT:
         return await self._tier.caller.ask_leader(CLOUD, request, SILENCE_S)
@@ -97,27 +99,28 @@ class Edge(Follower):
                 return Outcome(NOBODY, "deserted")
             return Outcome(inventories=merged(poll.answers.values()), absent=absent)
         if errand.kind == "evaluate":
-            return Outcome(tallies=await self._evaluate(errand))
+            return await self._evaluate(errand)
         if (limit := self._own.max_load) is not None and (load := os.getloadavg()[0]) > limit:
             return Outcome(f"its load average is {load:.2f}, over {limit:g}", "busy")
         return await self._train(errand)
 
     async def _train(self, errand: Errand) -> Outcome:
-        terms, weights, patience = self._plan.terms, errand.weights[0], Patience()
+        terms, weights, patience = self._plan.terms, errand.weights[0], None
         rounds, samples, faults = list[EdgeRound](), dict[str, int](), dict[str, str]()
         for number in range(1, terms.edge_rounds + 1):
             step = replace(errand, edge_round=number, weights=(weights,))
             poll = await self._call_on_some(step, terms.fraction, f"edge round {number}")
-            faults, tallies = faults | poll.faults, Tallies()
+            faults, trial = faults | poll.faults, Outcome(tallies=(Tallies(),))
             if poll.answers:
                 weights = await self._average(poll, weights, samples)
             await self.shelf.sweep(lambda: [*self.files, weights])  # noqa: B023
             every = self._plan.evaluation.edge
             if splits := every.due((errand.round - 1) * terms.edge_rounds + number):
-                trial = replace(step, kind="evaluate", weights=(weights,), splits=splits)
-                (tallies,) = await self._evaluate(trial)
-            rounds.append(self._record(poll, tallies))
-            patience, should_stop = waited(patience, self._plan.stop_rules.get("edge"), tallies)
+                asked = replace(step, kind="evaluate", weights=(weights,), splits=splits)
+                trial = await self._evaluate(asked)
+            rounds.append(self._record(poll, trial))
+            rule = self._plan.stop_rules.get("edge")
+            patience, should_stop = waited(patience, rule, trial.tallies[0])
             if should_stop or not poll.asked:
                 break
         if samples:
@@ -140,15 +143,24 @@ class Edge(Follower):
 
     async def _survey(self, names: Sequence[str]) -> Poll:
         self._stage = "looking at the data"
-        poll = await self.hub.gather(dict.fromkeys(names, Errand("survey")))
+        poll = await self.hub.gather(
+            dict.fromkeys(names, Errand("survey")), self._plan.timeouts.edge_round_s
+        )
         for name, outcome in poll.answers.items():
             self._sizes[name] = outcome.inventories[0].counts[name]["train"]
         return poll
 
-    async def _evaluate(self, errand: Errand) -> tuple[Tallies, ...]:
+    async def _evaluate(self, errand: Errand) -> Outcome:
         poll = await self._call_on_some(errand, self._plan.evaluation.fraction, "evaluating")
-        answers = poll.answers.values()
-        return tuple(pooled(it.tallies[at] for it in answers) for at in range(len(errand.weights)))
+        answers, absent = poll.answers.values(), dict(poll.absent)
+        pool = (name for name in self.hub.present() if name not in absent)
+        panel = sum((Panel(1, key_of([self.seat.edge, name])) for name in pool), Panel())
+        sums = (pooled(it.tallies[at] for it in answers) for at in range(len(errand.weights)))
+        absent |= {name: why for it in answers for name, why in it.absent.items()}
+        return Outcome(
+            tallies=tuple({s: replace(it, panel=panel) for s, it in t.items()} for t in sums),
+            absent={name: f"{why}, in the evaluation" for name, why in absent.items()},
+        )
 
     async def _call_on_some(self, errand: Errand, fraction: float, stage: str) -> Poll:
         """If none of those drawn has an answer, others are drawn in their place."""
@@ -163,14 +175,14 @@ class Edge(Follower):
                 return poll
             earlier.append(poll)
 
-    def _record(self, poll: Poll, tallies: Tallies) -> EdgeRound:
-        answers = poll.answers
+    def _record(self, poll: Poll, trial: Outcome) -> EdgeRound:
+        answers, book = poll.answers, poll.attendance(self.hub.silent(), self.hub.take_late())
         samples = sum(it.samples for it in answers.values())
         return EdgeRound(
-            poll.attendance(self.hub.silent(), self.hub.take_late()),
+            replace(book, absent=trial.absent | book.absent),
             sum(it.loss * it.samples for it in answers.values()) / samples if samples else None,
             {name: it.skipped for name, it in answers.items() if it.skipped},
-            tallies,
+            trial.tallies[0],
         )
 
     def _blame(self, faults: Mapping[str, str]) -> str:

@@ -28,6 +28,7 @@ class Hub:
         self._errands: dict[str, tuple[int, Errand]] = {}
         # By member: the latest errand that it did not answer in time.
         self._missed: dict[str, tuple[int, Errand]] = {}
+        self._answered_at: dict[tuple[str, str], float] = {}
         self._late: dict[str, str] = {}
         self._has_news = asyncio.Event()
 
@@ -66,6 +67,7 @@ class Hub:
             flaw = await self._flaw(outcome, self._errands[name][1])
         if self.poll and self._wants(request):
             self.poll.take(name, outcome, flaw)
+            self._answered_at[name, self._errands[name][1].kind] = self._ctx.now()
             self._has_news.set()
         elif outcome.weights and (missed := self._missed.get(name)) and missed[0] == request.key:
             within = f", edge round {missed[1].edge_round}," * bool(missed[1].edge_round)
@@ -77,7 +79,11 @@ class Hub:
         keyed = {at: (key_of(errand), errand) for at, errand in keys.items()}
         self._errands = {name: keyed[id(errand)] for name, errand in errands.items()}
         self.poll = poll = Poll(errands, self._quorum, self._clock() + deadline_s)
-        for seat, address in map(self._members.__getitem__, errands):
+        # A node takes its clients in this order, so the same ones do not miss every deadline.
+        turns = sorted(
+            errands, key=lambda name: self._answered_at.get((name, errands[name].kind), 0)
+        )
+        for seat, address in map(self._members.__getitem__, turns):
             self._ctx.tell(address, Nudge(seat))
         try:
             while not poll.close(set(self.silent()), self._clock()):

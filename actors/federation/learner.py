@@ -82,7 +82,8 @@ class Learner:
             for row, found in enumerate([actual[predicted == actual], predicted, actual]):
                 counts[row] += found.bincount(minlength=self._classes)
             total, images = total + loss.item() * len(pixels), images + len(pixels)
-        return Tally(int(images > 0), images, 0, total, *map(tuple, counts.tolist()))
+        hits, predictions, truths = map(tuple, counts.tolist())
+        return Tally(int(images > 0), images, 0, total, hits, predictions, truths)
 
     def _forward(self, pixels: np.ndarray, targets: np.ndarray) -> tuple[torch.Tensor, ...]:
         truth = torch.from_numpy(targets).to(self._device, torch.int64)

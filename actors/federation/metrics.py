@@ -7,7 +7,7 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from .plan import SPLITS, Metric, Plan, StopRule
-from .records import GLOBAL, Milestone, Patience, Standing, Tallies, Tally
+from .records import GLOBAL, Contest, Milestone, Standing, Tallies, Tally
 
 PER_CLASS: dict[bool, tuple[Metric, ...]] = {
     False: ("precision", "recall", "f1"),
@@ -48,14 +48,32 @@ def pooled(parts: Iterable[Tallies]) -> Tallies:
     return {split: sums[split] for split in SPLITS if split in sums and sums[split].images}
 
 
-def waited(patience: Patience, rule: StopRule | None, tallies: Tallies) -> tuple[Patience, bool]:
+def judged(
+    held: Contest | None, tally: Tally, metrics: Sequence[Metric], margin: float | None = None
+) -> Contest:
+    """Without a margin, an equal score wins.
+
+    Scores on different clients do not compare. A larger panel begins the contest again. So does
+    another that is not larger, but only the second time in a row, since an absence may pass.
+    """
+    fresh = Contest(score(tally, metrics), tally.panel)
+    if not held:
+        return fresh
+    if fresh.panel != held.panel:
+        begins_again = fresh.panel.size > held.panel.size or held.has_strayed
+        return fresh if begins_again else replace(held, has_strayed=True)
+    wins = fresh.score >= held.score if margin is None else fresh.score > held.score + margin
+    return fresh if wins else Contest(held.score, held.panel, held.waited + 1)
+
+
+def waited(
+    held: Contest | None, rule: StopRule | None, tallies: Tallies
+) -> tuple[Contest | None, bool]:
     """Also says whether to stop."""
     if not (rule and rule.split in tallies):
-        return patience, False
-    found = score(tallies[rule.split], [rule.metric])
-    if patience.best is None or found > patience.best + rule.min_change:
-        return Patience(found), False
-    return Patience(patience.best, patience.waited + 1), patience.waited + 1 >= rule.patience
+        return held, False
+    contest = judged(held, tallies[rule.split], [rule.metric], rule.min_change)
+    return contest, contest.waited >= rule.patience
 
 
 def advanced(
@@ -65,12 +83,12 @@ def advanced(
     best = {whose: dict(splits) for whose, splits in standing.best.items()}
     for whose, splits in tallies.items():
         for split, tally in splits.items():
-            found, held = score(tally, plan.evaluation.best), best.setdefault(whose, {})
-            if split not in held or found >= held[split].score:
-                held[split] = replace(made[whose], score=found)
+            held = best.setdefault(whose, {}).get(split, made[whose])
+            contest = judged(held.contest, tally, plan.evaluation.best)
+            best[whose][split] = replace(made[whose] if contest.is_fresh else held, contest=contest)
     rule = plan.stop_rules.get("cloud")
-    patience, should_stop = waited(standing.patience, rule, tallies.get(GLOBAL, {}))
-    standing = replace(standing, latest={**standing.latest, **made}, best=best, patience=patience)
+    patience, should_stop = waited(standing.contest, rule, tallies.get(GLOBAL, {}))
+    standing = replace(standing, latest={**standing.latest, **made}, best=best, contest=patience)
     if made[GLOBAL].round >= plan.terms.rounds:
         return replace(standing, ending="all rounds")
     return replace(standing, ending="early stopping") if should_stop else standing

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from ...bus import Actor, Context, Message, Refused, handles
-from ..inference.messages import ModelSource
+from ..inference.messages import BUILT_IN, ModelSource
 from ..vision.loading import load_network
 from ..vision.network import brief
 from ..vision.trainable import Trainable, build
@@ -17,6 +17,7 @@ from .depot import file_of, on_disk
 from .learner import as_arrays, travelling
 from .plan import Plan
 from .records import Form
+from .survey import USUAL_SIZE, completed
 from .wire import MakeFirstWeights, Modelled, TryModel
 
 
@@ -37,7 +38,10 @@ class Modeller(Actor):
 
 
 def _try_out(request: TryModel) -> Modelled:
-    source = request.source
+    source, is_grey = request.source, False
+    if source.file and source.name == BUILT_IN:
+        is_grey = any(it.shape[1:] == (1, 3, 3) for it in read_state(source.file).values())
+    source = completed(source, {USUAL_SIZE if is_grey else None})
     made = build(replace(source, file=None), 2, request.is_pretrained and not source.file)
     start = _start(made, source) if request.is_pretrained or source.file else None
     height, width = made.recipe.size

@@ -17,6 +17,17 @@ from .plan import Split, Stored
 GLOBAL = ""
 
 
+class Panel(Record, frozen=True, array_like=True):
+    """The clients that an evaluation could draw from."""
+
+    size: int = 0
+    # Their own keys, combined in any order.
+    key: int = 0
+
+    def __add__(self, other: "Panel") -> "Panel":
+        return Panel(self.size + other.size, self.key ^ other.key)
+
+
 class Tally(Record, frozen=True, array_like=True):
     """Counts of images, or for masks of pixels. Adding them weights clients by their samples."""
 
@@ -29,6 +40,7 @@ class Tally(Record, frozen=True, array_like=True):
     hits: tuple[int, ...]
     predicted: tuple[int, ...]
     actual: tuple[int, ...]
+    panel: Panel = Panel()
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -39,6 +51,7 @@ class Tally(Record, frozen=True, array_like=True):
             tuple(map(add, self.hits, other.hits)),
             tuple(map(add, self.predicted, other.predicted)),
             tuple(map(add, self.actual, other.actual)),
+            self.panel + other.panel,
         )
 
 
@@ -70,16 +83,24 @@ class Form(Record, frozen=True):
     classes: tuple[str, ...]
 
 
+class Contest(Record, frozen=True):
+    """The best score on one panel."""
+
+    score: float
+    panel: Panel
+    # Evaluations since that have not beaten it; and whether the last was on another panel.
+    waited: int = 0
+    has_strayed: bool = False
+
+    @property
+    def is_fresh(self) -> bool:
+        return not (self.waited or self.has_strayed)
+
+
 class Milestone(Record, frozen=True):
     round: int
     weights: BlobRef
-    score: float = 0.0
-
-
-class Patience(Record, frozen=True):
-    best: float | None = None
-    # Evaluations since.
-    waited: int = 0
+    contest: Contest | None = None
 
 
 class Standing(Record, frozen=True):
@@ -88,7 +109,8 @@ class Standing(Record, frozen=True):
     # By edge, for the personal models, and under `GLOBAL`. A frozen backbone is left out.
     latest: dict[str, Milestone]
     best: dict[str, dict[Split, Milestone]] = field(default_factory=dict)
-    patience: Patience = Patience()
+    # For early stopping.
+    contest: Contest | None = None
     ending: Literal["", "all rounds", "early stopping"] = ""
 
     @property
@@ -110,3 +132,5 @@ class RoundRecord(Stored, frozen=True):
     tallies: dict[str, Tallies] = field(default_factory=dict)
     # Weights, metrics and heartbeats from the edges, before encryption.
     received_bytes: int = 0
+    # In round 0: those of all the clients.
+    images: dict[Split, int] = field(default_factory=dict)

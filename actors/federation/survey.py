@@ -58,7 +58,7 @@ def settle(plan: Plan, answers: Mapping[str, Outcome]) -> Form:
         if how := difference(it.classes, it.is_numbered, classes):
             raise Refused(
                 f"the classes of client {_who(edge, it)} differ from those of {usual}: {how}.\n"
-                "If a client may lack some, list them all as `classes` under [data]."
+                "Mend its data and retry; or list them all as data.classes, and train anew."
             )
     if len(classes) < 2:
         raise Refused(f"client {usual} has only the class {classes[0]}, and it takes two")
@@ -66,7 +66,7 @@ def settle(plan: Plan, answers: Mapping[str, Outcome]) -> Form:
         if not any(counts.get(rule.split) for _, it in found for counts in it.counts.values()):
             raise Refused(
                 f"early_stopping.{tier} goes by the {rule.split} split, which no client has.\n"
-                "Choose another, or hold some images out with `validation` under [data]."
+                "Choose another, or hold images out with data.validation, and train anew."
             )
     return Form(completed(plan.source, {it.size for _, it in found}), classes)
 

@@ -99,7 +99,7 @@ class Trainer(Actor):
         learner = self._learner_for(order, errand.form, data)
         if errand.kind == "train":
             return self._train(order, learner, self._feeder(order, data, "train", learner))
-        found = []
+        found, absent = [], {}
         for weights in errand.weights:
             learner.load(file_of(order.folder, weights))
             found.append(tallies := Tallies())
@@ -107,7 +107,9 @@ class Trainer(Actor):
                 feeder = self._feeder(order, data, split, learner)
                 tally = learner.evaluate(self._while_wanted(feeder.batches()))
                 tallies[split] = replace(tally, skipped=len(feeder) - tally.images)
-        return Outcome(tallies=tuple(found))
+                if not tally.images:
+                    absent[order.seat.client] = _unusable(feeder, split)
+        return Outcome(tallies=tuple(found), absent=absent)
 
     def _train(self, order: TrainerOrder, learner: Learner, feeder: Feeder) -> Outcome:
         plan, errand, seat = order.plan, order.errand, order.seat
@@ -118,9 +120,7 @@ class Trainer(Actor):
         learner.load(file_of(order.folder, errand.weights[0]))
         loss = learner.train(batches, plan.learning_rate(errand.round, errand.edge_round), seed)
         if not (samples := len(feeder) - feeder.skipped):
-            raise Refused(
-                f"none of its {len(feeder):,} training images can be used: {feeder.fault}"
-            )
+            raise Refused(_unusable(feeder, "train"))
         blob = write(learner.weights(), Path(os.fsdecode(order.path)))
         return Outcome(weights=blob, samples=samples, loss=loss, skipped=feeder.skipped)
 
@@ -144,3 +144,7 @@ class Trainer(Actor):
             if self._number <= self._dropped:
                 raise Refused("it is no longer wanted")
             yield batch
+
+
+def _unusable(feeder: Feeder, split: Split) -> str:
+    return f"none of its {len(feeder):,} {split} images can be used ({feeder.fault})"

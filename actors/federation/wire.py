@@ -92,7 +92,7 @@ class Outcome(Record, frozen=True, omit_defaults=True):
     error: str | None = None
     cause: Literal["fault", "busy", "deserted"] = "fault"
     inventories: tuple[Inventory, ...] = ()
-    # The clients that a survey could not reach.
+    # The clients that a survey or an evaluation had to do without.
     absent: dict[str, str] = field(default_factory=dict)
     weights: BlobRef | None = None
     samples: int = 0

@@ -176,18 +176,24 @@ def _source(model: ModelEntry, folder: Path) -> ModelSource:
         source = ModelSource("export", "")
     if source.library not in ("timm", "torchvision"):
         raise ValueError(f"model.name: write {BUILT_IN}, timm:NAME or torchvision:NAME")
-    if is_built_in and model.pretrained and not weights:
-        raise ValueError(f"model.pretrained: {BUILT_IN} has no published weights")
-    if is_built_in and len(model.mean or "...") not in (1, 3):
-        raise ValueError("model.mean: give one value for grey pictures, or three for colour")
-    if model.freeze_backbone and not (model.pretrained or weights):
-        raise ValueError("model.freeze_backbone: it needs `pretrained = true`, or `weights`")
+    _check_model(model, is_built_in, overrides.size)
     if model.task == "classify":
         return replace(source, library="built-in", name=BUILT_IN) if is_built_in else source
     if model.crop:
         raise ValueError("model.crop: a picture with a mask is kept whole")
     name = BUILT_IN if is_built_in else f"{source.library}:{source.name}"
     return replace(source, library="segmenter", name=name)
+
+
+def _check_model(model: ModelEntry, is_built_in: bool, size: tuple[int, int] | None) -> None:
+    if is_built_in and model.pretrained and not model.weights:
+        raise ValueError(f"model.pretrained: {BUILT_IN} has no published weights")
+    if is_built_in and model.mean and len(model.mean) not in (1, 3):
+        raise ValueError("model.mean: give one value for grey pictures, or three for colour")
+    if size and min(size) < 4:
+        raise ValueError("model.input_size: give at least 4 pixels a side")
+    if model.freeze_backbone and not (model.pretrained or model.weights):
+        raise ValueError("model.freeze_backbone: it needs `pretrained = true`, or `weights`")
 
 
 def _evaluation(table: Table, model: ModelEntry) -> Evaluation:
@@ -295,6 +301,8 @@ def _word(value: Any) -> Any:
 
 def _seconds(duration: str | float, key: str) -> float:
     try:
-        return parse_duration(duration) if isinstance(duration, str) else duration
+        if seconds := parse_duration(duration) if isinstance(duration, str) else duration:
+            return seconds
+        raise ValueError("it must be above 0")
     except ValueError as error:
         raise ValueError(f"{key}: {error}") from error

@@ -10,9 +10,9 @@ from ...actors.coordinator.messages import COORDINATOR, JobStatus
 from ...actors.federation import glance
 from ...actors.federation.archive import checkpoint_name
 from ...actors.federation.messages import CLOUD, ReadTraining, Underway, WatchTraining
-from ...actors.federation.metrics import PER_CLASS, measure, per_class, score
+from ...actors.federation.metrics import PER_CLASS, judged, measure, per_class
 from ...actors.federation.plan import Plan
-from ...actors.federation.records import GLOBAL, EdgeRound, RoundRecord, Standing, Tally
+from ...actors.federation.records import GLOBAL, Contest, EdgeRound, RoundRecord, Standing, Tally
 from ...bus import Unavailable
 from ..connection import GLANCE_S, Connection
 from ..errors import ShoalError
@@ -46,7 +46,8 @@ class TrainingReader:
         self.plan = read_plan(connection, job)[0]
         # After the last round that `info` has read.
         self.standing: Standing | None = None
-        self._best: dict[object, tuple[float, Metrics]] = {}
+        self._images: dict[str, int] = {}
+        self._best: dict[object, tuple[Contest, Metrics]] = {}
 
     def info(self) -> TrainingInfo:
         rounds = [self._round(record) for record in self._records() if record.number]
@@ -60,6 +61,7 @@ class TrainingReader:
             task="segment" if plan.has_masks else "classify",
             algorithm=plan.terms.algorithm,
             classes=[*standing.form.classes] if standing else [],
+            images=self._images,
             doing=underway.doing,
             edges={name: underway.edges.get(name) for name in plan.edges},
             rounds=rounds,
@@ -76,6 +78,7 @@ class TrainingReader:
             digests, what = [it.record.digest for it in entries], f"the history of {self._job.name}"
             for content in session.run(blobs.read_all(session.line, digests, what)):
                 self.standing = (record := RoundRecord.decode(content)).standing
+                self._images.update(record.images.items())
                 yield record
             start += len(entries)
 
@@ -113,11 +116,10 @@ class TrainingReader:
         values += _finite(measure(tally, "loss")), measure(tally, "accuracy")
         values.append({name: per_class(tally, name) for name in names})
         means: dict[str, Any] = {name: measure(tally, name) for name in names}
-        found, points = Metrics(*values, **means), score(tally, self.plan.evaluation.best)
-        if (
-            key := (found.weights, found.edge, found.split)
-        ) not in self._best or points >= self._best[key][0]:
-            self._best[key] = points, found
+        found = Metrics(*values, **means)
+        held, best = self._best.get(key := (found.weights, found.edge, found.split), (None, found))
+        contest = judged(held, tally, self.plan.evaluation.best)
+        self._best[key] = contest, found if contest.is_fresh else best
         return found
 
 

@@ -72,6 +72,8 @@ class TrainingInfo(JobInfo):
     task: str = ""
     algorithm: str = ""
     classes: list[str] = field(default_factory=list)
+    # By split, at the clients that were there from the start.
+    images: dict[str, int] = field(default_factory=dict)
     # While it runs: what the cloud is doing.
     doing: str | None = None
     # Each with what it is doing, if anything.

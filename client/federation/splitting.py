@@ -10,7 +10,7 @@ import numpy as np
 
 from ...actors.federation.data.idx import write_idx
 from ...actors.federation.data.portions import divide_set, portion
-from ...actors.federation.data.sets import CLASSES_FILE, DataSet, Samples, open_set
+from ...actors.federation.data.sets import CLASSES_FILE, TWO_CLASSES, DataSet, Samples, open_set
 from ...actors.federation.plan import MAX_CLIENTS
 from ..errors import ShoalError, UsageError, public_errors
 from .results import ClientShare
@@ -53,7 +53,7 @@ def split(
 
 def _write(data: DataSet, folder: Path) -> None:
     folder.mkdir(parents=True)
-    if data.layout != "folders":
+    if data.layout == "idx" or data.classes != TWO_CLASSES:
         (folder / CLASSES_FILE).write_text("".join(f"{it}\n" for it in data.classes), "utf-8")
     for split, samples in data.splits.items():
         if data.layout == "idx":
@@ -64,6 +64,8 @@ def _write(data: DataSet, folder: Path) -> None:
         else:
             # Even an empty one, since every client must have the same classes.
             for name in data.classes:
+                if "/" in name or name.startswith("."):
+                    raise ShoalError(f"the class {name!r}, in {CLASSES_FILE}, cannot name a folder")
                 (folder / split / name).mkdir(parents=True)
             for picture, index in zip(samples.pictures, samples.targets, strict=True):
                 _copy(picture, folder / split / data.classes[index])

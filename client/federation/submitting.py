@@ -22,17 +22,18 @@ from ...actors.federation.children import launch
 from ...actors.federation.depot import file_of
 from ...actors.federation.messages import MAX_PLAN_BYTES, PlanSet, RecordTraining
 from ...actors.federation.plan import MAX_CLIENTS, MAX_EDGES, EdgePlan, Plan
-from ...actors.federation.survey import completed
 from ...actors.federation.wire import TryModel
 from ...actors.inference.messages import BUILT_IN
 from ...actors.inference.resources import usable_cores
 from ...actors.membership.messages import Member
 from ...actors.replication.upload import Parcel
+from ...actors.vision.names import short_name
 from ...bus import ChildDied, Done, Refused
 from ..connection import Connection
 from ..embedded import embedded_node
-from ..errors import ShoalError
+from ..errors import ShoalError, UsageError
 from ..jobs import blobs
+from ..jobs.shipping import find_registered
 from ..jobs.terms import check_model_name, check_terms
 from ..nodes import members_of
 from ..preparing import Observer
@@ -51,12 +52,18 @@ class TrainingSubmission:
         stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", path.stem).strip("-._")[:64] or TRAINING
         self._name = name if name is not None else (self._file.name or stem).strip()
         check_model_name(self._name)
+        if short_name(self._name):
+            raise UsageError(
+                f"its model would hide the published {self._name}.\nGive another --name."
+            )
         self._terms = float(weight), int(priority)
 
     def run(self, connection: Connection, observer: Observer) -> str:
         """Returns the job's id."""
         file, session = self._file, Session(connection)
         edges = _placed(connection, self._path, file.plan.edges, file.late)
+        if find_registered(connection, self._name):
+            observer.note(f"There is a model {self._name}; this job's will be its next version.")
         spec = JobSpec(
             id=secrets.token_hex(5),
             kind=TRAINING,
@@ -71,11 +78,8 @@ class TrainingSubmission:
             lineage=nesting.lineage(connection),
         )
         with run_folder(None) as folder:
-            start = self._try_model(file, folder.path, folder.node_data, observer)
-            source = replace(file.plan.source, file=None)
-            plan = replace(
-                file.plan, source=source, edges=edges, start=(start and start.blob) or None
-            )
+            plan, start = self._try_model(file, folder.path, folder.node_data, observer)
+            plan = replace(plan, source=replace(plan.source, file=None), edges=edges)
             entry = _entry(spec.id, 1, plan)
             connection.ask_leader(COORDINATOR, SubmitJob(spec))
             with removed_on_failure(connection, spec.id):
@@ -85,20 +89,23 @@ class TrainingSubmission:
 
     def _try_model(
         self, file: TrainingFile, folder: Path, node_data: Path, observer: Observer
-    ) -> Parcel | None:
+    ) -> tuple[Plan, Parcel | None]:
         """Published weights are fetched here, since the sites may have no internet."""
         source = file.plan.source
         if source.name == BUILT_IN and not source.file:
-            return None
+            return file.plan, None
         observer.note(f"Preparing {file.plan.given_as}.")
-        request = TryModel(os.fsencode(folder), completed(source, {None}), file.is_pretrained)
+        request = TryModel(os.fsencode(folder), source, file.is_pretrained)
         try:
             with embedded_node(node_data) as node:
-                blob = node.ask_child(launch("modeller", Done(), usable_cores()), request).blob
+                made = node.ask_child(launch("modeller", Done(), usable_cores()), request)
         except (Refused, ChildDied) as error:
             text = str(error).replace("pass --weights FILE", "name them as model.weights")
             raise ShoalError(f"{self._path}: model {file.plan.given_as}: {text}") from error
-        return blobs.parcel_of_file(str(file_of(folder, blob))) if blob else None
+        if source.name == BUILT_IN:  # its weights have settled whether it is grey
+            source = replace(source, overrides=replace(source.overrides, mean=made.recipe.mean))
+        start = blobs.parcel_of_file(str(file_of(folder, made.blob))) if made.blob else None
+        return replace(file.plan, source=source, start=made.blob), start
 
 
 def add_edges(connection: Connection, job: JobStatus, path: Path) -> list[str]:
@@ -107,7 +114,12 @@ def add_edges(connection: Connection, job: JobStatus, path: Path) -> list[str]:
     plan, revision = read_plan(connection, job)
     if job.state in ENDED and job.state != "failed":
         raise ShoalError(f"job {job.name} has ended: its state is {job.state}")
-    known = {name.casefold() for name in plan.edges}
+    known = {name.casefold(): edge for name, edge in plan.edges.items()}
+    for name, edge in file.plan.edges.items():
+        if edge.clients.keys() != known.get(name.casefold(), edge).clients.keys():
+            raise ShoalError(
+                f"{path}: edge {name} has other clients in the job; only edges can join"
+            )
     if not (new := {n: it for n, it in file.plan.edges.items() if n.casefold() not in known}):
         raise ShoalError(f"{path} has no edge that job {job.name} lacks")
     if name := next(

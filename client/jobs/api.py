@@ -10,6 +10,7 @@ from ...actors.coordinator.messages import (
     COORDINATOR,
     ENDED,
     GRAPH_KINDS,
+    TRAINING,
     ChangeJobs,
     JobChanged,
     JobStatus,
@@ -186,6 +187,8 @@ class Jobs:
         with self._connect() as connection:
             if (status := status_of(connection, job)).state in ENDED:
                 raise ShoalError(f"job {status.name} has ended: its state is {status.state}")
+            if changes.get("batch_size") and status.kind == TRAINING:
+                raise ShoalError("a training's batch size is in its file, and cannot be changed")
             change = JobChanged(status.id, secrets.randbits(63), **changes)
             connection.ask_leader(COORDINATOR, ChangeJobs(change))
             return details_of(connection, status.id)

@@ -59,6 +59,7 @@ async def test_a_clients_weights_go_only_to_its_edge_and_a_guest_is_never_dialle
 
 
 @pytest.mark.parametrize("count_unselected", [False, True])
+@pytest.mark.slow
 @simulated
 async def test_a_fraction_is_drawn_by_the_seed_and_the_rest_may_count(count_unselected):
     async with schooling(3) as school:
@@ -189,11 +190,17 @@ async def test_the_best_is_kept_and_registered_and_either_tier_stops_early():
         school.target, edges = 48, {"x@n1": {"a@n2": 64}}
         rule = {"split": "test", "patience": 2}
         await school.train(
-            "cloud", edges, rounds=50, early_stopping={"cloud": rule}, checkpoint_every=3
+            "cloud",
+            edges,
+            rounds=50,
+            early_stopping={"cloud": rule},
+            evaluation={"cloud": {"test": 1, "train": 9}, "best": "loss"},
+            checkpoint_every=3,
         )
         job = await school.finish("cloud")
         standing = (await school.records("cloud"))[-1].standing
         assert (job.done, job.total, standing.ending) == (4, 4, "early stopping")
+        assert standing.best[GLOBAL]["train"].round == 4
         assert (await school.read((await school.models("cloud"))[0].weights))["w"] == 48
         assert len(await school.client.versions("fed/cloud/checkpoint.safetensors")) == 2
 
@@ -241,3 +248,12 @@ async def test_it_shares_slots_by_weight_and_frees_them_while_paused():
         }
         await school.change("fed", is_paused=False)
         await school.cluster.until(lambda: school.done("fed") > done, 60)
+
+
+@simulated
+async def test_clients_that_share_a_slot_take_turns_at_missing_the_deadline():
+    async with schooling(1) as school:
+        await school.train("fed", {"x@n1": {f"{name}@n1": 1 for name in "abcd"}}, deadline=1.5)
+        await school.finish("fed")
+        counted = [participants(it) for it in (await school.records("fed"))[1:]]
+        assert counted == [["x/a", "x/b"], ["x/c", "x/d"]]

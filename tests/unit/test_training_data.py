@@ -143,7 +143,8 @@ def test_idx_files_may_be_gzipped_and_named_and_must_be_whole(digits):
         ("L", [0, 1, 255], 2, 255, [0, 1, -1]),
         ("P", [2, 1, 255], 3, None, [2, 1, -1]),
         ("RGB", [2, 1, 0], 3, None, [2, 1, 0]),
-        ("L", [0, 7, 1], 3, None, "has the value 7, and there are 3 classes"),
+        ("L", [0, 7, 1], 3, None, "has the value 7, but 3 classes are named"),
+        ("P", [0, 1, 255], 2, None, [0, 1, -1]),
     ],
 )
 def test_a_mask_gives_each_pixels_class(mode, values, classes, ignore, expected, tmp_path):
@@ -172,3 +173,25 @@ def test_an_epoch_has_each_sound_image_once_whatever_is_kept(room_bytes, tmp_pat
             (it.tobytes(), label) for batch in batches for it, label in zip(*batch, strict=True)
         ]
         assert sorted(found) == sorted(sound) and (feeder.skipped, len(batches)) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    "folders", [["train", "test"], ["seg_train/a", "seg_test/a"], ["train/images", "train/labels"]]
+)
+def test_folders_that_are_no_classes_are_not_taken_for_them(folders, tmp_path):
+    for name in folders:
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "cat.png").touch()
+    with pytest.raises(Refused, match="would be the classes"):
+        open_set(tmp_path)
+
+
+def test_splits_may_lie_within_images_and_masks_and_behind_links(tmp_path):
+    usual = open_set(data := write_shapes(tmp_path / "usual", with_masks=True))
+    for kind in ("images", "masks"):
+        for split in ("train", "test"):
+            (folder := tmp_path / "other" / kind / split).mkdir(parents=True)
+            (folder / "linked").symlink_to(data / split / kind)
+            (folder / "loop").symlink_to(tmp_path)
+    other = open_set(tmp_path / "other")
+    assert all(contents(other, it) == contents(usual, it) for it in ("train", "test"))

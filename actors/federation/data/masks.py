@@ -20,15 +20,20 @@ def read_mask(
         raise BadImage("it has no mask")
     with open_input(os.fsencode(path)) as file:
         picture = decode(file, DEFAULT_MAX_PIXELS, as_stored=True)
-    if size:
-        picture = picture.resize(size[::-1], Image.Resampling.NEAREST)
     values = np.atleast_3d(np.asarray(picture)).astype(np.int32)
     if values.shape[2] > 2 and (values[..., :3] != values[..., :1]).any():
         raise BadImage("its mask is in colour; a mask is grey, or has a palette")
-    mask = values[..., 0]
-    if classes == 2 and ignore is None and mask.max() >= 128:
+    is_in_alpha = (
+        picture.mode.endswith("A") and np.ptp(values[..., -1]) and not np.ptp(values[..., 0])
+    )
+    mask = values[..., -1 if is_in_alpha else 0]
+    # A JPEG's noise may have ones too, but never only those.
+    has_indexes = (mask == 1).any() and np.isin(mask, (0, 1, 255)).all()
+    if classes == 2 and ignore is None and mask.max() >= 128 and not has_indexes:
         mask = (mask >= 128).astype(np.int32)
+    if size:
+        mask = np.asarray(Image.fromarray(mask).resize(size[::-1], Image.Resampling.NEAREST))
     is_ignored = mask == (255 if ignore is None else ignore)
     if (strange := mask[~is_ignored & ((mask >= classes) | (mask < 0))]).size:
-        raise BadImage(f"its mask has the value {strange[0]}, and there are {classes} classes")
+        raise BadImage(f"its mask has the value {strange[0]}, but {classes} classes are named")
     return np.where(is_ignored, IGNORED, mask).astype(np.int16)

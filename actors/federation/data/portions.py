@@ -13,7 +13,7 @@ import numpy as np
 
 from ....bus import Refused
 from ...vision.sources import BadImage
-from ..plan import SPLITS, ClientPlan, Plan, Split
+from ..plan import MAX_MASK_CLASSES, SPLITS, ClientPlan, Plan, Split
 from .masks import read_mask
 from .sets import DataSet, Samples, open_set
 
@@ -49,9 +49,7 @@ def divide_set(
     def labels_of(samples: Samples) -> np.ndarray:
         if data.layout != "masks":
             return samples.targets
-        return np.array(
-            [_main_class(it, len(data.classes)) if alpha else 0 for it in samples.targets]
-        )
+        return np.array([_main_class(it) if alpha else 0 for it in samples.targets])
 
     return divide({split: labels_of(it) for split, it in data.splits.items()}, count, alpha, seed)
 
@@ -104,9 +102,9 @@ def _open_for(folder: str, plan: Plan) -> DataSet:
     return data
 
 
-def _main_class(path: str | None, classes: int) -> int:
+def _main_class(path: str | None) -> int:
     """The commonest but for the first, which is the background."""
     with suppress(BadImage):
-        mask = read_mask(path, classes, None)
+        mask = read_mask(path, MAX_MASK_CLASSES, None)
         return int(np.bincount(mask[mask > 0], minlength=1).argmax())
     return 0

@@ -27,10 +27,16 @@ TWO_CLASSES = "background", "foreground"
 
 _SPLITS: dict[str, Split] = {
     **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val"], "validation"),
+    **dict.fromkeys(["validation", "valid", "val", "eval"], "validation"),
     **dict.fromkeys(["test", "testing", "t10k"], "test"),
 }
 _IDX = re.compile(rf"(?:.*[-_])?({'|'.join(_SPLITS)})[-_](images|labels)[-._]idx\d-ubyte(?:\.gz)?")
+# If every class is named so, the folders are not classes.
+_NO_CLASS = re.compile(
+    rf"(.*[-_ ])?({'|'.join(_SPLITS)}|pred|images|labels|annotations)([-_ ].*|\d*|set)"
+)
+_JUNK = ".", "__MACOSX", "__pycache__", "@eaDir"
+_LAYOUTS = "It should hold [train/]CLASS/, or [train/]images/ and masks/, or IDX files."
 
 
 @dataclass(frozen=True)
@@ -68,13 +74,10 @@ def open_set(folder: Path, classes: Sequence[str] = ()) -> DataSet:
             raise Refused(f"there is no folder {folder}")
         found = _open_idx(folder, classes) or _open_folders(folder, classes)
     except OSError as error:
-        raise Refused(f"cannot read {error.filename or folder}: {error.strerror}") from error
+        raise Refused(f"cannot read all of {folder}: {error.strerror}") from error
     splits = {split: it for split, it in found.splits.items() if len(it)}
     if "train" not in splits:
-        raise Refused(
-            f"{folder} has no training images.\n"
-            "It should hold [train/]CLASS/, or [train/]images/ and masks/, or IDX files."
-        )
+        raise Refused(f"{folder} has no training images.\n{_LAYOUTS}")
     return DataSet(found.layout, splits, found.classes, found.is_numbered)
 
 
@@ -130,23 +133,27 @@ def _open_idx(folder: Path, classes: Sequence[str]) -> DataSet | None:
     return DataSet("idx", splits, names)
 
 
-def _open_folders(folder: Path, classes: Sequence[str]) -> DataSet:
+def _split_folders(folder: Path) -> dict[Split, Path]:
     roots: dict[Split, Path] = {}
     for name, path in _folders(folder):
         if name in _SPLITS and (other := roots.setdefault(_SPLITS[name], path)) != path:
             raise Refused(f"{folder} has both {other.name} and {path.name}; keep one")
+    return roots
+
+
+def _open_folders(folder: Path, classes: Sequence[str]) -> DataSet:
+    roots, classes = _split_folders(folder), tuple(classes) or _listed_classes(folder)
     # A class may be called "train" too, but it has no folders of its own.
     if not any(_folders(root) for root in roots.values()):
         roots = {"train": folder}
     inner = {split: _folders(root) for split, root in roots.items()}
     if any({"images", "masks"} <= {name for name, _ in it} for it in inner.values()):
-        names = tuple(classes) or _listed_classes(folder) or TWO_CLASSES
-        if len(names) > MAX_MASK_CLASSES:
-            raise Refused(f"masks may have {MAX_MASK_CLASSES} classes, not {len(names):,}")
-        return DataSet(
-            "masks", {s: _with_masks(dict(it), roots[s]) for s, it in inner.items()}, names
-        )
+        return _open_masks(roots, classes or TWO_CLASSES)
     spelt = dict(sorted((name, path.name) for it in inner.values() for name, path in it))
+    if spelt and not classes and all(map(_NO_CLASS.fullmatch, spelt)):
+        raise Refused(
+            f"in {folder}, {' and '.join(spelt.values())} would be the classes.\n{_LAYOUTS}"
+        )
     names = tuple(classes) or checked_classes([*spelt.values()], folder)
     indexes = {key: at for at, key in enumerate(map(folded, classes) if classes else spelt)}
     if strange := next((name for key, name in spelt.items() if key not in indexes), None):
@@ -159,12 +166,24 @@ def _open_folders(folder: Path, classes: Sequence[str]) -> DataSet:
     return DataSet("folders", splits, names)
 
 
-def _with_masks(inner: dict[str, Path], root: Path) -> Samples:
+def _open_masks(roots: dict[Split, Path], classes: tuple[str, ...]) -> DataSet:
+    if len(classes) > MAX_MASK_CLASSES:
+        raise Refused(f"masks may have {MAX_MASK_CLASSES} classes, not {len(classes):,}")
+    splits = {}
+    for split, root in roots.items():
+        if not {"images", "masks"} <= (inner := dict(_folders(root))).keys():
+            raise Refused(f"{root} needs both images/ and masks/")
+        # The splits may be within the two, as in images/train/.
+        images, masks = _split_folders(inner["images"]), _split_folders(inner["masks"])
+        for name, path in (images or {split: inner["images"]}).items():
+            splits[name] = _with_masks({"images": path, "masks": masks.get(name, inner["masks"])})
+    return DataSet("masks", splits, classes)
+
+
+def _with_masks(inner: dict[str, Path]) -> Samples:
     def stem(file: str, folder: Path) -> str:
         return folded(os.path.splitext(os.path.relpath(file, folder))[0])
 
-    if not ("images" in inner and "masks" in inner):
-        raise Refused(f"{root} needs both images/ and masks/")
     masks = {stem(it, inner["masks"]): it for it in _images(inner["masks"])}
     pictures = [*_images(inner["images"])]
     stems = [stem(it, inner["images"]) for it in pictures]
@@ -175,7 +194,7 @@ def _with_masks(inner: dict[str, Path], root: Path) -> Samples:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(it for it in folder.iterdir() if not it.name.startswith((".", "__MACOSX")))
+    return sorted(it for it in folder.iterdir() if not it.name.startswith(_JUNK))
 
 
 def _folders(folder: Path) -> list[tuple[str, Path]]:
@@ -186,8 +205,12 @@ def _images(folder: Path) -> Iterator[str]:
     def fail(error: OSError) -> None:
         raise error
 
-    for parent, inner, names in os.walk(folder, onerror=fail):
-        inner[:] = sorted(name for name in inner if not name.startswith("."))
+    # It follows links, but enters no folder twice, and none above.
+    seen = {folder.resolve(), *folder.resolve().parents}
+    for parent, inner, names in os.walk(folder, onerror=fail, followlinks=True):
+        real = {Path(parent, it).resolve(): it for it in sorted(inner) if not it.startswith(_JUNK)}
+        inner[:] = [name for path, name in real.items() if path not in seen]
+        seen.update(real)
         for name in sorted(names):
             if name.lower().endswith(IMAGE_SUFFIXES) and not name.startswith("."):
                 yield os.path.join(parent, name)
