@@ -158,6 +158,9 @@ class Roster:
         hand = self.hands[worker]
         if ticket <= hand.last_ticket:
             return hand.pieces.get(ticket)
+        # Every waiting worker asks at each change, and counting the busy ones is not free.
+        if not (self._queue or self._for_fresh):
+            return None
         room = self._limit - sum(other is not hand for other in self._busy())
         if room < 1:
             return None
