@@ -7,7 +7,7 @@ SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
 # Through the environment, so that the shell takes any folder name as it is.
 export PHOTOS
 
-.PHONY: demo test test-slow test-hosts soak lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator benchmark-pilots benchmark-federation
+.PHONY: demo test test-slow test-hosts soak soak-cluster reference lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator benchmark-pilots benchmark-federation
 
 demo: .venv/installed
 	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
@@ -26,6 +26,13 @@ test-hosts: .venv/installed
 # For 30 minutes; or, say, make soak SOAK='--seeds 300'.
 soak: .venv/installed
 	$(BIN)/python -m tests.sim.soak $(SOAK)
+
+# For 20 minutes; or, say, make soak-cluster SOAK='--minutes 5 --seed 1'.
+soak-cluster: .venv/installed
+	$(BIN)/python -m tests.soak $(SOAK)
+
+reference: .venv/installed
+	$(BIN)/python -m tests.support.reference
 
 # mypy sees the source under the name that it installs as, from a folder with one link.
 lint: .venv/installed

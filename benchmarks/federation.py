@@ -89,7 +89,9 @@ def faults(report):
             for name in ("g1", "g2", "g3", "g4"):
                 cluster.client.start_node(name, guest=True, workers=1)
             fed, job = cluster.client.fed, cluster.client.fed.train(config(cluster, split, nodes))
-            while not ((now := fed.show(job)).done and "round 2" in (now.edges["north"] or "")):
+            while not (
+                (now := fed.show(job)).done and "edge round 2" in (now.edges["north"] or "")
+            ):
                 time.sleep(0.5)
             cluster.kill("g4", cluster.leader)
             cluster.client.jobs.wait(job)

@@ -87,6 +87,7 @@ def test_doctor_lists_ports_and_tolerance_and_finds_a_loose_key(trio):
         trio.files.key_file.chmod(0o600)
 
 
+@pytest.mark.slow
 def test_nodes_are_added_drained_and_leave(cluster):
     cluster.json("up", "--nodes", "3", "--workers", "0")
     added = cluster.json("node", "start", "extra", "--workers", "2")
@@ -125,6 +126,7 @@ def test_a_guest_is_listed_and_never_votes(cluster):
     assert cluster.client.leave_node("g").state == "left"
 
 
+@pytest.mark.slow
 def test_down_stops_even_a_paused_node_and_wipe_leaves_nothing(cluster):
     ids = {node.id for node in cluster.up(2)}
     processes = [cluster.process(name) for name in ("n1", "n2")]

@@ -33,6 +33,7 @@ def test_writes_go_on_while_each_leader_in_turn_is_killed(cluster):
         writing.result()
 
 
+@pytest.mark.slow
 def test_seven_nodes_survive_three_killed_at_once_and_all_see_them_dead(cluster):
     cluster.up(7)
     cluster.client.set_setting("note.a", "before")

@@ -136,6 +136,7 @@ def test_only_files_that_have_changed_are_done_again(resnet18, undisturbed, tmp_
 
 
 @pytest.mark.parametrize("added", [0, 1])
+@pytest.mark.slow
 def test_inputs_that_failed_are_tried_again_on_resuming(resnet18, tmp_path, output, added):
     photos = write_crops(tmp_path / "p", 4)
 

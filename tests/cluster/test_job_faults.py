@@ -41,6 +41,7 @@ def busy_worker(cluster):
     return wait_for(find)
 
 
+@pytest.mark.slow
 def test_two_jobs_outlive_workers_nodes_leaders_and_the_whole_cluster(
     cluster, brake, tiny, swatches, expected
 ):
@@ -133,6 +134,7 @@ def serving(folder, port=0):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_jobs_wait_for_workers_and_for_sources_and_a_broken_model_fails_alone(
     cluster, brake, tiny, expected, tmp_path, monkeypatch
 ):

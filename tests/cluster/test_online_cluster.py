@@ -31,6 +31,7 @@ def workers_of(cluster, count):
     return wait_for(ready)
 
 
+@pytest.mark.slow
 def test_no_request_fails_through_deaths_a_job_and_a_new_version(
     cluster, tiny, swatches, swatch, expected, tmp_path
 ):
@@ -66,6 +67,7 @@ def test_no_request_fails_through_deaths_a_job_and_a_new_version(
     }
 
 
+@pytest.mark.slow
 def test_the_pool_grows_and_shrinks_and_a_full_queue_refuses(cluster, tiny, swatch):
     cluster.up(1, workers=3)
     cluster.client.models.add("net", tiny)
@@ -98,6 +100,7 @@ def test_the_pool_grows_and_shrinks_and_a_full_queue_refuses(cluster, tiny, swat
     wait_for(lambda: is_gone(stopped) and not cluster.client.workers())
 
 
+@pytest.mark.slow
 def test_a_built_in_name_that_is_then_added_switches_even_after_a_passing_fault(
     trio, resnet18, tiny, swatch, monkeypatch
 ):

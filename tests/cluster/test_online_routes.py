@@ -7,10 +7,13 @@ import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
 import numpy as np
 import pytest
 import tritonclient.http as triton
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from tritonclient.utils import InferenceServerException
 
@@ -18,6 +21,7 @@ from tests.support.gateways import Site, serving
 from tests.support.models import Enlarger, save_script, through
 from tests.support.pictures import as_png, cat, levels_apart
 from tests.support.processes import is_gone, shoal, wait_for
+from tests.support.spoiling import spoilt
 
 TOKEN = "sésame ouvre-toi"
 BEARER = {"Authorization": f"Bearer {TOKEN}".encode()}
@@ -166,6 +170,7 @@ def test_metrics_count_requests_by_their_code(site, images):
     assert site.metric("shoal_queued_images") == 0 and site.metric("shoal_workers") >= 1
 
 
+@pytest.mark.slow
 def test_a_picture_of_any_size_comes_back_as_pytorch_makes_it(studio):
     # The noise makes both the request and the answer longer than one message.
     noise = np.random.default_rng(0).integers(0, 256, (1500, 1900, 3), np.uint8)
@@ -213,6 +218,56 @@ def test_what_cannot_be_served_is_refused_at_the_start(site, tiny, tmp_path):
         (["--min-workers", "3", "--max-workers", "2"], 2, "--max-workers must be"),
     ]:
         assert cause in shoal("serve", tiny, *arguments, "--cluster", tmp_path, code=code).stderr
+
+
+PATHS = [
+    *("/ping", "/metrics", "/predictions/tiny", "/v2", "/v2/health/ready", "/v2/models/tiny"),
+    *("/v2/models/tiny/infer", "/v2/models/tiny/versions/1/infer", "/v2/models/tiny/ready"),
+]
+HEADERS = {
+    "Content-Type": [
+        "multipart/form-data",
+        "multipart/form-data; boundary=edge",
+        "application/json",
+    ],
+    "Content-Encoding": ["gzip", "deflate", "br"],
+    "Inference-Header-Content-Length": ["0", "-1", "10", "9" * 30, "1e3"],
+    "Authorization": ["Bearer", "Basic x"],
+}
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_no_request_is_the_servers_fault(site, images, data):
+    image = base64.b64encode(images[0]).decode()
+    sound = {
+        "id": "1",
+        "inputs": [{"name": "image", "shape": [1], "datatype": "BYTES", "data": [image]}],
+        "outputs": [{"name": "label", "parameters": {"binary_data": True}}],
+        "parameters": {"binary_data_output": False},
+    }
+    path, headers = "/v2/models/tiny/infer", {}
+    body = json.dumps(data.draw(spoilt(sound)), default=repr).encode()
+    if data.draw(st.booleans()):
+        parts = data.draw(st.sampled_from(PATHS)).split("/")
+        if (at := data.draw(st.integers(1, 2 * len(parts)))) < len(parts):
+            parts[at] = quote(data.draw(st.text() | st.binary()), safe="")
+        words = st.text(st.characters(min_codepoint=33, max_codepoint=126))
+        options = {name: st.sampled_from(values) | words for name, values in HEADERS.items()}
+        path, headers = "/".join(parts), data.draw(st.fixed_dictionaries({}, optional=options))
+        whole = data.draw(
+            st.sampled_from([body, images[0], form(images[0])[0], gzip.compress(body)])
+        )
+        cut = data.draw(st.integers(0, len(whole)))
+        body = (
+            whole[:cut]
+            + data.draw(st.binary(max_size=4))
+            + whole[cut + 4 :] * data.draw(st.booleans())
+        )
+    response = site.ask(
+        path, body, headers, data.draw(st.sampled_from(["POST"] * 6 + ["GET", "PUT"]))
+    )
+    assert response.status < 500, response
 
 
 def test_sigterm_answers_the_requests_in_flight_and_leaves_no_process(

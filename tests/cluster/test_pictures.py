@@ -50,6 +50,7 @@ def test_run_writes_a_picture_and_a_row_for_each(model, album, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_has_every_picture(model, brake, tmp_path):
     photos, rows = write_swatches(tmp_path / "in", 600), tmp_path / "rows.jsonl"
     command = "run", model, photos, "--kind", "image", "-o", rows, "--pictures", tmp_path / "out"

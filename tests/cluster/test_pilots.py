@@ -33,6 +33,7 @@ def states(cluster, job):
     return [task.state for task in cluster.client.tasks.ls(job)]
 
 
+@pytest.mark.slow
 def test_a_backlog_brings_allocations_and_idleness_gives_them_back(
     cluster, tiny, swatches, expected, tmp_path
 ):

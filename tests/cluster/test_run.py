@@ -207,6 +207,7 @@ def test_model_check_compares_with_plain_pytorch(samples, tmp_path):
     assert "the shorter side to 235, bicubic" in report and "100.0%" in report
 
 
+@pytest.mark.slow
 def test_urls_are_read_by_the_workers(resnet18, samples):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=samples)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

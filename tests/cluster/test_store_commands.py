@@ -159,6 +159,7 @@ def test_mistakes_are_refused_and_say_what_there_is(trio, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_interrupted_transfer_leaves_nothing_and_harms_nothing(trio, tmp_path, number):
     def interrupt(*arguments, once):
         with running("store", *arguments, "--cluster", trio.folder) as process:

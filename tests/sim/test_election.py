@@ -32,6 +32,7 @@ async def test_the_largest_odd_number_vote_up_to_seven(nodes, voters):
 
 
 @SEEDS
+@pytest.mark.slow
 @simulated
 async def test_voters_move_so_that_no_host_has_a_majority(seed):
     async with started(seed, 8, hosts="aaaaaaaa") as cluster:
@@ -56,6 +57,7 @@ async def test_seven_or_more_nodes_survive_any_three_failing_at_once(seed):
 
 
 @pytest.mark.parametrize("nodes, killed, voters", [(8, 1, 7), (7, 1, 5), (5, 2, 3), (4, 1, 3)])
+@pytest.mark.slow
 @simulated
 async def test_a_voter_dead_for_30_s_is_replaced_or_the_set_shrinks(nodes, killed, voters):
     async with started(0, nodes) as cluster:
@@ -198,6 +200,7 @@ async def test_nodes_without_a_charter_never_found_a_cluster():
 
 
 @SEEDS
+@pytest.mark.slow
 @simulated
 async def test_the_log_stays_short_and_a_straggler_gets_a_snapshot_of_many_chunks(seed):
     async with Cluster(seed, 3).watched() as cluster:

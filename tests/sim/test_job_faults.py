@@ -61,6 +61,7 @@ async def cut_off_leader(farm):
 @pytest.mark.parametrize(
     "fault", [kill_worker, kill_node, wipe_leader, pause_worker, pause_leader, cut_off_leader]
 )
+@pytest.mark.slow
 @simulated
 async def test_after_a_fault_only_what_was_in_flight_is_computed_again(fault):
     async with farming(1, 3) as farm:

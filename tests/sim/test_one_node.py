@@ -132,7 +132,9 @@ async def job_under_faults(seed):
     return rig, names, status, answers
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 25)) for n in range(150)]
+)
 def test_each_input_gets_exactly_its_own_row_whatever_dies(seed):
     rig, names, status, answers = simulate(job_under_faults(seed))
     assert (status.state, status.done) == ("done", len(names))
@@ -145,6 +147,7 @@ def test_each_input_gets_exactly_its_own_row_whatever_dies(seed):
     assert not rig.world.children
 
 
+@pytest.mark.slow
 def test_hundreds_of_waiting_workers_do_not_block_the_manager():
     async def scenario():
         rig = Rig(0)

@@ -61,6 +61,7 @@ async def test_cheap_requests_are_batched_while_the_worker_is_busy_and_a_bad_one
 
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.5])
+@pytest.mark.slow
 @simulated
 async def test_a_job_keeps_its_share_under_load_and_takes_the_rest_back(share):
     async def job_share():

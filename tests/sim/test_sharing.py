@@ -36,6 +36,7 @@ def spread(first, last, weights):
     "nodes, workers", [(1, 1), (3, 1), pytest.param(3, 2, marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("weights", [(1, 1), (3, 1), (1, 2, 1)], ids=str)
+@pytest.mark.slow
 @simulated
 async def test_rates_follow_the_weights_whatever_the_costs_and_the_nodes(nodes, workers, weights):
     async with farming(nodes, nodes, workers) as farm:

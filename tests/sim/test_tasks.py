@@ -22,6 +22,7 @@ async def shares(shop, seconds):
 @pytest.mark.parametrize(
     "nodes, slots, task_s, weight", [(1, 1, 0.5, 1), (3, 1, 2, 1), (1, 4, 0.3, 3), (1, 2, 8, 1)]
 )
+@pytest.mark.slow
 @simulated
 async def test_a_graph_and_an_inference_job_share_slot_time_by_weight(nodes, slots, task_s, weight):
     async with shopping(0, nodes, slots) as shop:

@@ -131,6 +131,7 @@ def test_a_custom_head_has_its_own_classes_and_no_names(prepare, tmp_path):
     assert_matches(ready.model, module, timm_transform(module))
 
 
+@pytest.mark.slow
 def test_timms_inception_has_its_own_recipe(tmp_path):
     torch.save(timm.create_model("inception_v3", aux_logits=True).state_dict(), tmp_path / "w")
     network = load_network(order("inception_v3", weights=tmp_path / "w").source)
@@ -163,6 +164,7 @@ def test_torchvisions_published_weights_come_from_its_cache(prepare, tmp_path, m
     assert_matches(ready.model, module, weights.transforms(), body)
 
 
+@pytest.mark.slow
 def test_a_timm_folder_is_converted_again_when_it_changes(prepare, tmp_path):
     fingerprints = set()
     for seed in (0, 1):
@@ -177,6 +179,7 @@ def test_a_timm_folder_is_converted_again_when_it_changes(prepare, tmp_path):
     assert len(fingerprints) == 2
 
 
+@pytest.mark.slow
 def test_a_model_with_no_classifier_gives_only_embeddings(prepare, tmp_path):
     module = timm.create_model("test_resnet", num_classes=0).eval()
     timm.models._hub.save_for_hf(module, tmp_path / "m", safe_serialization=True)

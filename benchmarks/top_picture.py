@@ -1,0 +1,23 @@
+"""Draws docs/top.svg from a real run: python -m benchmarks.top_picture PHOTOS."""
+
+import io
+import re
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+from shoal.cli.cluster_views import dashboard
+
+from .cluster import new_cluster
+
+with new_cluster(3) as cluster:
+    cluster.client.store.put(sys.argv[1], "photos")
+    for name, model, count in [("archive", "resnet50", 2000), ("holiday", "resnet18", 1000)]:
+        cluster.client.jobs.submit(model, "store://photos", name=name, count=count)
+    overview = next(it for it in cluster.client.watch() if all(it.rates[-40:]))
+console = Console(file=io.StringIO(), width=80, record=True)
+console.print(dashboard(overview, 80, 24))
+# Its font would be fetched from a third party.
+picture = re.sub(r"(?s)@font-face \{.*?\}", "", console.export_svg(title="shoal top"))
+Path(__file__).parents[1].joinpath("docs/top.svg").write_text(picture)

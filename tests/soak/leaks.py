@@ -1,0 +1,69 @@
+"""What a cluster holds once its work is done and removed, to be compared before and after."""
+
+import time
+from typing import NamedTuple
+
+import psutil
+
+from tests.soak.faults import NODES
+from tests.support.processes import wait_for
+
+# Idle workers are retired after two minutes.
+SETTLING_S = 400
+# A node dials up to three ports of each other node as it needs them, at five descriptors each.
+SPARE_DESCRIPTORS = 5 * 3 * len(NODES)
+# For caches with limits, and a heap that has been at its peak.
+SPARE_MEMORY_BYTES = 40 << 20
+# The log up to its next snapshot, its journal, and the log files.
+SPARE_DISK_BYTES = 40 << 20
+
+
+class Holdings(NamedTuple):
+    descriptors: int
+    memory_bytes: int
+    disk_bytes: int
+
+
+def holdings(cluster, name):
+    process, data = cluster.process(name), cluster.data(name).path
+    # The tasks' cache outlasts them by ten minutes, on purpose.
+    files = (it for it in data.rglob("*") if it.is_file() and "task-cache" not in it.parts)
+    return Holdings(
+        process.num_fds(), process.memory_info().rss, sum(it.stat().st_size for it in files)
+    )
+
+
+def settle(cluster):
+    """Returns once no node has a child, nor a blob that the catalog does not count."""
+
+    def excess():
+        time.sleep(1)
+        children = [it.cmdline()[-1] for name in NODES for it in cluster.process(name).children()]
+        blobs = (
+            it for name in NODES for it in cluster.data(name).path.glob("blobs/**/" + "?" * 64)
+        )
+        spare_bytes = (
+            sum(it.stat().st_size for it in blobs) - 4 * cluster.client.store.status().size
+        )
+        return children, spare_bytes
+
+    def is_settled():
+        try:
+            found[:] = excess()
+        except (FileNotFoundError, psutil.Error):  # it went as we looked
+            return False
+        return found == [[], 0]
+
+    found = []
+    try:
+        wait_for(is_settled, SETTLING_S)
+    except AssertionError:
+        raise AssertionError("left over: the children {}, and {:,} bytes".format(*found)) from None
+
+
+def check(before, after):
+    spares = SPARE_DESCRIPTORS, SPARE_MEMORY_BYTES, SPARE_DISK_BYTES
+    for at, (what, spare) in enumerate(zip(Holdings._fields, spares, strict=True)):
+        first, last = (max(it[at] for it in nodes) for nodes in (before, after))
+        print(f"{what} of the node with most: {first:,} before, {last:,} after")
+        assert last <= first + spare, f"{what} grew by more than {spare:,}"

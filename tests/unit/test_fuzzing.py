@@ -1,0 +1,75 @@
+"""Sound input with one part spoilt is read, or refused in the way that callers expect."""
+
+import json
+from contextlib import suppress
+
+import msgpack
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec import inspect
+
+import shoal.actors.node  # noqa: F401 (so that every message is known)
+from shoal.bus import BadMessage, codec
+from shoal.bus.message import MESSAGE_TYPES
+from shoal.client import ShoalError, simulate
+from tests.support.spoiling import spoilt
+from tests.unit.test_traces import SOUND, workflow
+
+OURS = sorted(n for n, it in MESSAGE_TYPES.items() if it.__module__.startswith("shoal."))
+WORKFLOW = workflow(
+    ("a", 1, {"outputFiles": ["x"], "children": ["b"]}),
+    ("b", 2, {"inputFiles": ["x", "y"], "parents": ["a"]}),
+    files={"x": 5, "y": 7},
+)
+
+
+def example(kind):
+    """A value of this type, as it travels."""
+    match kind:
+        case inspect.StructType():
+            fields = {it.encode_name: example(it.type) for it in kind.fields}
+            return [*fields.values()] if kind.array_like else fields
+        case inspect.UnionType():
+            return example(kind.types[0])
+        case inspect.TupleType():
+            return [*map(example, kind.item_types)]
+        case inspect.CollectionType():
+            return [example(kind.item_type)]
+        case inspect.DictType():
+            return {example(kind.key_type): example(kind.value_type)}
+        case inspect.LiteralType():
+            return kind.values[0]
+        case inspect.BytesType():
+            return bytes(kind.min_length or 1)
+    return {inspect.StrType: "x", inspect.BoolType: True}.get(type(kind), 1)
+
+
+def decoded(tag, fields):
+    head = msgpack.packb([codec.PROTOCOL_VERSION, 3, 1, "a", "b", 7, tag, fields])
+    return codec.decode([head, b"bulk"], 3).message
+
+
+EXAMPLES = {tag: example(inspect.type_info(MESSAGE_TYPES[tag])) for tag in OURS}
+
+
+def test_every_message_has_an_example_that_is_read():
+    assert [type(decoded(tag, it)).__name__ for tag, it in EXAMPLES.items()] == OURS
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(OURS), st.data())
+def test_a_spoilt_message_is_bad_or_can_be_sent_on(tag, data):
+    with suppress(BadMessage):
+        message = decoded(tag, data.draw(spoilt(EXAMPLES[tag])))
+        frames = codec.encode(codec.Envelope(codec.Kind.TELL, "a", "b", 0, message), 3)
+        assert type(codec.decode(frames, 3).message) is MESSAGE_TYPES[tag]
+
+
+@settings(max_examples=200)
+@given(st.sampled_from([SOUND, WORKFLOW]).flatmap(spoilt))
+def test_a_spoilt_trace_is_refused_or_runs_to_its_end(tmp_path_factory, document):
+    path = tmp_path_factory.getbasetemp() / "spoilt.json"
+    path.write_text(json.dumps(document, default=repr))
+    with suppress(ShoalError):
+        found = simulate(path, nodes=2)
+        assert all(0 <= it.start <= it.end <= found.makespan < float("inf") for it in found.tasks)
