@@ -11,6 +11,8 @@ from contextlib import suppress
 import psutil
 
 SAMPLE_INTERVAL_S = 0.05
+# Before a command: it runs in a network namespace that has only loopback.
+ISOLATED = "unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"
 
 
 class Report:

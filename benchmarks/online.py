@@ -26,10 +26,9 @@ from tests.support.processes import SHOAL
 from .cluster import spread
 from .http_load import Clients
 from .jobs import ENDLESS, NODES, ROUNDS, cluster_with, photos, scratch, until_rows
-from .measuring import ratio, run, run_parts
+from .measuring import ISOLATED, ratio, run, run_parts
 
 CLIENTS, COUNT, SWEEP_COUNT = 16, 500, 96
-ISOLATED = "unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"
 
 
 @cache

@@ -1,5 +1,6 @@
 """The photos to measure on, made the same way every time from a folder of originals."""
 
+from itertools import cycle
 from pathlib import Path
 from random import Random
 
@@ -45,4 +46,12 @@ def make_repeated(source: Path, folder: Path, times: int) -> Path:
         (folder / str(number)).mkdir(parents=True)
         for path in source.iterdir():
             (folder / str(number) / path.name).hardlink_to(path)
+    return folder
+
+
+def make_counted(source: Path, folder: Path, count: int) -> Path:
+    """Exactly so many, going round the source again if it has fewer."""
+    folder.mkdir()
+    for number, path in zip(range(count), cycle(sorted(source.iterdir()))):
+        (folder / f"{number:06}{path.suffix}").hardlink_to(path)
     return folder
