@@ -11,7 +11,7 @@ from ...bus import Context, Refused, Unavailable, task_group
 from .assembly import Assembly, Destination, write_sound
 from .courier import WINDOW, Courier
 from .line import Line
-from .messages import BlobRef, Holder, LocateBlobs, name_of
+from .messages import BlobRef, Holder, name_of
 from .wire import CHUNK_BYTES, ReadBlobs, ReadChunk, bundles, split
 
 # Bundles and streams that are read at once.
@@ -151,7 +151,7 @@ async def download(
         damaged.update(*attempt.damage.values())
         if not (left := [blob for blob in wanted if blob not in attempt.kept]):
             break
-        known = dict((await line.ask(LocateBlobs(tuple(blob.digest for blob in left)))).blobs)
+        known = await line.locate(blob.digest for blob in left)
         if not all(present.intersection(holders) for holders in known.values()):
             # A sole replica may have moved to a node that has only just come.
             present = (await line.placement(is_fresh=True)).present

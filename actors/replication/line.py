@@ -15,6 +15,7 @@ from .messages import (
     BlobRef,
     CallRoll,
     Holder,
+    LocateBlobs,
     RenewUpload,
     ReportDamage,
     Ticket,
@@ -51,6 +52,10 @@ class Line:
                 for berth in () if self._gossips else roll.berths:
                     self.ctx.introduce(name_of(berth.holder), berth.endpoints)
         return self._placement
+
+    async def locate(self, digests: Iterable[bytes]) -> dict[BlobRef, tuple[Holder, ...]]:
+        """The holders of each. A blob that nothing needs any more is left out."""
+        return dict((await self.ask(LocateBlobs(tuple(digests)))).blobs)
 
     async def pause_and_look_again(self) -> None:
         await self.ctx.sleep(RETRY_S)

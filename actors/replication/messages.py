@@ -7,7 +7,7 @@ import msgspec
 from ...bus import Bulk, Done, Endpoints, Message, Record, Request
 from ..settings.messages import DEFAULT_REPLICAS
 
-# On every node: blobs that fit a message, for its own actors.
+# On every node, for its own actors and their children.
 STORE = "store"
 # Only the leader's answers.
 REGISTRAR = "registrar"
@@ -251,7 +251,7 @@ class ListFiles(Request[FilePage], frozen=True):
 
 
 class Whereabouts(Message, frozen=True):
-    # For each blob that the catalog knows.
+    # For each blob that a file or an owner needs.
     blobs: tuple[tuple[BlobRef, tuple[Holder, ...]], ...]
 
 

@@ -22,7 +22,6 @@ from .messages import (
     GetBlob,
     KeepFiles,
     Kept,
-    LocateBlobs,
     NameBlobs,
     Pulse,
     PutBlob,
@@ -40,8 +39,9 @@ from .storage import BlobStorage
 from .upload import Parcel, upload
 
 MAX_BLOB_BYTES = MAX_MESSAGE_BYTES - 1024
-# For nodes to take or give a copy. A leader is waited for without end, as the work is.
+# For nodes to take or give a copy.
 PATIENCE_S = 30.0
+# A leader is waited for without end, as the work is.
 FOR_EVER_S = 1e9
 
 
@@ -107,7 +107,7 @@ class Store(Actor):
             if fault := fault_of(name):
                 raise Refused(f"{name[:80]!r} cannot be a name in the store: {fault}")
         blobs = await self._upload_files(files, request.owner)
-        located = dict((await self._line.ask(LocateBlobs(tuple(it.digest for it in blobs)))).blobs)
+        located = await self._line.locate(it.digest for it in blobs)
         return Kept(tuple((it, tuple(map(name_of, located.get(it, ())))) for it in blobs))
 
     @handles(NameBlobs)
@@ -119,10 +119,7 @@ class Store(Actor):
     async def _get(self, request: GetBlob) -> Blob:
         if (content := await self.ctx.offload(self._own_copy, request.digest)) is not None:
             return Blob(Bulk(content))
-        wanted, buffer = (
-            dict((await self._line.ask(LocateBlobs((request.digest,)))).blobs),
-            Buffer(),
-        )
+        wanted, buffer = await self._line.locate([request.digest]), Buffer()
         if not wanted:
             why = "the store does not have it"
         elif next(iter(wanted)).size_bytes > MAX_BLOB_BYTES:
@@ -151,8 +148,8 @@ class Store(Actor):
             opening = self.ctx.offload(self._staging.open, request.folder, names, request.nearby)
             files, lacking = await opening
             if lacking:
-                found = await self._line.ask(LocateBlobs(tuple(blob.digest for blob in lacking)))
-                wanted = dict.fromkeys(lacking, ()) | dict(found.blobs)
+                found = await self._line.locate(blob.digest for blob in lacking)
+                wanted = dict.fromkeys(lacking, ()) | found
                 missed = await download(self._line, wanted, files)
         except OSError as error:
             raise Refused(f"cannot write in its data folder: {error.strerror}") from error

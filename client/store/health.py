@@ -12,7 +12,6 @@ from ...actors.replication.messages import (
     Holder,
     Holding,
     Listed,
-    LocateBlobs,
     StoreStatus,
     name_of,
 )
@@ -181,7 +180,7 @@ class Checkup:
         """A copy may be missing since it has just been moved. Returns the blobs that are gone."""
         if not (doubted := set().union(*damage.values())):
             return set()
-        current = dict((await self._line.ask(LocateBlobs(tuple(doubted)))).blobs)
+        current = await self._line.locate(doubted)
         holders |= current
         await self._line.report({holder: digests for holder, digests in damage.items() if digests})
         return {blob for blob in holders if blob.digest in doubted and blob not in current}
