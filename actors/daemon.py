@@ -22,12 +22,11 @@ from ..bus.supervisor import describe
 from .config import ClusterConfig
 from .folders import ClusterFolder, DataFolder
 from .inference.resources import usable_cores
-from .node import Node, NodeConfig
+from .node import GOODBYE_TIMEOUT_S, Node, NodeConfig
 
 READY = "ready"
 LOG_BYTES = 5 << 20
 OLD_LOGS = 3
-GOODBYE_TIMEOUT_S = 3.0
 
 log = logging.getLogger("shoal.node")
 

@@ -60,6 +60,8 @@ from .tasks.taskmaster import Taskmaster
 READERS = SETTINGS, COORDINATOR, REGISTRAR, REGISTRY, HARBOURMASTER
 # For the last messages to leave: a closing socket drops what it holds.
 GOODBYE_S = 0.1
+# How long the node's owner waits for `say_goodbye`.
+GOODBYE_TIMEOUT_S = 3.0
 
 
 class Home(Charter, Surroundings, Premises, Protocol):

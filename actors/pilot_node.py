@@ -22,11 +22,10 @@ import platformdirs
 from ..bus import Fatal, Refused
 from ..bus.supervisor import describe
 from .config import LOOPBACK, Place
-from .daemon import GOODBYE_TIMEOUT_S
 from .durable import require_format
 from .folders import ClusterFolder, DataFolder
 from .inference.resources import usable_cores
-from .node import Node, NodeConfig
+from .node import GOODBYE_TIMEOUT_S, Node, NodeConfig
 from .pilots.messages import SHIFT
 from .pilots.papers import FORMAT, TICKET, Ticket
 from .pilots.shift import Shift, Terms
