@@ -55,7 +55,8 @@ class Caller:
                             return await self._ctx.ask(Address(leader, actor), request, left_s)
                         await self._ctx.sleep(left_s)
                     except Unavailable:
-                        self.leader = None if self.leader == leader else self.leader
+                        if self.leader == leader:
+                            self.leader = None
                     finally:
                         del self._waiting[wait]
         raise Unavailable(self.diagnosis())

@@ -144,9 +144,8 @@ class Leader:
             if isinstance(answer, Mismatch):
                 self._step_back(follower, answer)
             else:
-                follower.advanced_at = (
-                    now if answer.saved > follower.saved else follower.advanced_at
-                )
+                if answer.saved > follower.saved:
+                    follower.advanced_at = now
                 self._step_forward(follower, answer)
 
     def count_saved(self) -> None:

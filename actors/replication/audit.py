@@ -1,5 +1,6 @@
 """Comparing a node's disk with the catalog: at once when the node appears, and slowly for ever."""
 
+import math
 from collections.abc import Iterator
 
 from ...bus import Context
@@ -27,7 +28,7 @@ class Audit:
 
     async def take_stock(self, holder: Holder) -> None:
         """Finds the copies that the catalog lists and the disk lacks, and the other way round."""
-        for blobs in bundles(self._listed(holder), 1 << 62):
+        for blobs in bundles(self._listed(holder), math.inf):
             await self._report(holder, await inspect_copies(self._line.courier, holder, blobs))
         after = b""
         while found := (await self._line.courier.ask(holder, ListCopies(holder, after))).digests:
@@ -55,7 +56,7 @@ class Audit:
                 useless[digest] = heirs
             else:
                 useful.append(BlobRef(digest, standing.size_bytes))
-        for blobs in bundles(useful, 1 << 62):
+        for blobs in bundles(useful, math.inf):
             await self._errands.copy(holder, blobs, from_others=False)
         if useless:
             await self._errands.drop(holder, useless)

@@ -12,8 +12,8 @@ from .messages import MAX_BATCH_FILES, BlobRef, Count, Digest, Holder
 CHUNK_BYTES = 2 << 20
 
 
-def bundles(blobs: Iterable[BlobRef], limit_bytes: int = CHUNK_BYTES) -> Iterator[list[BlobRef]]:
-    """A blob over the limit is in one by itself."""
+def bundles(blobs: Iterable[BlobRef], limit_bytes: float = CHUNK_BYTES) -> Iterator[list[BlobRef]]:
+    """Each has up to `MAX_BATCH_FILES`. A blob over the limit is in one by itself."""
     bundle: list[BlobRef] = []
     size_bytes = 0
     for blob in blobs:

@@ -79,7 +79,7 @@ async def select(line: Line, name: str) -> Selection | None:
     if not glob.has_magic(name):
         return None
     parts = normalize("NFC", name + "**" * name.endswith("/")).split("/")
-    for prefix in _spellings(re.split(r"[*?[]", name)[0]):
+    for prefix in _spellings(_before_wildcards(name)):
         if await Selection(prefix).first_page(line):
             return Selection(prefix, pattern=Pattern(parts, sees_hidden=True))
     return None
@@ -115,7 +115,7 @@ def pick_version(versions: list[Listed], version: int | None) -> Listed:
 async def missing(line: Line, name: str) -> ShoalError:
     """Says what there is instead, from as near to the name as there is anything."""
     problem = f"no file matches {name}" if glob.has_magic(name) else f"there is no file {name}"
-    folder = Selection(re.split(r"[*?[]", name)[0]).folder
+    folder = Selection(_before_wildcards(name)).folder
     for prefix in dict.fromkeys([name.removesuffix("/") + "/", folder, ""]):
         if names := [file.name for file in await Selection(prefix).first_page(line)]:
             by_case = {other.lower(): other for other in names}
@@ -126,6 +126,10 @@ async def missing(line: Line, name: str) -> ShoalError:
             more = ", and more; see `shoal store ls`" * (len(names) > len(shown))
             return ShoalError(f"{problem}.\nThe store has {', '.join(shown)}{more}.")
     return ShoalError(f"{problem}: the store is empty")
+
+
+def _before_wildcards(name: str) -> str:
+    return re.split(r"[*?[]", name)[0]
 
 
 def _spellings(name: str) -> list[str]:
