@@ -8,9 +8,9 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from ..client import ClientShare, Metrics, RoundInfo, TrainingCurves, TrainingInfo
-from .job_views import SPARKS, table_of
+from .job_views import SPARKS
 from .terminal import plain
-from .views import counted, fact_table
+from .views import counted, fact_table, table_of
 
 SHOWN_ROUNDS = 20
 SHOWN_EDGES = 10

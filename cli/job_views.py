@@ -1,14 +1,11 @@
-"""Jobs, models and workers, laid out for a person. All of it fits 80 columns."""
+"""Jobs and workers, laid out for a person. All of it fits 80 columns."""
 
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import astuple
 
 from rich.console import Group, RenderableType
-from rich.filesize import decimal
-from rich.table import Column
 from rich.text import Text
 
 from ..client import (
@@ -16,14 +13,13 @@ from ..client import (
     Demo,
     JobDetails,
     JobInfo,
-    ModelInfo,
     ModelStats,
     Overview,
     WorkerInfo,
 )
 from .progress import Frame, eta, showing
 from .terminal import Terminal, plain
-from .views import counted, fact_table, plain_table, preprocessing_facts
+from .views import counted, fact_table, table_of, when
 
 BAR_CELLS = 10
 NAME_CELLS = 16
@@ -69,7 +65,7 @@ def job_table(jobs: list[JobInfo]) -> RenderableType:
 def job_report(job: JobDetails) -> RenderableType:
     version = f", version {job.model_version}" * bool(job.model_version)
     facts = {
-        "Job": f"{job.name} (id {job.id}), submitted {_when(job.submitted_at)}",
+        "Job": f"{job.name} (id {job.id}), submitted {when(job.submitted_at)}",
         "State": job.state + f": {job.error}" * bool(job.error),
         "Waits on": job.waiting_on,
         "Model": f"{job.model}{version}; {job.engine} in {job.precision}" * bool(job.model),
@@ -145,33 +141,6 @@ def stats_table(models: list[ModelStats]) -> RenderableType:
     return Group(table, *[key] * bool(models))
 
 
-def model_table(models: list[ModelInfo]) -> RenderableType:
-    rows = (
-        (it.name, str(it.version), it.source, _gives(it), _weights(it), _when(it.added_at))
-        for it in models
-    )
-    heads = "name~", "version>", "source~", "gives", "weights", "added"
-    return table_of(
-        heads, rows, "No model has been added. Jobs can also name one as `shoal run` does."
-    )
-
-
-def _gives(model: ModelInfo) -> str:
-    return "pictures" if model.kind == "image" else f"{model.classes:,} classes"
-
-
-def model_report(model: ModelInfo) -> RenderableType:
-    steps = preprocessing_facts(model.preprocessing).items()
-    facts = {
-        "Model": f"{model.name}, version {model.version}, added {_when(model.added_at)}",
-        "Source": f"{model.source}, which gives {_gives(model)}",
-        "Weights": _weights(model) + f", SHA-256 {model.sha256}" * bool(model.sha256),
-        **{name: fact for name, fact in steps if model.kind != "image" or name == "Normalise"},
-        "Batch size": str(model.batch_size or "automatic"),
-    }
-    return fact_table(facts)
-
-
 def demo_report(demo: Demo) -> RenderableType:
     killed = [f"the leader, {demo.killed_leader}"] * bool(demo.killed_leader)
     killed += [f"a worker, pid {demo.killed_worker}"] * bool(demo.killed_worker)
@@ -237,26 +206,6 @@ def _cut(lines: list[Text], room: int) -> list[Text]:
     return [*lines[: room - 1], plain(f"  and {len(lines) - room + 1} more", "dim")]
 
 
-def table_of(
-    heads: Sequence[str], rows: Iterable[Sequence[str | Text]], if_empty: str
-) -> RenderableType:
-    """A head that ends in > is for numbers, and one in ~ for text that may be folded."""
-    table = plain_table(
-        *(
-            Column(
-                head.rstrip(">~"),
-                justify="right" if head.endswith(">") else "left",
-                overflow="fold",
-                no_wrap=not head.endswith("~"),
-            )
-            for head in heads
-        )
-    )
-    for row in rows:
-        table.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
-    return table if table.row_count else plain(if_empty)
-
-
 def _brief_rate(job: JobInfo) -> str:
     return f"{job.rate * 60:,.1f}/min" if job.unit == "round" else f"{job.rate:,.1f}/s"
 
@@ -270,11 +219,3 @@ def _rate(job: JobInfo) -> str:
 
 def _progress(job: JobInfo) -> str:
     return f"{job.done:,}/{job.total:,}{'+' * job.is_listing}"
-
-
-def _weights(model: ModelInfo) -> str:
-    return "published" if model.size is None else decimal(model.size)
-
-
-def _when(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))

@@ -48,7 +48,7 @@ def add(
 @everywhere
 def ls(ctx: typer.Context) -> None:
     """List the models that have been added."""
-    from .job_views import model_table
+    from .model_views import model_table
 
     models = cluster_of(ctx).models.ls()
     ctx.obj.result([asdict(model) for model in models], model_table(models))
@@ -58,7 +58,7 @@ def ls(ctx: typer.Context) -> None:
 @everywhere
 def show(ctx: typer.Context, name: Name) -> None:
     """Show a model's source and preprocessing. NAME@2 is its version 2."""
-    from .job_views import model_report
+    from .model_views import model_report
 
     model = cluster_of(ctx).models.show(name)
     ctx.obj.result(asdict(model), model_report(model))

@@ -6,10 +6,9 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from ..client import AllocationInfo, PilotInfo, Spread
-from .job_views import table_of
 from .progress import eta
 from .terminal import plain
-from .views import counted
+from .views import counted, table_of
 
 SHOWN_PILOTS = 4
 

@@ -6,7 +6,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ..client import TaskInfo
-from .job_views import STYLES, table_of
+from .job_views import STYLES
+from .views import table_of
 
 MOST_IN_A_TABLE = 1000
 

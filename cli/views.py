@@ -1,6 +1,7 @@
 """Results, laid out for a person."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -98,6 +99,26 @@ def plain_table(*columns: Column) -> Table:
     )
 
 
+def table_of(
+    heads: Sequence[str], rows: Iterable[Sequence[str | Text]], if_empty: str
+) -> RenderableType:
+    """A head that ends in > is for numbers, and one in ~ for text that may be folded."""
+    table = plain_table(
+        *(
+            Column(
+                head.rstrip(">~"),
+                justify="right" if head.endswith(">") else "left",
+                overflow="fold",
+                no_wrap=not head.endswith("~"),
+            )
+            for head in heads
+        )
+    )
+    for row in rows:
+        table.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
+    return table if table.row_count else plain(if_empty)
+
+
 def fact_table(facts: Mapping[str, str]) -> Table:
     table = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
     for name, value in facts.items():
@@ -125,6 +146,10 @@ def _guess(prediction: Prediction) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
 
 
 def _numbers(values: tuple[float, ...]) -> str:
