@@ -41,6 +41,14 @@ class Reply(NamedTuple):
     worker: str
 
 
+class Flight(NamedTuple):
+    """A batch at a worker."""
+
+    lane: Lane
+    tickets: list[Ticket]
+    task: asyncio.Task[None]
+
+
 class Gateway(Actor):
     def __init__(
         self,
@@ -58,9 +66,9 @@ class Gateway(Actor):
         self.retries = 0
         self._patience_s, self._on_note = patience_s, on_note
         # Each batch that is under way, and has not been put back in its queue.
-        self._flights: dict[Desk, tuple[Lane, list[Ticket], asyncio.Task[None]]] = {}
+        self._flights: dict[Desk, Flight] = {}
         # Those that have been, but whose first worker may yet answer.
-        self._stragglers: dict[Desk, tuple[Lane, list[Ticket], asyncio.Task[None]]] = {}
+        self._stragglers: dict[Desk, Flight] = {}
         self._knocking: set[Desk] = set()
         self._workers: set[str] = set()
 
@@ -140,8 +148,8 @@ class Gateway(Actor):
             is_cut_off = self.ctx.problem(desk.address.peer) is not None
             desk.is_confirmed &= not is_cut_off
             if desk in self._flights and is_cut_off:
-                self._flights[desk][2].cancel()
-            elif desk in self._flights and not desk.serves(self._flights[desk][0]):
+                self._flights[desk].task.cancel()
+            elif desk in self._flights and not desk.serves(self._flights[desk].lane):
                 self._stragglers[desk] = self._flights[desk]
                 self._retry(desk)
             elif desk in self._stragglers:
@@ -165,7 +173,7 @@ class Gateway(Actor):
         for desk, lane, tickets in self.board.deal(self.ctx.now()):
             parts = to_parts([ticket.image for ticket in tickets])
             task = self.ctx.start_task(self._send(desk, lane, tickets, parts))
-            self._flights[desk] = lane, tickets, task
+            self._flights[desk] = Flight(lane, tickets, task)
             task.add_done_callback(partial(self._land, desk))
 
     async def _send(
