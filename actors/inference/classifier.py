@@ -14,6 +14,7 @@ from .decoding import SLOW_DECODE_S, Decoder
 from .engines import Engine, Outputs, Pending
 from .messages import Classification, PreparedModel
 
+# A worker may be silent for this many times its warm-up step, beyond the time for one image.
 PATIENCE_STEPS = 10
 
 

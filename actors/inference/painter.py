@@ -17,6 +17,7 @@ from ..durable import make_folder, write_whole
 from ..vision.preprocess import fit, load_picture
 from ..vision.sources import BadImage
 from .blobs import Answer, InputPage
+from .classifier import PATIENCE_STEPS
 from .decoding import Decoder, failure
 from .engines import Engine
 from .messages import Classification
@@ -25,7 +26,6 @@ from .tiling import run_tiled
 
 # On photos, zlib's default takes several times as long, to save about a tenth.
 PNG_LEVEL = 1
-PATIENCE_STEPS = 10
 # These are one name's fault. Any other would meet every picture, so the job waits or stops.
 _FAULTS_OF_A_NAME = errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.EINVAL
 # So that a viewer shows neighbouring classes in unlike colours.

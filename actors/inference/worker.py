@@ -194,8 +194,9 @@ class Worker(Actor):
             job = unpack(settings)
             assert isinstance(job, Classification)
             size_bytes = job.model.size_bytes
-            while len(self._warm) >= WARM_MODELS or (
-                self._warm and size_bytes + sum(it[2] for it in self._warm.values()) > WARM_BYTES
+            while self._warm and (
+                len(self._warm) >= WARM_MODELS
+                or size_bytes + sum(it.size_bytes for it in self._warm.values()) > WARM_BYTES
             ):
                 del self._warm[next(iter(self._warm))]
             warm = Warm(*await self.open(job), size_bytes)
