@@ -135,10 +135,8 @@ class Shipping:
     ) -> tuple[ModelReady, list[Variant]]:
         variants = []
         if order.device == "cuda" or (has_gpu and order.precision != "int8"):
-            allows_half = order.precision == "bf16" or (order.precision, order.kind) == (
-                "auto",
-                "classify",
-            )
+            is_half_by_default = (order.precision, order.kind) == ("auto", "classify")
+            allows_half = order.precision == "bf16" or is_half_by_default
             ready = self.preparation.ready(
                 replace(order, device="cpu", precision="fp32", has_bf16=None, for_torch=True)
             )
