@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from .job import Job, Wait, report_end, report_start, wait_for_job
-from .options import cluster_of, command_group, everywhere
+from .options import Priority, Weight, cluster_of, command_group, everywhere
 from .terminal import plain
 
 app = command_group("Train a model across sites whose images never leave them.")
@@ -47,19 +47,15 @@ def train(
         str | None, Option("--name", metavar="NAME", help="Of the job, and of its model.")
     ] = None,
     wait: Wait = False,
-    weight: Annotated[float, Option(metavar="W", help="Its share, against other jobs'.")] = 1,
-    priority: Annotated[int, Option(metavar="N", help="A higher one goes first.")] = 0,
+    weight: Weight = 1,
+    priority: Priority = 0,
 ) -> None:
     """Start a training. Its best model is added under the job's name."""
     from .fed_views import training_report
 
     fed = cluster_of(ctx).fed
-    report_start(
-        ctx,
-        job := fed.train(config, name=name, weight=weight, priority=priority),
-        "Submitted",
-        wait,
-    )
+    job = fed.train(config, name=name, weight=weight, priority=priority)
+    report_start(ctx, job, "Submitted", wait)
     if wait:
         ended = wait_for_job(ctx, job.id)
         if ended.state == "done" and not ctx.obj.as_json:

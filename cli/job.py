@@ -7,7 +7,9 @@ import typer
 from typer import Argument, Option
 
 from .options import (
-    MODEL_HELP,
+    CLUSTER_MODEL_HELP,
+    Priority,
+    Weight,
     cluster_of,
     command_group,
     engine_options,
@@ -34,9 +36,7 @@ Wait = Annotated[bool, Option("--wait", help="Stay until the job ends.")]
 @with_options(row_options, kind_option, picture_options, model_options, engine_options)
 def submit(
     ctx: typer.Context,
-    model: Annotated[
-        str, Argument(metavar="MODEL", help=f"A name from `shoal model add`; or {MODEL_HELP}")
-    ],
+    model: Annotated[str, Argument(metavar="MODEL", help=CLUSTER_MODEL_HELP)],
     inputs: Annotated[
         list[str],
         Argument(
@@ -45,8 +45,8 @@ def submit(
         ),
     ],
     name: Annotated[str | None, Option("--name", metavar="NAME", help="To call it by.")] = None,
-    weight: Annotated[float, Option(metavar="W", help="Its share, against other jobs'.")] = 1,
-    priority: Annotated[int, Option(metavar="N", help="A higher one goes first.")] = 0,
+    weight: Weight = 1,
+    priority: Priority = 0,
     count: Annotated[
         int | None, Option(metavar="N", help="Exactly N images, going round the inputs.")
     ] = None,

@@ -10,7 +10,8 @@ import typer
 from typer import Argument, Option
 
 from .options import (
-    MODEL_HELP,
+    CLUSTER_MODEL_HELP,
+    TopK,
     cluster_of,
     duration_s,
     engine_options,
@@ -22,15 +23,13 @@ from .options import (
 from .run import MAX_TABLE_ROWS
 from .terminal import EXIT_FAILURE, EXIT_SOME_FAILED, Terminal, plain
 
-ANY_MODEL = f"A name from `shoal model add`; or {MODEL_HELP}"
-
 
 class Terminated(BaseException):
     """SIGTERM is how a server is meant to be stopped, so unlike Ctrl-C it gives exit code 0."""
 
 
 def _online_options(
-    top_k: Annotated[int, Option(metavar="N", help="Labels for each image.")] = 5,
+    top_k: TopK = 5,
     calibration: Annotated[
         str | None, Option(metavar="PHOTOS", help="What int8 is calibrated on.")
     ] = None,
@@ -73,7 +72,7 @@ def _pool_options(
 @with_options(_pool_options, _online_options, kind_option, model_options, engine_options)
 def serve(
     ctx: typer.Context,
-    models: Annotated[list[str], Argument(metavar="MODEL", help=ANY_MODEL)],
+    models: Annotated[list[str], Argument(metavar="MODEL", help=CLUSTER_MODEL_HELP)],
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Any but loopback needs --token-file.")
     ] = "127.0.0.1",
@@ -121,7 +120,7 @@ def serve(
 @with_options(_online_options, kind_option, model_options, engine_options)
 def predict(
     ctx: typer.Context,
-    model: Annotated[str, Argument(metavar="MODEL", help=ANY_MODEL)],
+    model: Annotated[str, Argument(metavar="MODEL", help=CLUSTER_MODEL_HELP)],
     images: Annotated[
         list[str], Argument(metavar="IMAGE", help="Images, folders, quoted globs or URLs.")
     ],

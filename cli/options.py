@@ -17,10 +17,14 @@ Command = Callable[..., None]
 MODEL_HELP = (
     "resnet50, resnet18, inception_v3, timm:NAME, torchvision:NAME, or a .pt2 or TorchScript file."
 )
+CLUSTER_MODEL_HELP = f"A name from `shoal model add`; or {MODEL_HELP}"
 INPUT_HELP = "Images, folders, quoted globs, @LIST files with a path on each line, or URLs."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
 Inputs = Annotated[list[str], typer.Argument(metavar="INPUT", help=INPUT_HELP)]
+TopK = Annotated[int, Option(metavar="N", help="Labels for each image.")]
+Weight = Annotated[float, Option(metavar="W", help="Its share, against other jobs'.")]
+Priority = Annotated[int, Option(metavar="N", help="A higher one goes first.")]
 
 
 def duration_s(text: str) -> float:
@@ -149,7 +153,7 @@ def worker_options(
 
 
 def row_options(
-    top_k: Annotated[int, Option(metavar="N", help="Labels for each image.")] = 5,
+    top_k: TopK = 5,
     embeddings: Annotated[
         bool, Option("--embeddings", help="Add each image's pooled features.")
     ] = False,

@@ -69,14 +69,17 @@ def add(
         "cores": cores,
         "nodes": nodes,
         "gpus": gpus,
-    }
-    options |= {
         "walltime_s": walltime,
         "idle_timeout_s": idle_timeout,
         "lost_timeout_s": lost_timeout,
+        "partition": partition,
+        "account": account,
+        "folder": folder,
+        "python": python,
+        "setup": setup or (),
+        "args": args,
+        "hosts": host or (),
     }
-    options |= {"partition": partition, "account": account, "folder": folder, "python": python}
-    options |= {"setup": setup or (), "args": args, "hosts": host or ()}
     pilots = cluster_of(ctx).pilots
     if dry_run:
         script = pilots.script(backend, **options)

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -97,6 +98,4 @@ def simulate(
 
 
 def _figures(run: "Simulation") -> dict[str, object]:
-    from dataclasses import fields
-
     return {each.name: getattr(run, each.name) for each in fields(run) if each.name != "tasks"}

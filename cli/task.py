@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from .job import Job, report_end, report_start, wait_for_job
-from .options import cluster_of, command_group, duration_s, everywhere
+from .options import Priority, Weight, cluster_of, command_group, duration_s, everywhere
 from .terminal import Terminal, plain
 
 if TYPE_CHECKING:
@@ -39,8 +39,8 @@ def submit(
     policy: Annotated[
         str | None, Option(metavar="P", help="Where tasks go: auto, or as in `simulate`.")
     ] = None,
-    weight: Annotated[float, Option(metavar="W", help="Its share, against other jobs'.")] = 1,
-    priority: Annotated[int, Option(metavar="N", help="A higher one goes first.")] = 0,
+    weight: Weight = 1,
+    priority: Priority = 0,
     cores: Annotated[int | None, Option(metavar="N", help="The slots that it takes (1).")] = None,
     env: Annotated[
         list[str] | None,
