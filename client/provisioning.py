@@ -116,13 +116,11 @@ def prepare_local(
     with editing(folder, config_file) as draft:
         before = folder.config() if folder.config_file.exists() else ClusterConfig()
         data = folder.data_folders(before)
+        retired = [name for name in data if data[name].retired_mark.exists()]
         if config_file:
-            _inherit(
-                draft, before, [n for n in data if not data[n].retired_mark.exists()], config_file
-            )
+            _inherit(draft, before, [name for name in data if name not in retired], config_file)
         if workers is not None:
             draft.put(["workers"], workers)
-        retired = [name for name in data if data[name].retired_mark.exists()]
         listed = set(draft.config.nodes)
         _grow(draft, nodes, retired)
         if config_file and (added := [name for name in draft.config.nodes if name not in listed]):

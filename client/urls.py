@@ -24,9 +24,9 @@ def unknown_stamp() -> bytes:
 
 def url_root(url: str) -> str | None:
     """The prefix that is searched. None for the web, where nothing is."""
-    if url.lower().startswith("http"):
+    if _is_web(url):
         return None
-    root = "/".join(takewhile(lambda part: not glob.has_magic(part), url.rstrip("/").split("/")))
+    root = _before_glob(url)
     return f"{os.path.dirname(root) if root.lower().endswith(IMAGE_SUFFIXES) else root}/"
 
 
@@ -35,8 +35,7 @@ def list_url(url: str, skipped: Counter[str]) -> Iterator[InputFile]:
 
     try:
         system, path = fsspec.url_to_fs(url)
-        is_web = url.lower().startswith("http")
-        if is_web or (not glob.has_magic(path) and system.isfile(path)):
+        if _is_web(url) or (not glob.has_magic(path) and system.isfile(path)):
             yield InputFile(os.fsencode(url), _stamp(system.info(path)))
             return
         found = (system.glob if glob.has_magic(path) else system.find)(path, detail=True)
@@ -46,7 +45,7 @@ def list_url(url: str, skipped: Counter[str]) -> Iterator[InputFile]:
         raise ShoalError(f"cannot read {url}: {error.__cause__ or 'it does not exist'}") from error
     except Exception as error:  # each file system has errors of its own
         raise ShoalError(f"cannot read {url}: {error}") from error
-    root = "/".join(takewhile(lambda part: not glob.has_magic(part), path.rstrip("/").split("/")))
+    root = _before_glob(path)
     for name in sorted(found, key=lambda name: name.split("/")):
         if found[name]["type"] == "directory":
             continue
@@ -54,6 +53,14 @@ def list_url(url: str, skipped: Counter[str]) -> Iterator[InputFile]:
             skipped[HIDDEN] += 1
         elif is_wanted(name, skipped):
             yield InputFile(os.fsencode(system.unstrip_protocol(name)), _stamp(found[name]))
+
+
+def _is_web(url: str) -> bool:
+    return url.lower().startswith("http")
+
+
+def _before_glob(path: str) -> str:
+    return "/".join(takewhile(lambda part: not glob.has_magic(part), path.rstrip("/").split("/")))
 
 
 def _stamp(info: dict[str, Any]) -> bytes:
