@@ -12,7 +12,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from ...bus import Actor, Address, Context, Done, Endpoints, NoReply, Refused, handles
+from ...bus import Actor, Address, Context, Done, Endpoints, NoReply, Refused, Unavailable, handles
 from ..oversight.messages import note
 from .leases import Leases
 from .messages import (
@@ -126,6 +126,8 @@ class Membership(Actor):
 
     @handles(RenewLease)
     def _renew(self, request: RenewLease) -> Done:
+        if not self._view.me.reign:
+            raise Unavailable("this node does not lead")
         if (member := self._view.get(request.guest.name)) and member.state != "left":
             raise Refused(f"the cluster already has a node named {member.name}")
         self._leases.renew(request.guest)

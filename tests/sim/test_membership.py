@@ -2,6 +2,7 @@
 
 import pytest
 
+from shoal.actors.election.messages import LOG, HandOver
 from shoal.actors.inference.resources import WorkerPlan
 from shoal.actors.membership.messages import MEMBERSHIP, InspectGossip, ListMembers
 from shoal.bus import Address
@@ -136,6 +137,10 @@ async def test_a_guest_keeps_a_lease_through_a_change_of_leader_and_never_votes(
         guest.boot()
         await cluster.pass_time(2)
         assert await state_on_leader() == ["alive"]
+        former = cluster.leader
+        await client.ctx.ask(Address(former.name, LOG), HandOver())
+        await cluster.pass_time(3)
+        assert cluster.leader is not former and await state_on_leader() == ["alive"]
         await cluster.leader.crash()
         await cluster.pass_time(40)
         assert await state_on_leader() == ["alive"] and "visitor" not in cluster.voters
