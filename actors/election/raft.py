@@ -37,6 +37,7 @@ LONGEST_PATIENCE_S = 1.0
 # soon over, and a slow disk still gets its time.
 ELECTION_S = 0.25
 MAX_ELECTION_TRIES = 20
+MAX_HELD_MESSAGES = 64
 
 
 @dataclass
@@ -142,6 +143,7 @@ class Raft:
     def take_messages(self) -> list[tuple[Voter, RaftMessage]]:
         # A node that forgot its vote in a crash could vote twice in one term.
         if not self.are_facts_saved:
+            del self._outbox[:-MAX_HELD_MESSAGES]  # a full disk may last for days
             return []
         outbox, self._outbox = self._outbox, []
         return outbox + self.leading.messages() if self.leading else outbox

@@ -4,7 +4,7 @@ from random import Random
 
 from shoal.actors.election.entries import Limits
 from shoal.actors.election.messages import Snapshot, Voter
-from shoal.actors.election.raft import Raft
+from shoal.actors.election.raft import HEARTBEAT_S, MAX_HELD_MESSAGES, Raft
 from shoal.actors.election.storage import Facts, Saved
 from shoal.actors.election.wire import Entry
 
@@ -98,6 +98,19 @@ def test_what_a_deposed_leader_never_committed_is_replaced():
     group.talk("bc")
     group.tick("bac")
     assert group.commands("a") == [b"kept"] and group["a"].leader_name == "b"
+
+
+def test_a_node_that_cannot_save_a_new_term_does_not_hoard_its_answers():
+    group = led_by_a()
+    group["a"].leading.hand_over(group.now)
+    for _ in range(3 * MAX_HELD_MESSAGES):
+        group.talk("abc", saving="ab")
+        group.now += HEARTBEAT_S
+        group["b"].tick(group.now)
+    assert group["b"].leading and not group["c"].are_facts_saved
+    group["c"].take_write()
+    group["c"].on_written()
+    assert 0 < len(group["c"].take_messages()) <= MAX_HELD_MESSAGES + 1
 
 
 def test_a_hand_over_takes_no_time():
