@@ -16,7 +16,7 @@ from heapq import heapreplace
 from itertools import islice
 from math import inf
 
-from .holdings import bytes_held, first_free, richest
+from .holdings import bytes_held, fetch_time_s, first_free, richest
 from .line import Line
 from .lobby import Patient
 from .policy import Board, Candidate, Node
@@ -70,7 +70,7 @@ class Auto(Patient[Node]):
             for node in richest(bytes_held(board, task))[:MAX_NODES]:
                 if node not in self._by_node:
                     self._by_node[node] = Line(self._tasks)
-                self._by_node[node].add(task, _fetch_s(board, task, node) - task.remaining_s)
+                self._by_node[node].add(task, fetch_time_s(board, task, node) - task.remaining_s)
 
     def _choose(self, board: Board[Node], now: float, first: Node) -> tuple[Candidate, Node] | None:
         for _ in range(MAX_STEPS):
@@ -114,12 +114,12 @@ class Auto(Patient[Node]):
     def _sets_waiting(
         self, board: Board[Node], now: float, task: Candidate, free: Node, better: list[Node]
     ) -> bool:
-        fetch_s = _fetch_s(board, task, free)
+        fetch_s = fetch_time_s(board, task, free)
         deadline = self._deadlines.get(task, now + PATIENCE * fetch_s)
         if now >= deadline or task in self._lobby:
             return False
         begins_at, node = min(
-            (self._next_turn(board, now, node) + _fetch_s(board, task, node), node)
+            (self._next_turn(board, now, node) + fetch_time_s(board, task, node), node)
             for node in better
         )
         if begins_at >= now + fetch_s:
@@ -140,9 +140,3 @@ class Auto(Patient[Node]):
         for task in booked:
             heapreplace(ends, ends[0] + task.duration_s)
         return ends[0]
-
-
-def _fetch_s(board: Board[Node], task: Candidate, node: Node) -> float:
-    """Copies run in parallel."""
-    lacking = [size for key, size in task.inputs if node not in board.holders(key)]
-    return board.transfer_s(max(lacking)) if lacking else 0.0

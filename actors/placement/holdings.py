@@ -21,6 +21,12 @@ def bytes_held(board: Board[Node], task: Candidate) -> dict[Node, int]:
     return _tally(board, task.inputs)
 
 
+def fetch_time_s(board: Board[Node], task: Candidate, node: Node) -> float:
+    """To bring a node the inputs that it lacks. Copies run in parallel."""
+    lacking = [size for key, size in task.inputs if node not in board.holders(key)]
+    return board.transfer_s(max(lacking)) if lacking else 0.0
+
+
 def richest(held: dict[Node, int]) -> list[Node]:
     """The nodes that have the most, the lowest first."""
     most = max(held.values(), default=0)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from .holdings import first_free
 from .policy import Board, Candidate, Node, Policy
 
 
@@ -23,6 +24,6 @@ class Nearest(Policy[Node]):
             missing = (size for key, size in task.inputs if node not in board.holders(key))
             return sum(missing), task.order
 
-        while self._tasks and (node := next(iter(board.free_nodes()), None)) is not None:
+        while self._tasks and (node := first_free(board)) is not None:
             self._tasks.remove(task := min(self._tasks, key=partial(distance, node=node)))
             yield task, node

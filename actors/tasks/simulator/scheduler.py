@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import count
 
 from ...placement import Candidate, Policy
+from ...placement.holdings import fetch_time_s
 from .agenda import FIRST, LAST, Agenda
 from .board import Beliefs
 from .paths import Paths
@@ -80,8 +81,7 @@ class Scheduler:
             self._policy.add(candidate)
 
     def _take_slot(self, task: Candidate, node: int, messages_s: float) -> None:
-        lacking = [size for key, size in task.inputs if node not in self._board.holders(key)]
-        fetch_s = self._scenario.transfer_s(max(lacking)) if lacking else 0.0
+        fetch_s = fetch_time_s(self._board, task, node)
         self._board.take(task.id, node, self._agenda.now_s + messages_s + fetch_s + task.duration_s)
 
     def _heard(self) -> None:
