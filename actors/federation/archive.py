@@ -96,9 +96,8 @@ class Archive:
         standing, owner = record.standing, model_owner(self._name)
         (weights,) = await self._keep([await self._whole(standing.winner[1])], owner)
         token = key_of([self._job, weights])
-        if any(
-            it.token == token for it in (await self._ask(REGISTRY, ListModels(self._name))).models
-        ):
+        versions = (await self._ask(REGISTRY, ListModels(self._name))).models
+        if any(it.token == token for it in versions):
             return
         labels = encode_labels(list(standing.form.classes))
         stored = await self._ask(STORE, PutBlob(Bulk(labels), (owner,)))
@@ -125,9 +124,8 @@ class Archive:
 
     async def _whole(self, milestone: Milestone) -> bytes:
         await self._stage(milestone.weights)
-        backbone = self._plan.start if self._plan.is_frozen else None
         parts = ((milestone.weights, 1.0),)
-        request = AverageWeights(self._shelf.path, parts, backbone, milestone.round)
+        request = AverageWeights(self._shelf.path, parts, self._plan.backbone, milestone.round)
         return self._path((await self._averager.ask(request)).blob)
 
     async def _stage(self, blob: BlobRef) -> None:

@@ -142,9 +142,8 @@ class Conductor:
 
     async def _round(self, number: int, standing: Standing) -> RoundRecord:
         self._doing, began, plan = f"round {number}", self._ctx.now(), self.roll.plan
-        backbone = plan.start if plan.is_frozen else None
-        errand = Errand("train", standing.form, number, 0, (standing.latest[GLOBAL].weights,))
-        errand = replace(errand, backbone=backbone)
+        before = standing.latest[GLOBAL].weights
+        errand = Errand("train", standing.form, number, weights=(before,), backbone=plan.backbone)
         poll = await self._poll_edges(errand, plan.timeouts.cloud_round_s)
         updates = {
             name: (it.weights, it.samples) for name, it in poll.answers.items() if it.weights

@@ -152,6 +152,11 @@ class Plan(Stored, frozen=True):
     def has_masks(self) -> bool:
         return self.source.library == "segmenter"
 
+    @property
+    def backbone(self) -> BlobRef | None:
+        """The weights that are frozen, and so are left out of every update."""
+        return self.start if self.is_frozen else None
+
     def learning_rate(self, round: int, edge_round: int) -> float:
         optimiser, rate = self.optimiser, self.optimiser.learning_rate
         if rate is None:

@@ -112,7 +112,7 @@ def _write_weights(draft: Path, scratch: Path, reader: TrainingReader, standing:
         prefix = "" if whose == GLOBAL else f"personal/{whose}/"
         files[f"{prefix}last"] = latest
         files |= {f"{prefix}best-{split}": it for split, it in standing.best.get(whose, {}).items()}
-    backbone = [reader.plan.start] if reader.plan.start and reader.plan.is_frozen else []
+    backbone = [reader.plan.backbone] if reader.plan.backbone else []
     wanted = {file_of(scratch, it): it for it in [*backbone, *(m.weights for m in files.values())]}
     for why in reader.session.run(blobs.save(reader.session.line, wanted)).values():
         raise ShoalError(f"cannot fetch the weights: {why}.\nIf the job is running, try again.")
