@@ -1,7 +1,6 @@
 """The upper end of a tier: gives errands to its members, and takes in their outcomes."""
 
 import asyncio
-import math
 from collections.abc import Mapping
 
 import msgspec
@@ -74,9 +73,10 @@ class Hub:
             self._late[name] = f"its update for round {missed[1].round}{within} came too late"
         return Done()
 
-    async def gather(self, errands: Mapping[str, Errand], deadline_s: float = math.inf) -> Poll:
-        keys = {id(errand): errand for errand in errands.values()}
-        keyed = {at: (key_of(errand), errand) for at, errand in keys.items()}
+    async def gather(self, errands: Mapping[str, Errand], deadline_s: float) -> Poll:
+        # Most members share one errand, which lists every class, so it is hashed only once.
+        distinct = {id(errand): errand for errand in errands.values()}
+        keyed = {at: (key_of(errand), errand) for at, errand in distinct.items()}
         self._errands = {name: keyed[id(errand)] for name, errand in errands.items()}
         self.poll = poll = Poll(errands, self._quorum, self._clock() + deadline_s)
         # A node takes its clients in this order, so the same ones do not miss every deadline.

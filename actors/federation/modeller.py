@@ -74,17 +74,13 @@ def _start(made: Trainable, source: ModelSource) -> State:
 
 
 def _make_first(request: MakeFirstWeights) -> Modelled:
-    plan, form = (
-        Plan.decode(request.plan.data),
-        msgspec.msgpack.decode(request.form.data, type=Form),
-    )
+    plan = Plan.decode(request.plan.data)
+    form = msgspec.msgpack.decode(request.form.data, type=Form)
     torch.manual_seed(plan.terms.seed)
     made = build(form.source, len(form.classes))
     if plan.start:
-        own, start = (
-            made.module.state_dict(),
-            read_state(bytes(file_of(request.folder, plan.start))),
-        )
+        own = made.module.state_dict()
+        start = read_state(bytes(file_of(request.folder, plan.start)))
         unfit = [name for name, it in start.items() if it.shape != own[name].shape]
         if name := next((name for name in unfit if not made.is_head(name)), None):
             raise Refused(f"the weights to begin from do not fit this data, in {name}")

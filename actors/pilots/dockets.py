@@ -54,9 +54,8 @@ class Dockets:
         _write(self._closed / f"{docket.tag}.log", log.encode(errors="replace"))
         _write(self._closed / f"{docket.tag}.json", msgspec.json.encode(docket))
         (self._open / f"{docket.tag}.json").unlink(missing_ok=True)
-        for old in sorted(self._closed.glob("*.json"), key=lambda p: p.stat().st_mtime)[
-            :-CLOSED_KEPT
-        ]:
+        closed = sorted(self._closed.glob("*.json"), key=lambda path: path.stat().st_mtime)
+        for old in closed[:-CLOSED_KEPT]:
             old.with_suffix(".log").unlink(missing_ok=True)
             old.unlink(missing_ok=True)
         return docket

@@ -47,9 +47,8 @@ def shortfall(needs: Iterable[Need], rooms: Iterable[Room], able: Sequence[Pilot
         for _ in range(wanted[pilot.id]):
             _fill(left, rooms_of(pilot))
     for pilot in (pilot for pilot in able if pilot.spec.follows_backlog):
-        while len(pilot.live) + wanted[pilot.id] < pilot.spec.limit and _fill(
-            left, rooms_of(pilot)
-        ):
+        most = pilot.spec.limit - len(pilot.live)
+        while wanted[pilot.id] < most and _fill(left, rooms_of(pilot)):
             wanted[pilot.id] += 1
     return +wanted
 

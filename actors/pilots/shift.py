@@ -126,9 +126,8 @@ class Shift(Actor):
                 return None
             return f"it has had no leader for {terms.lost_timeout_s:g} s", True
         is_shut_out = terms.is_loopback and not self._caller.answers
-        if now < self._began + min(
-            LOOPBACK_JOIN_S if is_shut_out else JOIN_S, terms.lost_timeout_s
-        ):
+        patience_s = min(LOOPBACK_JOIN_S if is_shut_out else JOIN_S, terms.lost_timeout_s)
+        if now < self._began + patience_s:
             return None
         if is_shut_out:
             return (

@@ -28,7 +28,7 @@ class Tender:
         self._dockets, self._key_file = dockets, key_file
         self._looked_at = -float("inf")
         # By tag: why its back end could not be asked, the last time.
-        self._problems: dict[str, str] = {}
+        self.problems: dict[str, str] = {}
 
     def tend(self, charge: Charge, seeds: Mapping[str, Endpoints]) -> list[Sighting]:
         """What it has open, and the charge leaves out, is cancelled."""
@@ -41,7 +41,7 @@ class Tender:
         live = [it for it in known.values() if it.phase != "ended"]
         doomed = {it.tag for it in live if it.tag not in wanted or wanted[it.tag].wish == "quit"}
         if new or doomed or time.monotonic() > self._looked_at + _interval_s(charge):
-            self._looked_at, self._problems = time.monotonic(), {}
+            self._looked_at, self.problems = time.monotonic(), {}
             seen = self._look(backend, live)
             for docket in (it for it in live if it.tag in doomed - seen.keys() and _has_lapsed(it)):
                 self._dockets.close(replace(docket, phase="ended", was_cancelled=True), "")
@@ -55,7 +55,7 @@ class Tender:
                             backend, docket, seen[docket.tag], docket.tag in doomed, docket in new
                         )
                 except Refused as error:
-                    self._problems[docket.tag] = str(error)[:SHOWN_CHARS]
+                    self.problems[docket.tag] = str(error)[:SHOWN_CHARS]
         return [self._sighting(self._dockets.get(tag) or known[tag]) for tag in wanted]
 
     def _is_new(self, allocation: Allocation) -> bool:
@@ -73,7 +73,7 @@ class Tender:
         seen: dict[str, Seen | None] = {}
         for tag, found in backend.report(dockets).items():
             if isinstance(found, Refused):
-                self._problems[tag] = str(found)[:SHOWN_CHARS]
+                self.problems[tag] = str(found)[:SHOWN_CHARS]
             else:
                 seen[tag] = found
         return seen
@@ -120,13 +120,10 @@ class Tender:
         self._dockets.close(replace(docket, phase="ended", detail=detail), log or how)
 
     def _sighting(self, it: Docket) -> Sighting:
-        problem = self._problems.get(it.tag, "")
+        problem = self.problems.get(it.tag, "")
         return Sighting(
             it.tag, it.phase, it.native_id, it.submitted_at, it.detail, it.was_cancelled, problem
         )
-
-    def problems(self) -> Mapping[str, str]:
-        return self._problems
 
 
 def cancel_all(folder: Path, patience_s: float) -> tuple[int, list[tuple[Docket, str]]]:
@@ -136,7 +133,7 @@ def cancel_all(folder: Path, patience_s: float) -> tuple[int, list[tuple[Docket,
     while charges := dockets.open_charges():
         for charge in charges.values():
             tender.tend(charge, {})
-            problems |= tender.problems()
+            problems |= tender.problems
         if time.monotonic() > deadline or all(it.tag in problems for it in dockets.open_ones()):
             break
         time.sleep(0.2)

@@ -218,10 +218,8 @@ def mended(pilot: Pilot) -> Pilot:
 
 def _as_reported(allocation: Allocation, news: News, wall_offset_s: float) -> Allocation:
     if (seen := news.sighting) and seen.phase != "requested":
-        is_later = seen.phase == "running" or (seen.phase, allocation.phase) == (
-            "queued",
-            "requested",
-        )
+        has_queued = seen.phase == "queued" and allocation.phase == "requested"
+        is_later = has_queued or seen.phase == "running"
         allocation = replace(
             allocation,
             phase=seen.phase if is_later else allocation.phase,

@@ -136,10 +136,7 @@ class Runner(Actor):
             async with asyncio.timeout(step.time_limit_s or None):
                 found = await verdict
         except TimeoutError:
-            found, self._purpose = (
-                Verdict(f"it passed its time limit of {step.time_limit_s:g} s"),
-                None,
-            )
+            found = Verdict(f"it passed its time limit of {step.time_limit_s:g} s")
         finally:
             errand.seconds = self.ctx.now() - began
         # A function that has failed may have left its process in any state.
@@ -150,6 +147,7 @@ class Runner(Actor):
     async def _command(
         self, errand: Errand, step: Step, folder: bytes
     ) -> Coroutine[Any, Any, Verdict]:
+        """As `_call` does, starts the process, and returns what the time limit then applies to."""
         await self._end_process()
         environment = self._environment(errand.order, step) | self._marks(errand.order, step)
         environment[b"PWD"], name = folder, os.fsdecode(step.command[0])

@@ -111,12 +111,8 @@ class Taskmaster(Actor):
 
     @handles(Curfew)
     def _on_curfew(self, curfew: Curfew) -> None:
-        is_news = (curfew.life_s, curfew.is_draining) != (
-            self._curfew.life_s,
-            self._curfew.is_draining,
-        )
-        self._curfew = curfew
-        if is_news:
+        old, self._curfew = self._curfew, curfew
+        if (curfew.life_s, curfew.is_draining) != (old.life_s, old.is_draining):
             self._has_news.set()
 
     @handles(ReadUsage)

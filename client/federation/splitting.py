@@ -37,10 +37,8 @@ def split(
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", ".shoal-", target.parent) as temporary:
             for index in range(clients):
-                name, part = (
-                    f"client-{index + 1:0{len(str(clients))}}",
-                    portion(data, owners, index),
-                )
+                name = f"client-{index + 1:0{len(str(clients))}}"
+                part = portion(data, owners, index)
                 _write(part, Path(temporary, "draft", name))
                 shares.append(_share(part, folder / name))
             Path(temporary, "draft").replace(target)

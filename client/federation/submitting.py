@@ -122,12 +122,11 @@ def add_edges(connection: Connection, job: JobStatus, path: Path) -> list[str]:
             )
     if not (new := {n: it for n, it in file.plan.edges.items() if n.casefold() not in known}):
         raise ShoalError(f"{path} has no edge that job {job.name} lacks")
-    if name := next(
-        (n for n, it in new.items() if any(c.portion for c in it.clients.values())), ""
-    ):
-        raise ShoalError(
-            f"{path}: data.path has been divided, so edge {name}'s clients need `data`"
-        )
+    for name, edge in new.items():
+        if any(client.portion for client in edge.clients.values()):
+            raise ShoalError(
+                f"{path}: data.path has been divided, so edge {name}'s clients need `data`"
+            )
     edges = plan.edges | _placed(connection, path, new, file.late)
     entry = _entry(job.id, revision + 1, replace(plan, edges=edges))
     connection.ask_leader(COORDINATOR, RecordTraining(plan=entry))

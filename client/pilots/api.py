@@ -123,12 +123,12 @@ class Pilots:
         with self._connect() as connection:
             id, _, number = _text(pilot).partition("-")
             allocations = _status(connection, id).pilot.allocations
-            if number and not (
-                allocations := tuple(it for it in allocations if it.name == f"{id}-{number}")
-            ):
-                raise ShoalError(
-                    f"{id} has no allocation {id}-{number[:20]}.\nSee `shoal pilot ls`."
-                )
+            if number:
+                allocations = tuple(it for it in allocations if it.name == f"{id}-{number}")
+                if not allocations:
+                    raise ShoalError(
+                        f"{id} has no allocation {id}-{number[:20]}.\nSee `shoal pilot ls`."
+                    )
             connection.survey()
             return {it.name: _log(connection, it.via, it.tag) for it in allocations}
 

@@ -98,12 +98,9 @@ class Shipper:
 
     def _options(self, task: Task) -> Options:
         given = dict(task.options)
-        if (
-            unknown := given.keys() - Options.__dataclass_fields__.keys()
-            | {"workers"} & given.keys()
-        ):
-            known = ", ".join(key for key in Options.__dataclass_fields__ if key != "workers")
-            raise UsageError(f"unknown key options.{min(unknown)}; the keys are {known}")
+        known = [key for key in Options.__dataclass_fields__ if key != "workers"]
+        if unknown := given.keys() - known:
+            raise UsageError(f"unknown key options.{min(unknown)}; the keys are {', '.join(known)}")
         try:
             for key in given.keys() & {"weights", "labels"}:
                 given[key] = self._near_home(os.fspath(given[key]))

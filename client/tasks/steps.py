@@ -22,19 +22,20 @@ _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
 def step_of(task: Task, home: Path, is_in_file: bool) -> Step:
-    """With nothing to do, for a model's."""
+    """A model's step has nothing to do yet: `inferring.Shipper` completes it."""
 
     def word(text: str | os.PathLike[str]) -> bytes:
         is_here = is_in_file and os.fspath(text).partition("/")[0] == HERE
         return os.fsencode(f"{home}{os.fspath(text).removeprefix(HERE)}" if is_here else text)
 
     environment = {os.fsencode(key): word(value) for key, value in task.env.items()}
+    folder = b""
+    if task.folder is not None:
+        folder = os.fsencode(home / as_path(os.fsdecode(word(task.folder))))
     step = Step(
         environment=tuple(environment.items()),
         home=os.fsencode(home),
-        folder=b""
-        if task.folder is None
-        else os.fsencode(home / as_path(os.fsdecode(word(task.folder)))),
+        folder=folder,
         time_limit_s=float(task.time_limit_s or 0),
     )
     if task.function:

@@ -176,20 +176,20 @@ def _open_masks(roots: dict[Split, Path], classes: tuple[str, ...]) -> DataSet:
         # The splits may be within the two, as in images/train/.
         images, masks = _split_folders(inner["images"]), _split_folders(inner["masks"])
         for name, path in (images or {split: inner["images"]}).items():
-            splits[name] = _with_masks({"images": path, "masks": masks.get(name, inner["masks"])})
+            splits[name] = _with_masks(path, masks.get(name, inner["masks"]))
     return DataSet("masks", splits, classes)
 
 
-def _with_masks(inner: dict[str, Path]) -> Samples:
+def _with_masks(image_folder: Path, mask_folder: Path) -> Samples:
     def stem(file: str, folder: Path) -> str:
         return folded(os.path.splitext(os.path.relpath(file, folder))[0])
 
-    masks = {stem(it, inner["masks"]): it for it in _images(inner["masks"])}
-    pictures = [*_images(inner["images"])]
-    stems = [stem(it, inner["images"]) for it in pictures]
+    masks = {stem(it, mask_folder): it for it in _images(mask_folder)}
+    pictures = [*_images(image_folder)]
+    stems = [stem(it, image_folder) for it in pictures]
     targets = [masks.get(it) or masks.get(f"{it}_mask") for it in stems]
     if pictures and not any(targets):
-        raise Refused(f"no mask in {inner['masks']} is named as an image is, such as NAME.png")
+        raise Refused(f"no mask in {mask_folder} is named as an image is, such as NAME.png")
     return Samples(np.array(pictures, object), np.array(targets, object))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .errors import BadTrace, quoted
-from .native import Document, Id, PhaseRecord, Size, TaskRecord
+from .native import Create, Document, Id, PhaseRecord, Result, Size, TaskRecord
 from .scenario import MAX_SECONDS
 
 MAX_SIZE_BYTES = 10**18
@@ -63,11 +63,10 @@ class _Index:
         for at, record in enumerate(records):
             if self.tasks.setdefault(str(record.task_id), at) != at:
                 raise BadTrace(f"duplicate task id {quoted(str(record.task_id))}")
-            created = [made for phase in record.phases for made in phase.creates]
-            for name, size in [(m.object_id, m.size) for m in created] + [
-                (m.object_id, m.size) for m in record.results
-            ]:
-                self._add_object(str(name), size, at, records)
+            objects: list[Create | Result] = [it for phase in record.phases for it in phase.creates]
+            objects.extend(record.results)
+            for made in objects:
+                self._add_object(str(made.object_id), made.size, at, records)
 
     def task(self, record: TaskRecord) -> Task:
         name = str(record.task_id)
