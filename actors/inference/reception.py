@@ -175,8 +175,10 @@ class Reception:
         try:
             await self._supplies.equip(service.kit)
         except Refused as error:
+            # The variant is kept: it is not to blame, and the next would be slower for good.
+            note(self._ctx, f"cannot serve {service.demand.model}: {error}", is_warning=True)
             for worker in list(service.pool.posts):
-                self._fail_load(service, worker, str(error))
+                service.pool.lose(worker, str(error), self._ctx.now(), ends_round=True)
         for post in (post for post in service.pool.posts.values() if not post.is_ready):
             post.since = self._ctx.now()  # the time for the download is not its own
         service.fetching = None

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -59,6 +59,7 @@ class Stock:
         self._connection, self._options, self._observer = connection, options, observer
         self._sample, self._line = sample, Session(connection).line
         self._id, self._day = secrets.token_hex(8), _today()
+        # By the key of each offering.
         self._blobs: dict[str, list[BlobRef]] = {}
         # By the MODEL that names it: the latest added version that has been offered.
         self._tokens: dict[str, int] = {}
@@ -86,8 +87,10 @@ class Stock:
             longer_s = min(2 * pause_s, LONGEST_PAUSE_S)
             self._trials[model] = added.token, time.monotonic() + pause_s, longer_s
 
-    def renew(self) -> None:
+    def renew(self, served: Callable[[], Collection[str]]) -> None:
+        """`served` gives the keys that are still offered, which may not be the newest."""
         if self._day != _today():
+            self._blobs = {key: self._blobs[key] for key in served()}
             owner = f"{OWNERS}{_today():06}/{self._id}"
             claims = [(owner, blob) for some in self._blobs.values() for blob in some]
             self._connection.run(claim(self._line, claims))
@@ -114,9 +117,11 @@ class Stock:
         if collected:
             raise ShoalError(f"the model {model} has just been removed")
         connection.run(blobs.keep(self._line, cargo.parcels, self._owner))
-        self._blobs[model] = [*cargo.stored, *(parcel.blob for parcel in cargo.parcels)]
+        name = added.name if added else served_name(model)
+        offering = _offering(name, cargo.shipment, cargo.labels)
+        self._blobs[offering.key] = [*cargo.stored, *(parcel.blob for parcel in cargo.parcels)]
         self._tokens |= {model: added.token} if added else {}
-        return _offering(added.name if added else served_name(model), cargo.shipment, cargo.labels)
+        return offering
 
 
 def _offering(name: str, shipment: Shipment, labels: Sequence[str]) -> Offering:

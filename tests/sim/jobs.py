@@ -84,6 +84,7 @@ class TimedWorker(Worker):
         if (self.node, job.model.source.name) in self.farm.unloadable or job.model.device == "cuda":
             raise OSError("it is damaged")
         self.farm.loads += 1
+        self.farm.precisions[job.model.source.name] = job.model.precision
         return Engine(self, job.model), 0.1
 
     def require_source(self, page):
@@ -129,7 +130,7 @@ class Farm:
         self.slowness, self.blind, self.unloadable = {}, set(), set()
         self.loads = self.switches = 0
         self.load_s, self.answered = LOAD_S, Counter()
-        self.pages = {}
+        self.pages, self.precisions = {}, {}
         for machine in cluster.machines.values():
             machine.plan = WorkerPlan(workers, 1, traits=("bf16",)) if workers else None
         entry = "shoal.actors.inference.worker:Worker"

@@ -6,7 +6,10 @@ from itertools import pairwise
 import pytest
 
 from shoal.actors.membership.messages import MEMBERSHIP, SetIntent
+from shoal.actors.serving.switchboard import Offering
 from shoal.bus import Address, Unavailable
+from shoal.client.jobs import blobs
+from tests.sim.jobs import shipment_of
 from tests.sim.online import COST_S, LEASE_S, Front, serving
 from tests.sim.world import simulated
 
@@ -224,3 +227,14 @@ async def test_a_gateway_forgets_retired_workers_and_stale_members():
             assert worker not in known and front.gateway.scouts.is_informed
         await farm.cluster["n1"].crash()
         await farm.cluster.until(lambda: not front.gateway.scouts.is_informed, 10)
+
+
+@simulated
+async def test_a_model_that_cannot_be_fetched_at_first_still_runs_in_its_best_precision():
+    async with serving(1, 2, min_workers=0) as (farm, front):
+        shipment, weights = shipment_of("late", COST_S)
+        front.gateway.offer(Offering("late", 1, "late", shipment, "classify", "", [], 1, 30.0))
+        asking = asyncio.create_task(front.predict(b"1", "late"))
+        await farm.cluster.until(lambda: front.board.problem(front.board.current["late"]), 30)
+        await blobs.keep(front.client.line, [weights], "served")
+        assert (await asking).classes == (1,) and farm.precisions["late"] == "bf16"
