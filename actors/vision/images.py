@@ -1,5 +1,6 @@
 """From a file to the picture that a viewer would show: upright, 8-bit RGB, on white."""
 
+import errno
 import os
 import struct
 import warnings
@@ -9,7 +10,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from .sources import BadImage
+from .sources import BadImage, Unreadable
 
 # Pillow knows others, and for some, such as EPS, would start another program. JPEG covers MPO.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
@@ -60,6 +61,9 @@ def decode(
     except UnidentifiedImageError:
         raise BadImage("not an image in a supported format, or its header is damaged") from None
     except Exception as error:  # decoders raise nearly anything on damaged data
+        # A damaged file can make a decoder seek to nowhere; any other number is the disk's.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise Unreadable(f"cannot read the file: {error.strerror}") from None
         reason = str(error).strip() or type(error).__name__
         raise BadImage(f"cannot decode the image: {reason}") from None
 

@@ -51,7 +51,7 @@ def open_input(location: bytes) -> BinaryIO:
     except BadImage:
         raise
     except Exception as error:  # each kind of URL has errors of its own
-        raise Unreadable(f"cannot read the file: {error or type(error).__name__}") from None
+        raise Unreadable(f"cannot read the file: {str(error) or type(error).__name__}") from None
 
 
 def _open_local(path: bytes) -> BinaryIO:

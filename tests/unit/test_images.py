@@ -1,3 +1,4 @@
+import errno
 import io
 import os
 
@@ -15,7 +16,7 @@ from shoal.actors.inference.messages import Recipe
 from shoal.actors.vision.images import decode
 from shoal.actors.vision.network import resize_for
 from shoal.actors.vision.preprocess import fit, load_picture, load_pixels
-from shoal.actors.vision.sources import BadImage
+from shoal.actors.vision.sources import BadImage, Unreadable
 from tests.support.pictures import cat, distance
 from tests.support.records import RECIPE
 
@@ -101,6 +102,18 @@ def test_a_truncated_file_is_an_error(format):
     content = saved(cat(), format)
     with pytest.raises(BadImage):
         decode(io.BytesIO(content[: len(content) // 2]), LIMIT)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_share_that_fails_midway_is_not_blamed_on_the_image(format):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            if self.tell() + size > 5000:
+                raise OSError(errno.ESTALE, "Stale file handle")
+            return super().read(size)
+
+    with pytest.raises(Unreadable, match="Stale file handle"):
+        decode(Failing(saved(cat(), format)), LIMIT)
 
 
 def test_a_tiled_heic_that_lacks_tiles_is_an_error():
