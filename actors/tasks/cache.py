@@ -24,7 +24,8 @@ LEAST_AGE_S = 30.0
 
 class Cache:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._passed_bytes = folder, 0
+        # It starts due, or runners that each live for one small task would never sweep.
+        self._folder, self._passed_bytes = folder, SWEEP_BYTES
 
     def copy_out(self, files: Iterable[tuple[Path, BlobRef]]) -> bool:
         """Says whether they were all still here."""

@@ -6,6 +6,7 @@ reason for which the task fails.
 
 import os
 import shutil
+import tempfile
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -98,7 +99,9 @@ class Workspace:
                 with suppress(OSError):
                     if not path.is_symlink():
                         path.chmod(0o700)
-        shutil.rmtree(self._root)
+        shutil.rmtree(self._root, ignore_errors=True)
+        if self.path.exists():  # with another user's files, say from a container
+            self.path.rename(tempfile.mkdtemp(dir=self._root))
         self.path.mkdir(parents=True)
 
     async def _files_of(

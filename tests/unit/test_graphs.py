@@ -230,6 +230,15 @@ def test_a_record_from_a_newer_release_is_refused():
         Step.decode(Step(format=2).encode())
 
 
+def test_the_cache_keeps_its_limit_when_each_runner_sees_one_small_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 20)
+    monkeypatch.setattr(cache, "LEAST_AGE_S", -1)
+    for number in range(5):
+        (path := tmp_path / "output").write_bytes(content := b"%10d" % number)
+        cache.Cache(tmp_path / "c").take_in([(path, blob_of(content))])
+    assert len(list((tmp_path / "c").iterdir())) == 2
+
+
 def test_the_cache_drops_what_was_used_longest_ago_but_nothing_fresh(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 20)
     blobs, files = [blob_of(b"%10d" % n) for n in range(4)], cache.Cache(folder := tmp_path / "c")
