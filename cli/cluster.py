@@ -42,10 +42,13 @@ def down(
         bool, Option("--wipe", help="Erase their data too, and a local cluster's config and key.")
     ] = False,
 ) -> None:
-    """Stop this machine's nodes, and cancel the allocations that they have submitted."""
-    stopped = cluster_of(ctx).down(wipe=wipe)
+    """Stop this machine's nodes, and cancel their pilots' allocations."""
+    cluster = cluster_of(ctx)
+    wiped = wipe and cluster.folder.exists()
+    stopped = cluster.down(wipe=wipe)
     said = f"Stopped {', '.join(stopped)}." if stopped else "No node was running."
-    ctx.obj.result({"stopped": stopped, "wiped": wipe}, plain(said + " The data is erased." * wipe))
+    said += " The data is erased." * wiped
+    ctx.obj.result({"stopped": stopped, "wiped": wiped}, plain(said))
 
 
 @everywhere
@@ -57,7 +60,7 @@ def init(
     ],
     dry_run: Annotated[bool, Option("--dry-run", help="Only print the nodes.")] = False,
 ) -> None:
-    """Write the config and key for several machines, or add machines to them."""
+    """Write the config and key for several machines, or add machines."""
     cluster = cluster_of(ctx)
     nodes = cluster.init(hosts, dry_run=dry_run)
     value = {
@@ -93,7 +96,7 @@ def top(
 
 @everywhere
 def doctor(ctx: typer.Context) -> None:
-    """Check reachability, keys, versions, disks and CPU limits, and list the ports to open."""
+    """Check nodes, keys, disks and CPU limits; list the ports to open."""
     from .cluster_views import diagnosis_report
 
     terminal: Terminal = ctx.obj

@@ -54,6 +54,8 @@ def failover(
 
     with ExitStack() as screen:
         demo = demo_failover(photos, count=count, on_overview=show, on_note=terminal.note)
-    terminal.result(asdict(demo), demo_report(demo))
-    if any(job.missing or job.repeated for job in demo.jobs):
+    has_failed = any(job.missing or job.repeated for job in demo.jobs)
+    error = {"error": "rows are missing or repeated"} if has_failed else {}
+    terminal.result(asdict(demo) | error, demo_report(demo))
+    if has_failed:
         raise typer.Exit(EXIT_FAILURE)

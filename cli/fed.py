@@ -27,7 +27,8 @@ def split(
     folder: Annotated[str, Argument(metavar="DIR", help="A new one, to hold a folder for each.")],
     clients: Annotated[int, Option(metavar="N", help="How many.", show_default=False)],
     alpha: Annotated[
-        float | None, Option(metavar="A", help="Dirichlet(A); lower is less even. Or evenly.")
+        float | None,
+        Option(metavar="A", help="Dirichlet(A), where lower is less even. By default, evenly."),
     ] = None,
     seed: Annotated[int, Option(metavar="N", help="The same one divides it the same.")] = 0,
 ) -> None:

@@ -159,7 +159,7 @@ def work_lines(
     """For `top`: the rate, the jobs with what goes `below` each, and the assignments that fit."""
     if not (overview.jobs or any(overview.rates)):
         return []
-    room = max(2, height or WORK_LINES) - 1
+    room = max(2, WORK_LINES if height is None else height) - 1
     jobs = _cut(
         list(_job_lines(overview.jobs, below)), room - (room > 2 and bool(overview.assignments))
     )

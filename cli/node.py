@@ -100,7 +100,7 @@ def drain(ctx: typer.Context, name: Name) -> None:
 @app.command()
 @everywhere
 def leave(ctx: typer.Context, name: Name) -> None:
-    """Take a node, running or dead, out of the cluster. Its files move to the others first."""
+    """Take a node out of the cluster. If it is running, its files move to the others first."""
     from .store_views import showing_transfer
 
     with showing_transfer(ctx.obj) as show:

@@ -82,7 +82,7 @@ def serve(
     ] = None,
     **options: Any,
 ) -> None:
-    """Answer HTTP requests: on the cluster if one is up, and otherwise on this machine."""
+    """Answer HTTP requests, on the cluster or else on this machine."""
     from .progress import showing_progress
 
     def terminate(number: int, frame: FrameType | None) -> None:

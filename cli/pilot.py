@@ -10,7 +10,7 @@ from typer import Argument, Option
 from .options import cluster_of, command_group, duration_s, everywhere
 from .terminal import plain
 
-app = command_group("Borrow nodes from Slurm, other schedulers or ssh hosts, and give them back.")
+app = command_group("Borrow nodes from Slurm, other schedulers or ssh hosts.")
 
 Pilot = Annotated[str, Argument(metavar="ID", help="As `pilot ls` gives it, such as p1.")]
 

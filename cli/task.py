@@ -27,9 +27,7 @@ def submit(
     ctx: typer.Context,
     command: Annotated[
         list[str] | None,
-        Argument(
-            metavar="[-- COMMAND...]", help="A program and its arguments; no shell sees them."
-        ),
+        Argument(metavar="-- COMMAND", help="A program and its arguments; no shell sees them."),
     ] = None,
     graph: Annotated[str | None, Option(metavar="FILE", help="A TOML file of tasks.")] = None,
     name: Annotated[str | None, _names("--name", "To call the job by.")] = None,

@@ -54,6 +54,8 @@ class Cluster:
     ) -> None:
         if not 0 < timeout_s < math.inf:
             raise UsageError("--timeout must be above 0")
+        if folder == "":  # an unset shell variable must not stand for the default cluster
+            raise UsageError("--cluster is empty; name a folder, or leave it out for the default")
         self.folder: Path = as_path(folder) if folder else cluster_folder()
         self.timeout_s = timeout_s
         self._on_note = on_note

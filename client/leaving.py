@@ -41,7 +41,7 @@ def leave(line: Connection, name: str, on_note: OnNote, on_progress: OnProgress 
         raise ShoalError(f"{name} is the last node at work.\nStop the cluster with `shoal down`.")
     if member.is_guest and member.is_present:
         running_node(line, name)
-    is_running = _intend(line, name, "leaving")
+    is_running = _tell_to_leave(line, name)
     try:
         _give_up_vote(line, member, is_running)
         if is_running:
@@ -58,6 +58,8 @@ def leave(line: Connection, name: str, on_note: OnNote, on_progress: OnProgress 
         processes.stop({name: data}, on_note)
         data.retired_mark.touch()
     view = _see_off(line, member)
+    if not (is_running or member.is_guest):
+        on_note(f"{name} did not answer, so its files are copied anew from their other replicas.")
     if tolerance(view) < tolerance(before):
         on_note(f"Failures that the cluster can take now: {tolerance(view)}.")
     return describe(find_member(line, view, name), view)
@@ -69,6 +71,16 @@ def _move_files(line: Connection, member: Member, on_progress: OnProgress | None
         return
     if problem := session.run(wait_until_moved(session, name)):
         raise ShoalError(f"the files of {name} cannot be moved: {problem}")
+
+
+def _tell_to_leave(line: Connection, name: str) -> bool:
+    """False only once the cluster too takes it for gone: a slow node still has files to move."""
+    for _ in line.polls():
+        if _intend(line, name, "leaving"):
+            return True
+        if not find_member(line, line.survey(), name).is_present:
+            return False
+    raise ShoalError(f"{name} is alive, but out of reach: {line.why_silent(name)}")
 
 
 def _intend(line: Connection, name: str, intent: Intent) -> bool:

@@ -44,6 +44,9 @@ class Preparation:
         self._name, self._options, self._observer = name, options, observer
         self._max_pixels = round(options.max_megapixels * 1e6)
         self.own_labels = read_labels(as_path(options.labels)) if options.labels else []
+        for option in ("weights", "labels"):
+            if getattr(options, option) == "":
+                observer.note(f"--{option} is empty, so the model's own are used.")
 
     def ready(
         self, order: ModelOrder, total: int = 0, node: EmbeddedNode | None = None

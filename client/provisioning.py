@@ -11,6 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
+
 from ..actors.config import (
     DEFAULT_PORT,
     FORMAT,
@@ -248,15 +250,21 @@ def _name_hosts(draft: Draft, places: list[Place]) -> dict[str, str]:
 
 
 def _inherit(draft: Draft, before: ClusterConfig, with_data: list[str], source: Path) -> None:
-    """A new config for an old folder: its nodes keep their ports, and none may be left out."""
+    """A new config for an old folder: its nodes keep their ports, and none may be left out.
+
+    If it lists no nodes, they keep all their settings.
+    """
     if draft.config.nodes and (dropped := [n for n in with_data if n not in draft.config.nodes]):
         raise ShoalError(
             f"{source} leaves out {', '.join(dropped)}, of the cluster that is there already.\n"
             "Use `shoal node leave`, `shoal down --wipe`, or another --cluster folder."
         )
-    names = list(draft.config.nodes or before.nodes)
+    listed, plain = draft.config.nodes, asdict(NodeEntry())
     for name, old in before.nodes.items():
-        if name in names and not draft.config.nodes.get(name, NodeEntry()).address:
+        if not listed:
+            own = {key: value for key, value in asdict(old).items() if value != plain[key]}
+            draft.put_all({("nodes", name, key): value for key, value in own.items()})
+        elif name in listed and old.address and not listed[name].address:
             draft.put(["nodes", name, "address"], old.address)
 
 

@@ -12,7 +12,7 @@ from ..actors.inference.messages import PreparedModel
 from ..bus import Refused
 from .destinations import destination_for
 from .embedded import UnusableNode, embedded_node
-from .errors import ShoalError, public_errors
+from .errors import ShoalError, UsageError, public_errors
 from .folders import as_path
 from .listing import Inputs
 from .local_job import LocalJob
@@ -47,6 +47,8 @@ def run(
     destination_for(checked.kind or "classify", checked, has_store=False)  # before -o is faulted
     file = None if output is None else Output(as_path(output))
     own_files = {os.path.realpath(p) for p in (file.path, state_path(file.path))} if file else set()
+    if checked.labels and os.path.realpath(as_path(checked.labels)) in own_files:
+        raise UsageError(f"{checked.labels} is both the labels and the output")
     tally = _Tally()
     with public_errors():
         job = LocalJob(model, inputs, checked, observer, own_files)

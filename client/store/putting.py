@@ -49,7 +49,7 @@ class Put:
             if not self._files:
                 raise
             done = f"Files stored so far: {self._files:,}; put the folder again for the rest."
-            raise type(error)(f"{error}\n{done}") from error
+            raise type(error)(f"{' '.join(str(error).splitlines())}\n{done}") from error
         finally:
             self._is_over = True
         if not self._last and self._failures:

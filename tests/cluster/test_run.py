@@ -130,6 +130,7 @@ def test_awkward_names_survive_and_still_open(resnet18, tmp_path):
         (["resnet18", "p", "-o", "/proc/o.csv"], 1, "cannot write /proc/o.csv"),
         (["resnet18", "p", "-o", "taken.csv"], 1, "not Shoal's"),
         (["resnet18", "@list.csv", "-o", "list.csv"], 2, "both an input and the output"),
+        (["resnet18", "p", "--labels", "list.csv", "-o", "list.csv"], 2, "labels and the output"),
         (["resnet18", "p", "-o", "o.txt"], 2, "must end in"),
         (["resnet18", "p", "--top-k", "0"], 2, "--top-k must be"),
         (["resnet18", "p", "--precision", "fp8"], 2, "--precision"),

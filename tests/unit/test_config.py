@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from shoal.actors.config import MAX_CONFIG_BYTES, ClusterConfig, Place
 from shoal.actors.folders import ClusterFolder
 from shoal.bus import Fatal, Refused
-from shoal.client import Cluster
+from shoal.client import Cluster, UsageError
+from shoal.client.provisioning import prepare_local
 
 CLEAN = """\
 workers = 2  # café
@@ -111,3 +112,24 @@ def test_the_examples_load_also_with_their_suggestions_and_show_every_key(load):
     texts = [re.sub(r"(?m)^# (\w+ = )", r"\1", text) for text in texts.values()]
     assert all(load(text).nodes for text in texts)
     assert all(key in "".join(texts) for key in ClusterConfig.__struct_fields__)
+
+
+def test_a_new_file_without_nodes_leaves_the_nodes_their_own_settings(tmp_path):
+    folder, given = ClusterFolder(tmp_path / "cluster"), tmp_path / "given.toml"
+    given.write_text('[nodes.n1]\ndata_dir = "big"\nworkers = 0\n[nodes.site]\nguest = true\n')
+    prepare_local(folder, None, None, given, print)
+    before = folder.config().nodes
+    given.write_text("workers = 2\n")
+    prepare_local(folder, None, None, given, print)
+    assert folder.config().nodes == before and folder.config().workers == 2
+
+
+def test_a_folders_own_file_may_be_given_before_its_nodes_have_addresses(tmp_path):
+    (folder := ClusterFolder(tmp_path)).config_file.write_text("[nodes.n1]\n")
+    prepare_local(folder, None, None, folder.config_file, print)
+    assert folder.config().nodes["n1"].address
+
+
+def test_an_empty_name_does_not_stand_for_the_default_cluster():
+    with pytest.raises(UsageError, match="--cluster is empty"):
+        Cluster("")
