@@ -13,6 +13,8 @@ from ..bus import Address, Context, Endpoints, NoReply, Refused, Request, Unavai
 from ..bus.message import ReplyT
 from .election.messages import STEWARD, Leadership, Locate, quorum
 
+# For work that waits for a leader without end.
+FOR_EVER_S = 1e9
 POLL_S = 0.05
 SLOW_POLL_S = 0.25
 # Polling slows down once it has gone on for this long: it is not an election that we wait for.

@@ -130,7 +130,7 @@ class Coordinator(Actor):
     @handles(RemoveJob)
     async def _remove(self, request: RemoveJob) -> Done:
         await self._replica.record(JobRemoved(request.job))
-        self._board.forget(request.job)
+        self._board.forget_the_removed()
         return Done()
 
     @handles(CommitRows)

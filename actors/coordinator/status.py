@@ -58,10 +58,11 @@ class Scoreboard:
         self._jobs[job].add(0, seconds, now)
         self._all.add(0, seconds, now)
 
-    def forget(self, job: str) -> None:
-        self.waits.pop(job, None)
-        self._jobs.pop(job, None)
-        self.fed_at.pop(job, None)
+    def forget_the_removed(self) -> None:
+        """A job takes those that it submitted with it."""
+        for figures in (self.waits, self._jobs, self.fed_at):
+            for job in [job for job in figures if job not in self._table.jobs]:
+                del figures[job]
 
     def status(self, job: BaseJob, now: float) -> JobStatus:
         pace = self._jobs.get(job.id) or Pace()

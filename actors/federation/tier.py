@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...bus import Actor, Context, Endpoints, Refused, handles
-from ..caller import Caller
+from ..caller import FOR_EVER_S, Caller
 from ..oversight.messages import note
 from .depot import Shelf
 from .follower import Follower
@@ -16,7 +16,6 @@ from .wire import Brief, Enlist, Nudge, ReadBrief, Seat
 
 # Without a word from the cloud for this long, a node asks whether it still has a part.
 DOUBT_S = 5.0
-FOR_EVER_S = 1e9
 
 
 class Tier(Actor, ABC):

@@ -37,6 +37,8 @@ class Trainers:
         ]
         # By job. One more than there are slots, so that batches do not slip in between two errands.
         self._queues = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(slots + 1))
+        # Loans alone do not bound them: a taskmaster that restarts forgets those it has made.
+        self._idle_hands = asyncio.Semaphore(slots)
         if slots:
             ctx.tell(self._taskmaster, ReturnSlot(None))
             ctx.every(IDLE_S / 10, self._retire_the_idle)
@@ -49,6 +51,7 @@ class Trainers:
             number, is_over = 0, False
             try:
                 await self._ctx.ask(self._taskmaster, BorrowSlot(order.seat.job, loan))
+                await self._idle_hands.acquire()
                 hand, number = self._take_hand(order.seat), next(self._numbers)
                 request = RunErrand(number, Bulk(msgspec.msgpack.encode(order)))
                 over, is_over = await hand.assistant.ask(request), True
@@ -77,6 +80,7 @@ class Trainers:
                 except (NoReply, ChildDied):
                     hand.assistant.dismiss()
             hand.is_busy, hand.idle_since = False, self._ctx.now()
+            self._idle_hands.release()
         await self._ctx.ask(self._taskmaster, ReturnSlot(loan))
 
     def _retire_the_idle(self) -> None:

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping
 
 from ...bus import Address, Context, Endpoints, Request
 from ...bus.message import ReplyT
-from ..caller import Caller
+from ..caller import FOR_EVER_S, Caller
 from ..coordinator.messages import COORDINATOR, NodeReport, Orders, assignment_topic
 
 BUSY_REPORT_S = 0.5
 # A leader that has work summons the nodes that it has not heard from.
 IDLE_REPORT_S = 10.0
 SHORTEST_REPORT_S = 0.02
-FOR_EVER_S = 1e9
 
 
 class Liaison:

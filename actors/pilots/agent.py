@@ -22,7 +22,7 @@ from ...bus import (
     handles,
 )
 from ...bus.message import ReplyT
-from ..caller import Caller
+from ..caller import FOR_EVER_S, Caller
 from ..membership.messages import MEMBERSHIP, ListMembers
 from .dockets import Dockets
 from .messages import (
@@ -41,7 +41,6 @@ from .messages import (
 REPORT_S = 1.0
 CLERK_IDLE_S = 30.0
 MOST_SEEDS = 16
-FOR_EVER_S = 1e9
 
 
 class Agent(Actor):

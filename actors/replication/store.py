@@ -10,7 +10,7 @@ from hashlib import sha256
 from ...bus import Actor, Bulk, Context, Done, Endpoints, Refused, Request, Unavailable, handles
 from ...bus.codec import MAX_MESSAGE_BYTES
 from ...bus.message import ReplyT
-from ..caller import Caller
+from ..caller import FOR_EVER_S, Caller
 from .assembly import Draft
 from .claims import name_blobs
 from .download import FINAL, download
@@ -41,8 +41,6 @@ from .upload import Parcel, upload
 MAX_BLOB_BYTES = MAX_MESSAGE_BYTES - 1024
 # For nodes to take or give a copy.
 PATIENCE_S = 30.0
-# A leader is waited for without end, as the work is.
-FOR_EVER_S = 1e9
 
 
 class Buffer:

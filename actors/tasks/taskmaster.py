@@ -28,7 +28,7 @@ from ...bus import (
     handles,
 )
 from ...bus.message import ReplyT
-from ..caller import Caller
+from ..caller import FOR_EVER_S, Caller
 from ..coordinator.messages import COORDINATOR, MANAGER, LendSlots, Summon
 from ..pilots.messages import Curfew, Moments, ReadUsage, Usage
 from .messages import (
@@ -64,7 +64,6 @@ WAIT_LEASE_S = 5.0
 STOP_S = 5.0
 # A scheduler signals all of an allocation's processes within this long.
 SIGNALS_S = 0.5
-FOR_EVER_S = 1e9
 
 
 @dataclass(eq=False)

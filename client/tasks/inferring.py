@@ -16,6 +16,7 @@ import msgpack
 import msgspec
 from msgspec.structs import replace
 
+from ...actors.caller import FOR_EVER_S
 from ...actors.coordinator.messages import COORDINATOR, AwaitJob, JobSpec, SubmitJob
 from ...actors.folders import ClusterFolder
 from ...actors.inference.blobs import InputFile
@@ -132,7 +133,7 @@ def run(inputs: bytes, order: bytes) -> None:
     """On a node."""
     named = msgspec.msgpack.decode(inputs, type=list[Named])
     try:
-        with connect(ClusterFolder(cluster_folder()), nesting.FOR_EVER_S) as connection:
+        with connect(ClusterFolder(cluster_folder()), FOR_EVER_S) as connection:
             _run(connection, named, InferenceStep.decode(order))
     except ShoalError as error:
         raise Fault(str(error)) from error

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
+from ...actors.caller import FOR_EVER_S
 from ...actors.coordinator.messages import COORDINATOR, Lineage
 from ...actors.tasks.executor import IMPORTING
 from ...actors.tasks.messages import MAX_DEPTH, Situation, TaskWaits
@@ -19,7 +20,6 @@ from ..connection import Connection
 from ..errors import ShoalError
 
 REPEAT_S = 1.0
-FOR_EVER_S = 1e9
 
 
 def situation(connection: Connection) -> Situation | None:
