@@ -91,7 +91,8 @@ def checked_classes(names: Sequence[str], where: object) -> tuple[str, ...]:
         if folded(name) in seen:
             raise Refused(f"{where}: the class {name.strip()!r} is there twice")
         seen.add(folded(name))
-    texts = (os.fsencode(name.strip()).decode(errors="backslashreplace") for name in names)
+    raw = (name.strip().encode(errors="surrogateescape") for name in names)
+    texts = (name.decode(errors="backslashreplace") for name in raw)
     return tuple(unicodedata.normalize("NFC", text) for text in texts)
 
 
