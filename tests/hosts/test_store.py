@@ -14,12 +14,14 @@ SIZES = {f"{number}.bin": 50_000 for number in range(40)} | {"large.bin": 5_000_
 
 def test_files_cross_a_lossy_network_and_go_round_a_closed_port(site, tmp_path):
     contents = write_tree(tmp_path / "in", SIZES)
-    site.hosts["n2"].drop("tcp dport 7402")
-    assert "n2's third port" in site.json("doctor", code=1)["error"]
+    # Not the leader, which needs no port to tell itself to fetch its share.
+    closed = site.named("voter")[0]
+    site.hosts[closed].drop("tcp dport 7402")
+    assert f"{closed}'s third port" in site.json("doctor", code=1)["error"]
     assert site.json("store", "put", tmp_path / "in", "d")["replicas"] == 4
-    assert not site.json("store", "ls", "--node", "n2")
+    assert not site.json("store", "ls", "--node", closed)
     site.network.heal()
-    wait_for(lambda: site.json("store", "ls", "--node", "n2"))
+    wait_for(lambda: site.json("store", "ls", "--node", closed))
     site.network.lose(2)
     site.json("store", "get", "d/*", tmp_path / "out")
     assert read_tree(tmp_path / "out") == contents
