@@ -60,7 +60,7 @@ def with_ray(task: Task):
         compute=ray.data.ActorPoolStrategy(size=task.workers),
         # If the actors reserved every core, the tasks that read and write would never run.
         num_cpus=0,
-    ).write_parquet(task.rows)
+    ).write_parquet(str(task.rows))
 
 
 def with_daft(task: Task):
