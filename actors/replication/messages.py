@@ -150,9 +150,9 @@ class Roll(Message, frozen=True):
     @property
     def least(self) -> int:
         """With fewer copies than this, a put is not acknowledged."""
-        # Draining one of three does not make a cluster of two, whose one copy a lost disk loses.
+        # Draining does not make a cluster of three a smaller one, whose one copy a lost disk loses.
         draining = sum(berth.is_draining and berth.state != "gone" for berth in self.berths)
-        return min(2, self.wanted) if self.nodes + draining > 2 else 1
+        return min(2, self.replicas) if self.nodes + draining > 2 else 1
 
 
 class CallRoll(Request[Roll], frozen=True):

@@ -73,7 +73,8 @@ async def upload(
             versions = iter(outcome.versions)
             results = [delivery.spoilt.get(p.blob) or next(versions, 0) for p in parcels]
             return Receipt(results, delivery.copies, placement.roll.wanted, hindrances)
-        why = outcome.refusal or "; ".join(hindrances) or "no node is at work"
+        draining = [f"{name_of(it)} is draining" for it in placement.present - placement.open]
+        why = outcome.refusal or "; ".join(hindrances + sorted(draining)) or "no node is at work"
         if not is_enough and len(delivery.refusals) == len(hindrances) > 0:
             raise Refused(f"too few nodes can take a copy: {why}")
         failing_since = min(failing_since, line.ctx.now())

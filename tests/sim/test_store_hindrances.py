@@ -7,9 +7,11 @@ import pytest
 
 from shoal.actors.membership.messages import MEMBERSHIP, SetIntent
 from shoal.actors.replication.messages import DescribeStore
+from shoal.actors.replication.upload import upload
 from shoal.actors.replication.wire import CHUNK_BYTES
-from shoal.bus import Address
+from shoal.bus import Address, Unavailable
 from shoal.client.errors import ShoalError
+from shoal.client.jobs.blobs import parcel_of_bytes
 from shoal.client.store import health
 from shoal.client.store.session import Meter
 from tests.sim.cluster import blob_of, started
@@ -155,6 +157,18 @@ async def test_a_drain_is_no_success_if_the_node_dies_first():
         assert not waiting.done()
         await draining.crash()
         assert "gone down" in await waiting
+
+
+@simulated
+async def test_one_copy_is_not_enough_when_two_of_three_nodes_drain():
+    async with started(0, 3) as cluster:
+        client = cluster.client()
+        for name in ("n2", "n3"):
+            await client.ctx.ask(Address(name, MEMBERSHIP), SetIntent("draining"))
+        await cluster.pass_time(2)
+        client.line.patience_s = 5
+        with pytest.raises(Unavailable, match="n2 is draining; n3 is draining"):
+            await upload(client.line, [parcel_of_bytes(b"alone")])
 
 
 @simulated
