@@ -4,6 +4,7 @@ Run as a module, it detaches, and prints one line when it is listening or has fa
 """
 
 import asyncio
+import ctypes
 import faulthandler
 import gc
 import logging
@@ -27,6 +28,7 @@ from .node import GOODBYE_TIMEOUT_S, Node, NodeConfig
 READY = "ready"
 LOG_BYTES = 5 << 20
 OLD_LOGS = 3
+M_ARENA_MAX = -8  # from glibc's malloc.h
 
 log = logging.getLogger("shoal.node")
 
@@ -53,6 +55,8 @@ def node_config(folder: ClusterFolder, name: str, cache: Path) -> NodeConfig:
 
 def run_node(config: NodeConfig, on_ready: Callable[[], None], log_to_stderr: bool) -> None:
     """Returns once the node has been told to stop. Raises `Refused` or `Fatal` if it fails."""
+    # Otherwise each thread that has moved a file keeps megabytes of its own, for good.
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     data = config.data
     with ExitStack() as holding:
         try:
