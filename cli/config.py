@@ -17,7 +17,7 @@ Key = Annotated[str, Argument(metavar="KEY", help="As `config get` lists them; o
 def example(
     ctx: typer.Context,
     name: Annotated[
-        str, Argument(metavar="[NAME]", help="local, ten-hosts, two-models or fed-fashion-mnist.")
+        str, Argument(metavar="NAME", help="local, ten-hosts, two-models or fed-fashion-mnist.")
     ] = "local",
 ) -> None:
     """Print a commented cluster.toml, graph of tasks or training."""
@@ -29,7 +29,7 @@ def example(
 @everywhere
 def get(
     ctx: typer.Context,
-    key: Annotated[str | None, Argument(metavar="[KEY]", help="Only this one.")] = None,
+    key: Annotated[str | None, Argument(metavar="KEY", help="Only this one.")] = None,
 ) -> None:
     """Print the cluster's settings."""
     from ..client import ShoalError

@@ -20,7 +20,7 @@ app = command_group("See Shoal at work, on a temporary cluster.")
 def failover(
     ctx: typer.Context,
     photos: Annotated[
-        str | None, typer.Argument(metavar="[PHOTOS]", help="A folder; or pictures are drawn.")
+        str | None, typer.Argument(metavar="PHOTOS", help="A folder; or pictures are drawn.")
     ] = None,
     count: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Images for each model.")

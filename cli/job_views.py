@@ -196,7 +196,9 @@ def _job_lines(jobs: list[JobInfo], below: Mapping[str, list[Text]]) -> Iterator
 def _assignment_lines(batches: list[BatchAssignment]) -> Iterator[Text]:
     queued = Counter(batch.node for batch in batches if not batch.pid)
     for it in (batch for batch in batches if batch.pid):
-        what = f"{it.name} {it.first:,} to {it.first + it.count - 1:,}"
+        last = it.first + it.count - 1
+        rows = f"row {last:,}" if it.count == 1 else f"rows {it.first:,} to {last:,}"
+        what = f"{it.name}, {rows}"
         yield plain(f"  {it.node}, worker {it.pid}: {what}; {queued[it.node]} queued there", "dim")
 
 

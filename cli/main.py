@@ -30,7 +30,9 @@ from .terminal import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_USAGE, Terminal
 
 # Help is plain text: importing what rich's needs would triple the time that it takes.
 app = typer.Typer(
-    rich_markup_mode=None, help="Classify images fast, with exactly one row for every input."
+    rich_markup_mode=None,
+    help="Classify images fast, with exactly one row for every input.",
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
 for command in (cluster.up, cluster.down, cluster.init, cluster.top, cluster.doctor):

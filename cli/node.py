@@ -75,7 +75,7 @@ def stop(ctx: typer.Context, name: Name) -> None:
 @everywhere
 def wait(
     ctx: typer.Context,
-    names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="Nodes.")] = None,
+    names: Annotated[list[str] | None, Argument(metavar="NAME", help="Nodes.")] = None,
 ) -> None:
     """Wait until there is a leader, and these nodes have joined."""
     _show_nodes(ctx.obj, cluster_of(ctx).wait_for_nodes(names or []))

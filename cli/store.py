@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 app = command_group("Put, get, list and check the cluster's files.")
 
 Name = Annotated[str, Argument(metavar="NAME", help="The file's name in the store.")]
-Glob = Annotated[str | None, Argument(metavar="[GLOB]", help="A name, a folder or a quoted glob.")]
+Glob = Annotated[str | None, Argument(metavar="GLOB", help="A name, a folder or a quoted glob.")]
 Version = Annotated[int | None, Option(metavar="V", help="By default the newest.")]
 
 
@@ -26,7 +26,7 @@ def put(
     local: Annotated[str, Argument(metavar="LOCAL", help="A file or a folder.")],
     name: Name,
 ) -> None:
-    """Store a file as a new version, or what has changed in a folder under NAME/."""
+    """Store a file as a new version, or a folder's changes."""
     from .store_views import put_summary, showing_transfer
 
     ctx.obj.after_interrupt = "; each file is stored whole or not at all"
@@ -143,7 +143,7 @@ def check(
 @app.command()
 @everywhere
 def status(ctx: typer.Context) -> None:
-    """Show the store's size, each node's share, and repair's progress."""
+    """Show sizes, each node's share, and repair's progress."""
     from .store_views import status_report
 
     found = cluster_of(ctx).store.status()

@@ -102,8 +102,8 @@ def check_summary(found: StoreCheck) -> RenderableType:
 
 def store_lines(store: StoreSummary) -> Iterator[tuple[str, str]]:
     """Each with its style."""
-    size = f"{decimal(store.size)}; {decimal(store.stored)} with replicas"
-    yield f"Store: {counted(store.files, 'file')}, {size}", ""
+    size = f"{decimal(store.size)} with models and rows; {decimal(store.stored)} with replicas"
+    yield f"Store: {counted(store.files, 'file')}; {size}", ""
     if store.pending_copies:
         done = store.repaired_size / max(1, store.repaired_size + store.pending_size)
         copies = "1 copy" if store.pending_copies == 1 else f"{store.pending_copies:,} copies"

@@ -98,7 +98,7 @@ def ls(ctx: typer.Context, job: Job) -> None:
 def logs(
     ctx: typer.Context,
     job: Job,
-    task: Annotated[str | None, Argument(metavar="[TASK]", help="By default, each.")] = None,
+    task: Annotated[str | None, Argument(metavar="TASK", help="By default, each.")] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Until it has ended.")] = False,
 ) -> None:
     """Print what a job's tasks have printed."""

@@ -66,7 +66,7 @@ def check_report(check: ModelCheck) -> RenderableType:
         "Model": f"{check.model}, {check.classes:,} classes",
         "Engine": f"{check.engine}, {check.precision}, {check.device}: {check.reason}",
         **preprocessing_facts(steps),
-        "Decoding": "exact" if steps.exact else "with shortcuts; --precision fp32 takes none",
+        "Decoding": "exact" if steps.exact else "with shortcuts, unless you pass --precision fp32",
         "Compared": f"{counted(check.total - check.failed, 'image')} with plain PyTorch",
         "Top-1 agreement": _percent(check.agreement),
         "  where it is clear": f"{_percent(check.clear_agreement)} (best scores over 0.1 apart)",

@@ -82,8 +82,16 @@ class Listing:
         try:
             os.lstat(path)
         except OSError as error:
-            raise ShoalError(f"cannot read {argument or repr('')}: {error.strerror}") from error
+            why = f"{error.strerror}{self._hint(argument)}"
+            raise ShoalError(f"cannot read {argument or repr('')}: {why}") from error
         return None, self._local(path)
+
+    def _hint(self, argument: str) -> str:
+        if Path(argument).suffix.lower() in (".csv", ".json", ".jsonl", ".parquet"):
+            return ". A file for the rows goes after -o."
+        if self._list_store and argument and not os.path.isabs(argument):
+            return f". If it is in the store, write {STORE}{argument}"
+        return ""
 
     def _in_store(self, argument: str) -> Iterator[InputFile]:
         if not self._list_store:

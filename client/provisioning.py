@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from ..actors.config import (
     DEFAULT_PORT,
@@ -130,12 +130,13 @@ def prepare_local(
         if not any(is_local(entry) for entry in draft.config.nodes.values()):
             raise ShoalError(
                 f"no node in {config_file or folder.config_file} has an address of this machine.\n"
-                "Start the nodes of other machines with `./run_cluster.sh start HOSTS_FILE`."
+                "Start other machines' nodes from a checkout: `./run_cluster.sh start HOSTS_FILE`."
             )
         is_all_here = all(is_local(entry) for entry in draft.config.nodes.values())
         is_running = any(node.holder() for node in data.values())
-        if is_running and draft.config.workers != before.workers:
-            on_note("Nodes that are running keep their workers until they are restarted.")
+        kept = {name: draft.config.nodes.get(name) for name in before.nodes}
+        if is_running and replace(draft.config, nodes=kept) != before:
+            on_note("Nodes that are running keep their settings until they are restarted.")
         if is_all_here and not is_running:
             _prepare_founding(folder, draft.config, data.values(), on_note)
 

@@ -280,7 +280,7 @@ class Coordinator(Actor):
             return job
         names = [job.name for job in self._table.jobs.values()][-1000:]
         near = difflib.get_close_matches(text[:100], names) or names[-3:]
-        there = f"There is {', '.join(dict.fromkeys(near))}; see" if near else "See"
+        there = f"Did you mean {' or '.join(dict.fromkeys(near))}? See" if near else "See"
         raise Refused(f"there is no job {text[:100]}.\n{there} `shoal job ls`.")
 
     def _status(self, job: BaseJob) -> JobStatus:

@@ -28,11 +28,18 @@ def parse_model(
         return ModelSource("torchvision", name, _existing(weights), overrides, embeddings)
     path = Path(os.path.expanduser(model))
     if not (os.path.isfile(path) or path.suffix.lower() in _FILE_SUFFIXES):
+        if os.path.isdir(path):
+            raise Refused(f"unknown model {model!r}: it is a folder. The model comes first.")
         example = model if model.isidentifier() else "NAME"
         raise Refused(
             f"unknown model {model!r}.{suggest(_folded(model), SHORT_NAMES)}\n"
             f"Use {', '.join(SHORT_NAMES)}, a .pt2 or TorchScript file, or a library's name for "
             f"one, as in timm:{example} or torchvision:{example}."
+        )
+    if path.suffix.lower() == ".safetensors":
+        raise Refused(
+            f"{model} holds only weights. Name their architecture as the model, as in: "
+            f"resnet18 --weights {model}"
         )
     if weights:
         raise Refused(f"{model} holds its own weights; --weights goes with a model's name")

@@ -23,7 +23,7 @@ from ...actors.inference.models.cache import LABELS_FILE, MANIFEST_FILE
 from ...actors.replication.messages import BlobRef
 from ...actors.replication.upload import Parcel
 from ...actors.vision.labels import decode_labels, encode_labels
-from ...actors.vision.names import short_name
+from ...actors.vision.names import short_name, suggest
 from ...bus import Bulk, Refused, unpack
 from ..connection import Connection
 from ..errors import ShoalError, UsageError
@@ -84,10 +84,13 @@ class Shipping:
         try:
             self._order = model_order(model, options)
         except Refused as error:
-            added = connection.ask_leader(REGISTRY, ListModels()).models
-            if not added or not str(error).startswith("unknown model"):
+            if not str(error).startswith("unknown model"):
                 raise
-            raise ShoalError(f"{error} Added: {', '.join(it.name for it in added[:10])}.") from None
+            added = [it.name for it in connection.ask_leader(REGISTRY, ListModels()).models]
+            known = f"is {', '.join(added[:10])}" if added else "is none yet"
+            raise ShoalError(
+                f"{error}\nOf names from `shoal model add`, there {known}.{suggest(model, added)}"
+            ) from None
 
     @property
     def kind(self) -> ModelKind:

@@ -177,6 +177,9 @@ def test_the_local_example_starts_as_it_is_and_keeps_its_comments(cluster, tmp_p
     assert [node["slots"] > 0 for node in nodes] == [True, True, False]
     assert "# It stores and coordinates" in cluster.files.config_file.read_text()
     assert cluster.up(config=file)[0].address == nodes[0]["address"]
+    assert "restarted" not in cluster.shoal("up", "--config", file).stderr
+    file.write_text(file.read_text().replace("workers = 0", "workers = 1"))
+    assert "until they are restarted" in cluster.shoal("up", "--config", file).stderr
 
 
 def test_logs_rotate(cluster):

@@ -33,7 +33,8 @@ def test_three_of_seven_die_at_once_and_the_store_repairs_itself(cluster, conten
     wanted = dict.fromkeys(SIZES, 4) | {"0.bin": 0}
     wait_for(lambda: {n: len(replicas(cluster.folder, c)) for n, c in contents.items()} == wanted)
     assert store.where("d/large.bin").nodes == holders and not store.ls("d/0.bin")
-    assert "Store: 40 files, 2.5 MB; 10.2 MB with replicas" in cluster.shoal("top").stdout
+    line = "Store: 40 files; 2.5 MB with models and rows; 10.2 MB with replicas"
+    assert line in cluster.shoal("top").stdout
 
 
 @pytest.mark.slow

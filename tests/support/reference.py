@@ -24,6 +24,7 @@ def row(name, command):
     for it in command.params:
         if not it.opts[0].startswith("-"):
             text = it.metavar or it.name.upper()
+            text = text if it.required or text.startswith("--") else f"[{text}]"
             arguments.append(text + "..." * (it.nargs == -1 and "..." not in text))
         elif it.opts[0] not in EVERYWHERE:
             text = it.opts[0] if it.is_flag else f"{it.opts[0]} {it.metavar}"

@@ -106,6 +106,8 @@ def test_model_names(name, library, full):
         ("torchvision:mobilenet_2", "torchvision:mobilenet_v2"),
         ("torchvision:resnet50.v9", "IMAGENET1K_V1"),
         ("convnext_tiny", "timm:convnext_tiny"),
+        ("mine.SafeTensors", "only weights.* --weights mine.SafeTensors"),
+        ("/", "it is a folder. The model comes first"),
         ("absent.pt2", "model file absent.pt2: No such file"),
     ],
 )
