@@ -13,6 +13,7 @@ from ..actors.vision.sources import is_url
 from .errors import ShoalError, UsageError
 from .folders import as_path
 from .options import PathLike
+from .outputs import WRITERS
 from .textfiles import read_lines
 from .urls import list_url, unknown_stamp, url_root
 from .walking import Walker
@@ -87,7 +88,7 @@ class Listing:
         return None, self._local(path)
 
     def _hint(self, argument: str) -> str:
-        if Path(argument).suffix.lower() in (".csv", ".json", ".jsonl", ".parquet"):
+        if Path(argument).suffix.lower() in WRITERS:
             return ". A file for the rows goes after -o."
         if self._list_store and argument and not os.path.isabs(argument):
             return f". If it is in the store, write {STORE}{argument}"

@@ -61,15 +61,15 @@ class Output(WholeFile):
     def __init__(self, path: Path) -> None:
         require_known_suffix(path)
         super().__init__(path)
-        self._write = _WRITERS[path.suffix.lower()]
+        self._write = WRITERS[path.suffix.lower()]
 
     def write(self, rows: Iterator[Row], columns: Columns, draft: Path) -> None:
         self.make(lambda path: self._write(path, rows, columns), draft)
 
 
 def require_known_suffix(path: Path) -> None:
-    if path.suffix.lower() not in _WRITERS:
-        raise UsageError(f"the output {path} must end in {', '.join(_WRITERS)}")
+    if path.suffix.lower() not in WRITERS:
+        raise UsageError(f"the output {path} must end in {', '.join(WRITERS)}")
 
 
 def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:
@@ -158,7 +158,7 @@ def _for_parquet(row: Row, columns: Columns) -> dict[str, Any]:
     }
 
 
-_WRITERS: dict[str, Callable[[Path, Iterator[Row], Columns], None]] = {
+WRITERS: dict[str, Callable[[Path, Iterator[Row], Columns], None]] = {
     ".csv": _write_csv,
     ".jsonl": _write_jsonl,
     ".json": _write_json,

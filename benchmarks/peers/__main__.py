@@ -109,12 +109,10 @@ class Comparison:
             first_s = median(it.first_s for it in outcomes[name])
             task = replace(task, checkpoints=True)
             peak = self.contest.kill_after(task, whole_s / 2)
-            again = self.contest.run(task, afresh=False)
-            cost = f"{again.seconds - whole_s / 2:+.0f} s"
-            cost += f", {again.repeated_rows} rows twice" if again.repeated_rows else ""
+            lost_s = self.contest.run(task, afresh=False).seconds - whole_s / 2
             rate = len(os.listdir(task.photos)) / whole_s
             title = name if name == OURS else f"{name}, batches of {task.batch_size}"
-            cells = f"{rate:.1f} | {first_s:.1f} s | {peak / 1e6:,.0f} MB | {cost}"
+            cells = f"{rate:.1f} | {first_s:.1f} s | {peak / 1e6:,.0f} MB | {lost_s:+.0f} s"
             print(f"| {title} | {cells} |", flush=True)
 
 
