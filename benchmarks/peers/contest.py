@@ -32,7 +32,6 @@ class Outcome:
     first_s: float
     steady_rate: float
     top_classes: dict[str, int]
-    repeated_rows: int
 
 
 class Contest:
@@ -46,12 +45,7 @@ class Contest:
             if process.wait():
                 sys.exit(f"{task} failed:\n{Path(task.folder, 'log').read_text()[-4000:]}")
         seconds, times = time.monotonic() - began, task.answer_times()
-        rows = _rows(task)
-        top_classes = dict(rows)
-        repeated = len(rows) - len(top_classes)
-        assert top_classes.keys() == set(os.listdir(task.photos)), f"{task} left photos out"
-        assert not (afresh and repeated), f"{task} repeated rows"
-        return Outcome(seconds, times[0][0] - began, _steady_rate(times), top_classes, repeated)
+        return Outcome(seconds, times[0][0] - began, _steady_rate(times), _top_classes(task))
 
     def kill_after(self, task: Task, seconds: float) -> int:
         """Returns the most memory that it used, with each shared page counted once."""
@@ -99,9 +93,10 @@ def _steady_rate(times: list[tuple[float, int]]) -> float:
     return (totals[-1] - totals[first]) / (times[-1][0] - times[first][0] or 1)
 
 
-def _rows(task: Task) -> list[tuple[str, int]]:
-    """Each row's photo and its top class."""
-    return [
-        (Path(row["path"]).name, row["classes"][0] if "classes" in row else row["class_index"])
-        for row in pyarrow.parquet.read_table(task.rows).to_pylist()
-    ]
+def _top_classes(task: Task) -> dict[str, int]:
+    """By the photo's name. A run that does not give each photo one row does not count."""
+    rows = pyarrow.parquet.read_table(task.rows).to_pylist()
+    names = [Path(row["path"]).name for row in rows]
+    assert sorted(names) == sorted(os.listdir(task.photos)), f"{task} gave {len(rows)} rows"
+    best = (row["classes"][0] if "classes" in row else row["class_index"] for row in rows)
+    return dict(zip(names, best, strict=True))
