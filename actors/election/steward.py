@@ -25,6 +25,7 @@ from ..oversight.messages import note
 from .messages import (
     LOG,
     AddVoter,
+    ConfirmLead,
     Found,
     InspectLog,
     LeadChanged,
@@ -80,6 +81,9 @@ class Steward(Actor):
         view, status = await self._members(), await self._status()
         if request.of_leader and not status.is_leading:
             raise Unavailable(f"{self.ctx.address.peer} is not the leader")
+        if request.of_leader and status.is_steady:
+            # One that is cut off goes on leading for a moment after another has been elected.
+            await self.ctx.ask(self.ctx.local(LOG), ConfirmLead())
         is_settled = status.is_steady and self._electorate(status, view.members).is_settled()
         if status.is_steady and not is_settled:
             self._review_due.set()

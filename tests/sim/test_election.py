@@ -5,7 +5,15 @@ import asyncio
 import pytest
 
 from shoal.actors.election.entries import Limits
-from shoal.actors.election.messages import LOG, Append, ExpectEpoch, Found, next_epoch
+from shoal.actors.election.messages import (
+    LOG,
+    STEWARD,
+    Append,
+    ExpectEpoch,
+    Found,
+    Survey,
+    next_epoch,
+)
 from shoal.actors.election.raft import SHORTEST_PATIENCE_S, Raft
 from shoal.actors.membership.messages import MEMBERSHIP, Dismiss, SetIntent
 from shoal.bus import Address, Refused, Unavailable
@@ -336,3 +344,16 @@ async def test_a_client_that_knows_one_plain_member_finds_each_leader():
             assert (await client.read(timeout_s=5))["k"] == str(number)
             leader.boot()
             await cluster.converge()
+
+
+@SEEDS
+@simulated
+async def test_a_leader_that_is_cut_off_gives_no_survey_once_another_has_taken_a_write(seed):
+    async with started(seed, 5) as cluster:
+        old, asker = cluster.leader, cluster.client()
+        await asker.read()
+        cluster.isolate(old.name)
+        await cluster.client([name for name in cluster.machines if name != old.name]).write("a", 1)
+        assert old.raft.leading
+        view = await asker.caller.ask_leader(STEWARD, Survey(of_leader=True), 10)
+        assert view.leadership.leader == cluster.leader.name != old.name
