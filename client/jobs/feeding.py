@@ -35,39 +35,10 @@ from . import blobs
 from .homes import arrange
 from .inputs import Draft
 from .reading import require_done
-from .room import measure_room
+from .room import Room
 
 PAGES_IN_FLIGHT = 3
 HEARTBEAT_S = 0.5
-# Other users of the disks may have taken the room meanwhile.
-ROOM_LIFE_S = 10.0
-
-
-class NoRoom(ShoalError):
-    pass
-
-
-class Room:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._left_bytes, self._measured_at, self._fullest = 0, 0.0, ""
-
-    def has(self, size_bytes: int) -> bool:
-        is_stale = time.monotonic() > self._measured_at + ROOM_LIFE_S
-        if size_bytes and (size_bytes > self._left_bytes or is_stale):
-            self._left_bytes, self._fullest = measure_room(self._connection)
-            self._measured_at = time.monotonic()
-        return size_bytes <= self._left_bytes
-
-    def spend(self, size_bytes: int) -> None:
-        self._left_bytes -= size_bytes
-
-    def refusal(self, size_bytes: int) -> NoRoom:
-        return NoRoom(
-            f"the store has room for {self._left_bytes / 1e6:,.0f} MB, and the next files take "
-            f"{size_bytes / 1e6:,.1f} MB; the fullest disk is on {self._fullest}.\n"
-            "Make room and submit again, or use --in-place on a path that the nodes mount."
-        )
 
 
 class Feeder:
@@ -112,6 +83,7 @@ class Feeder:
                 before = self._flying[-1] if self._flying else None
                 adding = self._add(draft, self._pages, self._total, before)
                 self._flying.append(self._connection.start(adding))
+                room.spend(draft.size_bytes, self._flying[-1])
                 self._pages, self._total = self._pages + 1, self._total + len(draft.files)
             self._flying.append(shipping)
             self._land(0)
@@ -138,9 +110,13 @@ class Feeder:
         self._observer.progress(Progress("uploading" if self._is_uploading else "listing", *counts))
 
     def _wait_for_room(self, room: Room, size_bytes: int) -> None:
+        if room.has(size_bytes):
+            return
+        # What has arrived of the pages on their way was counted twice.
+        self._land(0)
         done, deadline = -1, 0.0
         while not room.has(size_bytes):
-            self._land(0)
+            self._check()
             if self._job.done > done:
                 done, deadline = self._job.done, time.monotonic() + self._connection.timeout_s
             if time.monotonic() > deadline:
@@ -151,7 +127,6 @@ class Feeder:
                     "The store is nearly full, so the upload keeps pace with the job."
                 )
             time.sleep(HEARTBEAT_S)
-        room.spend(size_bytes)
 
     async def _add(
         self, draft: Draft, number: int, first: int, before: Future[None] | None

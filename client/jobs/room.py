@@ -1,15 +1,53 @@
 """How much more the nodes' disks can take of a job's uploads."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable
+from concurrent.futures import Future
 
 from ...actors.oversight.messages import CARETAKER, TakeVitals
 from ...actors.settings.messages import REPLICAS, SETTINGS, ReadSettings
 from ..connection import Connection
+from ..errors import ShoalError
 
 # Left free, or the rows that would free the uploads could not be stored. On a small disk, less.
 MARGIN_BYTES = 1 << 30
 MARGIN_SHARE = 0.25
+# Other users of the disks may have taken the room meanwhile.
+ROOM_LIFE_S = 10.0
+
+
+class NoRoom(ShoalError):
+    pass
+
+
+class Room:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._left_bytes, self._measured_at, self._fullest = 0, 0.0, ""
+        self._uploads: dict[Future[None], int] = {}
+
+    def has(self, size_bytes: int) -> bool:
+        is_stale = time.monotonic() > self._measured_at + ROOM_LIFE_S
+        if size_bytes and (size_bytes > self._left_bytes or is_stale):
+            # The disks do not show these yet. Summed first, or one that ends meanwhile is missed.
+            coming_bytes = sum(size for upload, size in self._uploads.items() if not upload.done())
+            free_bytes, self._fullest = measure_room(self._connection)
+            self._left_bytes = max(0, free_bytes - coming_bytes)
+            self._measured_at = time.monotonic()
+        return size_bytes <= self._left_bytes
+
+    def spend(self, size_bytes: int, upload: Future[None]) -> None:
+        self._left_bytes -= size_bytes
+        self._uploads = {it: size for it, size in self._uploads.items() if not it.done()}
+        self._uploads[upload] = size_bytes
+
+    def refusal(self, size_bytes: int) -> NoRoom:
+        return NoRoom(
+            f"the store has room for {self._left_bytes / 1e6:,.0f} MB, and the next files take "
+            f"{size_bytes / 1e6:,.1f} MB; the fullest disk is on {self._fullest}.\n"
+            "Make room and submit again, or use --in-place on a path that the nodes mount."
+        )
 
 
 def measure_room(connection: Connection) -> tuple[int, str]:

@@ -39,10 +39,11 @@ from ..preparing import Observer
 from ..store.session import Session
 from ..tasks.nesting import lineage
 from . import blobs
-from .feeding import HEARTBEAT_S, Feeder, NoRoom, Room
+from .feeding import HEARTBEAT_S, Feeder
 from .figures import all_jobs, traits_of, workforce
 from .inputs import drafts, going_round, listing_with_store
 from .reading import JobReader
+from .room import NoRoom, Room
 from .shipping import Shipping, find_registered
 from .terms import check_name, check_terms
 

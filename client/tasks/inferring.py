@@ -32,10 +32,11 @@ from ..destinations import Destination, destination_for
 from ..errors import ShoalError, UsageError
 from ..folders import as_path, cluster_folder
 from ..jobs import blobs, writing
-from ..jobs.feeding import Feeder, Room
+from ..jobs.feeding import Feeder
 from ..jobs.figures import traits_of, workforce
 from ..jobs.inputs import drafts
 from ..jobs.reading import require_done
+from ..jobs.room import Room
 from ..jobs.shipping import Cargo, Shipping, find_registered
 from ..jobs.waiting import wait_for_end
 from ..listing import STORE, Rooted

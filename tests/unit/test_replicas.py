@@ -1,12 +1,14 @@
 """What the number of replicas means for puts, repair, draining and a job's room."""
 
+from concurrent.futures import Future
+
 import pytest
 
 from shoal.actors.replication.ledger import Lot, Tally
 from shoal.actors.replication.messages import Berth, Roll, name_of
 from shoal.actors.replication.placement import Placement
 from shoal.actors.replication.plan import Plan
-from shoal.client.jobs.room import room_for
+from shoal.client.jobs.room import Room, room_for
 from tests.sim.machines import endpoints_of
 
 
@@ -74,3 +76,13 @@ def test_a_drain_waits_until_the_others_have_every_replica(replicas):
 @pytest.mark.parametrize(("replicas", "room"), [(1, 160), (2, 60), (3, 30), (4, 10), (7, 10)])
 def test_fewer_replicas_leave_more_room(replicas, room):
     assert room_for(replicas, [20, 100, 10, 30]) == room
+
+
+def test_an_upload_on_its_way_takes_room_that_the_disks_still_show_as_free(monkeypatch):
+    monkeypatch.setattr("shoal.client.jobs.room.measure_room", lambda _: (22, "n1"))
+    room, upload = Room(None), Future()
+    assert room.has(8)
+    room.spend(8, upload)
+    assert room.has(14) and not room.has(15)
+    upload.set_result(None)  # and its job has freed it
+    assert room.has(22)
