@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import Scope
 
 from ...bus import Unavailable
 from . import protocol
@@ -64,7 +65,9 @@ class Routes:
             Route("/v2/health/live", self._live),
             Route("/v2/health/ready", self._ready),
         ]
-        app = Starlette(routes=routes, exception_handlers={HTTPException: _error, 500: _error})
+        handlers = {HTTPException: _error, 405: _wrong_method, 500: _error}
+        app = Starlette(routes=routes, exception_handlers=handlers)
+        app.router.default = _no_route
         app.router.redirect_slashes = False
         return app
 
@@ -201,6 +204,18 @@ class Routes:
 async def _interrupt_on_hangup(request: Request, wait: asyncio.Timeout) -> None:
     await request.receive()  # the body has been read, so nothing else can come
     wait.reschedule(0)
+
+
+async def _no_route(scope: Scope, *_: object) -> None:
+    usual = "POST an image to /predictions/MODEL, or use /v2/models/MODEL/infer"
+    raise HTTPException(404, f"there is no route {scope['path'][:80]!r}; {usual}")
+
+
+async def _wrong_method(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException) and error.headers
+    allowed = " or ".join(sorted(error.headers["Allow"].split(", ")))
+    error.detail = f"{request.scope['path'][:80]!r} takes {allowed}, not {request.method}"
+    return await _error(request, error)
 
 
 async def _error(request: Request, error: Exception) -> Response:

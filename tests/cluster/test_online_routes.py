@@ -100,9 +100,9 @@ def test_bad_images_get_400_and_their_batch_mates_their_own_answers(site, images
         ("/predictions/tiny", [b"x", {"Content-Type": "multipart/form-data"}], 400, "form"),
         ("/predictions/tiny", [b"xyz", {"Content-Encoding": "gzip"}], 400, "not in gzip"),
         ("/predictions/tiny", [b"x", {"Content-Encoding": "br"}], 415, "gzip or deflate"),
-        ("/predictions/tiny", [], 405, "Method Not Allowed"),
+        ("/predictions/tiny", [], 405, "takes POST or PUT, not GET"),
         ("/v2/models/tiny/infer", [b"[" * 100_000], 400, "not an inference request"),
-        ("/v2/repository/models/resnet50/load", [b"{}"], 404, "Not Found"),
+        ("/v2/repository/models/resnet50/load", [b"{}"], 404, "no route '/v2/repository"),
     ],
 )
 def test_a_refusal_names_its_cause(site, path, how, status, cause):
