@@ -18,7 +18,7 @@ from tests.sim.task_chaos import run_task_seed
 from tests.sim.training_chaos import run_training_seed
 from tests.sim.world import simulate
 
-SEEDS_AT_A_TIME = 50
+SEEDS_AT_A_TIME = 10
 SCENARIOS = {
     "log": run_seed,
     "store": run_store_seed,
