@@ -32,7 +32,9 @@ def row_table(rows: Sequence[Row] | Sequence[Predicted]) -> Table:
     for row in rows:
         path = plain(row.path or "")
         if row.error:
-            table.add_row(path, plain(f"error: {row.error}", "red"))
+            # In the last column, so that the labels' stays narrow.
+            gap = [""] * (len(answers) - 1)
+            table.add_row(path, *gap, plain(f"error: {row.error}", "red"))
         elif row.output:
             table.add_row(path, plain(row.output))
         else:
