@@ -9,17 +9,17 @@ from typer import Argument, Option
 from .options import cluster_of, everywhere
 from .terminal import EXIT_FAILURE, Terminal, plain
 
-Workers = Annotated[
-    int | None,
-    Option(metavar="N", help="For each node; 0 computes nothing. By default they share the cores."),
-]
-
 
 @everywhere
 def up(
     ctx: typer.Context,
     nodes: Annotated[int | None, Option(metavar="N", help="How many; 3 for a new cluster.")] = None,
-    workers: Workers = None,
+    workers: Annotated[
+        int | None,
+        Option(
+            metavar="N", help="For each node; 0 computes nothing. By default they share the cores."
+        ),
+    ] = None,
     config: Annotated[
         str | None, Option(metavar="FILE", help="See `shoal config example`.")
     ] = None,
@@ -44,11 +44,12 @@ def down(
 ) -> None:
     """Stop this machine's nodes, and cancel their pilots' allocations."""
     cluster = cluster_of(ctx)
-    wiped = wipe and cluster.folder.exists()
+    exists = cluster.folder.exists()
+    wiped = wipe and exists
     stopped = cluster.down(wipe=wipe)
     said = f"Stopped {', '.join(stopped)}." if stopped else "No node was running."
     said += " The data is erased." * wiped
-    ctx.obj.result({"stopped": stopped, "wiped": wiped}, plain(said))
+    ctx.obj.result({"stopped": stopped, "wiped": wiped}, plain(said) if exists else None)
 
 
 @everywhere
@@ -71,8 +72,8 @@ def init(
     if dry_run:
         return
     ctx.obj.note(
-        f"The config and key are in {cluster.folder}. Run `./run_cluster.sh start HOSTS_FILE`; or "
-        "copy that folder to each machine, and run `shoal node start NAME` there."
+        f"The config and key are in {cluster.folder}. Copy that folder to each machine, and run "
+        "`shoal node start NAME` there; or, from a checkout, `./run_cluster.sh start HOSTS_FILE`."
     )
 
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from .cluster import Workers
 from .options import cluster_of, command_group, everywhere
 from .terminal import Terminal, plain
 
@@ -45,7 +44,10 @@ def start(
     address: Annotated[
         str | None, Option(metavar="HOST[:PORT]", help="Where the others reach it.")
     ] = None,
-    workers: Workers = None,
+    workers: Annotated[
+        int | None,
+        Option(metavar="N", help="0 computes nothing. By default, its share of the cores."),
+    ] = None,
     rejoin: Annotated[
         bool,
         Option("--rejoin", help="Set its log aside and join as a new member, after a recovery."),

@@ -241,9 +241,12 @@ class Connection:
         return None
 
     def _start_advice(self) -> str:
-        is_local = all(place.is_loopback for place in self.config.places.values())
-        command = "shoal up" if is_local else "./run_cluster.sh start HOSTS_FILE"
-        return f"Start the cluster with `{command}`."
+        if all(place.is_loopback for place in self.config.places.values()):
+            return "Start the cluster with `shoal up`."
+        return (
+            "Start the cluster with `shoal node start NAME` on each machine; "
+            "or, from a checkout, `./run_cluster.sh start HOSTS_FILE`."
+        )
 
 
 @contextmanager

@@ -59,7 +59,10 @@ def down(folder: ClusterFolder, wipe: bool, on_note: OnNote) -> list[str]:
     _cancel_allocations(data.values(), on_note)
     elsewhere = [name for name, entry in config.nodes.items() if not provisioning.is_local(entry)]
     if elsewhere:
-        on_note("Nodes on other machines are left as they are; `./run_cluster.sh stop` stops all.")
+        on_note(
+            "Nodes on other machines are left as they are. Run this on each; "
+            "or, from a checkout, `./run_cluster.sh stop HOSTS_FILE`."
+        )
     if wipe:
         for node in data.values():
             if not node.is_held():
