@@ -5,20 +5,21 @@ from typing import Annotated
 import typer
 from typer import Argument
 
-from .options import cluster_of, command_group, everywhere
+from .options import cluster_of, command_group, everywhere, offering, one_of
 
 app = command_group("Example config files, and the settings of a running cluster.")
 
-Key = Annotated[str, Argument(metavar="KEY", help="As `config get` lists them; or note.NAME.")]
+EXAMPLES = "local", "ten-hosts", "two-models", "fed-fashion-mnist"
+KEYS = "collect", "repair_mb_per_s", "replicas", "scrub_mb_per_s", "share"
+
+Key = Annotated[str, offering("KEY", "As `config get` lists them; or note.NAME.", KEYS)]
 
 
 @app.command()
 @everywhere
 def example(
     ctx: typer.Context,
-    name: Annotated[
-        str, Argument(metavar="NAME", help="local, ten-hosts, two-models or fed-fashion-mnist.")
-    ] = "local",
+    name: Annotated[str, offering("NAME", one_of(EXAMPLES), EXAMPLES)] = "local",
 ) -> None:
     """Print a commented cluster.toml, graph of tasks or training."""
     text = cluster_of(ctx).config_example(name)
@@ -29,7 +30,7 @@ def example(
 @everywhere
 def get(
     ctx: typer.Context,
-    key: Annotated[str | None, Argument(metavar="KEY", help="Only this one.")] = None,
+    key: Annotated[str | None, offering("KEY", "Only this one.", KEYS)] = None,
 ) -> None:
     """Print the cluster's settings."""
     from ..client import ShoalError

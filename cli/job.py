@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from .options import (
-    CLUSTER_MODEL_HELP,
+    CLUSTER_MODEL,
     Priority,
     Weight,
     cluster_of,
@@ -36,7 +36,7 @@ Wait = Annotated[bool, Option("--wait", help="Stay until the job ends.")]
 @with_options(row_options, kind_option, picture_options, model_options, engine_options)
 def submit(
     ctx: typer.Context,
-    model: Annotated[str, Argument(metavar="MODEL", help=CLUSTER_MODEL_HELP)],
+    model: Annotated[str, CLUSTER_MODEL],
     inputs: Annotated[
         list[str],
         Argument(

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from .options import (
-    CLUSTER_MODEL_HELP,
+    CLUSTER_MODEL,
     TopK,
     cluster_of,
     duration_s,
@@ -72,7 +72,7 @@ def _pool_options(
 @with_options(_pool_options, _online_options, kind_option, model_options, engine_options)
 def serve(
     ctx: typer.Context,
-    models: Annotated[list[str], Argument(metavar="MODEL", help=CLUSTER_MODEL_HELP)],
+    models: Annotated[list[str], CLUSTER_MODEL],
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Any but loopback needs --token-file.")
     ] = "127.0.0.1",
@@ -120,7 +120,7 @@ def serve(
 @with_options(_online_options, kind_option, model_options, engine_options)
 def predict(
     ctx: typer.Context,
-    model: Annotated[str, Argument(metavar="MODEL", help=CLUSTER_MODEL_HELP)],
+    model: Annotated[str, CLUSTER_MODEL],
     images: Annotated[
         list[str], Argument(metavar="IMAGE", help="Images, folders, quoted globs or URLs.")
     ],

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -14,13 +14,25 @@ if TYPE_CHECKING:
 
 Command = Callable[..., None]
 
+MODEL_NAMES = "resnet50", "resnet18", "inception_v3"
 MODEL_HELP = (
-    "resnet50, resnet18, inception_v3, timm:NAME, torchvision:NAME, or a .pt2 or TorchScript file."
+    f"{', '.join(MODEL_NAMES)}, timm:NAME, torchvision:NAME, or a .pt2 or TorchScript file."
 )
 CLUSTER_MODEL_HELP = f"A name from `shoal model add`; or {MODEL_HELP}"
 INPUT_HELP = "Images, folders, quoted globs, @LIST files with a path on each line, or URLs."
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
+
+def offering(metavar: str, help: str, words: Sequence[str]) -> Any:
+    """An argument that a shell completes from the words."""
+    return typer.Argument(metavar=metavar, help=help, autocompletion=lambda: list(words))
+
+
+def one_of(words: Sequence[str]) -> str:
+    return f"{', '.join(words[:-1])} or {words[-1]}."
+
+
+Model = Annotated[str, offering("MODEL", MODEL_HELP, MODEL_NAMES)]
+CLUSTER_MODEL = offering("MODEL", CLUSTER_MODEL_HELP, MODEL_NAMES)
 Inputs = Annotated[list[str], typer.Argument(metavar="INPUT", help=INPUT_HELP)]
 TopK = Annotated[int, Option(metavar="N", help="Labels for each image.")]
 Weight = Annotated[float, Option(metavar="W", help="Its share, against other jobs'.")]

@@ -7,10 +7,12 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from .options import cluster_of, command_group, duration_s, everywhere
+from .options import cluster_of, command_group, duration_s, everywhere, offering, one_of
 from .terminal import plain
 
 app = command_group("Borrow nodes from Slurm, other schedulers or ssh hosts.")
+
+BACKENDS = "slurm", "pbs", "lsf", "flux", "ssh", "local"
 
 Pilot = Annotated[str, Argument(metavar="ID", help="As `pilot ls` gives it, such as p1.")]
 
@@ -23,9 +25,7 @@ def _time(help: str) -> Any:
 @everywhere
 def add(
     ctx: typer.Context,
-    backend: Annotated[
-        str, Argument(metavar="BACKEND", help="slurm, pbs, lsf, flux, ssh or local.")
-    ],
+    backend: Annotated[str, offering("BACKEND", one_of(BACKENDS), BACKENDS)],
     count: Annotated[int | None, Option(metavar="N", help="Keep N allocations (1).")] = None,
     max: Annotated[int | None, Option(metavar="N", help="Or follow the backlog, up to N.")] = None,
     cores: Annotated[int | None, Option(metavar="N", help="Of each node; by default all.")] = None,

@@ -1,9 +1,14 @@
 """The manual's links lead somewhere, and its reference is that of the commands."""
 
 import re
+from typing import get_args
 
 import pytest
 
+from shoal.actors.pilots.messages import Backend
+from shoal.actors.settings.table import KNOWN
+from shoal.actors.vision.names import SHORT_NAMES
+from shoal.client.examples import example_names
 from tests.support import reference
 from tests.support.processes import shoal
 
@@ -40,3 +45,20 @@ def test_a_shell_can_complete_commands_and_options():
     }.items():
         env = {"_SHOAL_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": "2"}
         assert shoal(env=env).stdout.split() == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "values"),
+    [
+        ("shoal run ", SHORT_NAMES),
+        ("shoal job submit ", SHORT_NAMES),
+        ("shoal serve resnet18 ", SHORT_NAMES),
+        ("shoal pilot add ", get_args(Backend)),
+        ("shoal config example ", example_names()),
+        ("shoal config set ", KNOWN),
+    ],
+)
+def test_a_shell_is_offered_every_value_of_an_argument(line, values):
+    env = {"_SHOAL_COMPLETE": "complete_bash", "COMP_WORDS": line}
+    env["COMP_CWORD"] = str(len(line.split()))
+    assert sorted(shoal(env=env).stdout.split()) == sorted(values)
