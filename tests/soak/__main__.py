@@ -22,6 +22,7 @@ from tests.support.clusters import local_cluster
 from tests.support.gateways import serving
 from tests.support.models import Small, save_export
 from tests.support.pictures import write_swatches
+from tests.support.processes import wait_for
 
 # Longer than any wave of faults.
 TIMEOUT_S = 120
@@ -37,7 +38,7 @@ def keep_working(step, random, is_over):
         is_over.set()
 
 
-def endure(cluster, work, seed, seconds):
+def endure(cluster, work, trends, seed, seconds):
     is_over, random, deadline = threading.Event(), Random(seed), time.monotonic() + seconds
     with ThreadPoolExecutor() as pool:
         users = [
@@ -47,6 +48,9 @@ def endure(cluster, work, seed, seconds):
             while time.monotonic() < deadline and not is_over.wait(5):
                 struck = faults.strike(cluster, random)
                 work.counts.update(struck)
+                wait_for(lambda: work.ask_online(Random(seed)), TIMEOUT_S)
+                for trend in trends:
+                    trend.sample()
         finally:
             is_over.set()
             for name in (it for it in faults.NODES if cluster.data(it).is_held()):
@@ -66,7 +70,9 @@ def soak(folder, seed, seconds):
             for step in work.steps * 3:
                 step(Random(seed))
             before = [leaks.holdings(cluster, name) for name in faults.NODES]
-            endure(cluster, work, seed, seconds)
+            elders = {faults.ELDER: cluster.process(faults.ELDER), "the gateway": site.process}
+            trends = [leaks.Trend(name, it.pid) for name, it in elders.items()]
+            endure(cluster, work, trends, seed, seconds)
         for name, version in work.files:
             work.check_file(name, version)
         found = client.store.check(deep=True)
@@ -80,6 +86,7 @@ def soak(folder, seed, seconds):
         client.down()
         strays = [it for it in psutil.process_iter(["environ"]) if is_ours(it, folder)]
         assert not strays, strays
+        leaks.check_trends(trends)
 
 
 def is_ours(process, folder):

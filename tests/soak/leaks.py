@@ -1,6 +1,7 @@
 """What a cluster holds once its work is done and removed, to be compared before and after."""
 
 import time
+from statistics import median
 from typing import NamedTuple
 
 import psutil
@@ -16,6 +17,8 @@ SPARE_DESCRIPTORS = 5 * 3 * len(NODES)
 SPARE_MEMORY_BYTES = 40 << 20
 # The log up to its next snapshot, its journal, and the log files.
 SPARE_DISK_BYTES = 40 << 20
+# From the second quarter of a run to the last, when the caches are full and the links are made.
+LATE_DESCRIPTORS, LATE_MEMORY_BYTES = 5 * 3, 8 << 20
 
 
 class Holdings(NamedTuple):
@@ -67,3 +70,28 @@ def check(before, after):
         first, last = (max(it[at] for it in nodes) for nodes in (before, after))
         print(f"{what} of the node with most: {first:,} before, {last:,} after")
         assert last <= first + spare, f"{what} grew by more than {spare:,}"
+
+
+class Trend:
+    """Of a process that lives through the whole run, where even a slow leak adds up."""
+
+    def __init__(self, name, pid):
+        self.name, self.process, self.samples = name, psutil.Process(pid), []
+
+    def sample(self):
+        self.samples.append((self.process.num_fds(), self.process.memory_info().rss))
+
+    def quarters(self, at):
+        values, count = [it[at] for it in self.samples], len(self.samples)
+        return [median(values[n * count // 4 : (n + 1) * count // 4]) for n in range(4)]
+
+
+def check_trends(trends):
+    assert len(trends[0].samples) >= 4, "too few waves of faults to show a trend; run it for longer"
+    growing = []
+    for trend in trends:
+        for at, spare in enumerate((LATE_DESCRIPTORS, LATE_MEMORY_BYTES)):
+            what, medians = f"{Holdings._fields[at]} of {trend.name}", trend.quarters(at)
+            print(f"{what}, by quarter: {'; '.join(f'{it:,.0f}' for it in medians)}")
+            growing += [what] * (medians[3] > medians[1] + spare)
+    assert not growing, f"still growing: {growing}"

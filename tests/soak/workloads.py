@@ -56,15 +56,17 @@ class Workloads:
         self.counts["gets"] += 1
 
     def ask_online(self, random):
+        """Says whether it was answered."""
         calm = random.choice(self.expected)
         with open(calm.path, "rb") as file:
             response = self.site.ask(f"/predictions/{self.model}", file.read())
         if response.status == 503:
             self.counts["requests refused"] += 1
-            return
+            return False
         assert response.status == 200, response
         assert math.isclose(response.json[calm.label], calm.score, abs_tol=1e-5), response
         self.counts["requests"] += 1
+        return True
 
     def run_a_graph(self, random):
         """Each run writes other bytes, so the sum shows whether it read what was committed."""
