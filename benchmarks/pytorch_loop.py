@@ -23,13 +23,30 @@ class Photos(torch.utils.data.Dataset):
         return self.transform(Image.open(self.paths[index]).convert("RGB"))
 
 
-def classify(model, paths, batch_size, loaders):
+def batches_for(model, paths, batch_size, **options):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    batches = torch.utils.data.DataLoader(Photos(paths, transform), batch_size, num_workers=loaders)
+    return torch.utils.data.DataLoader(Photos(paths, transform), batch_size, **options)
+
+
+def top_five(logits):
+    scores, classes = logits.softmax(1).topk(5)
+    return zip(classes.tolist(), scores.tolist(), strict=True)
+
+
+def classify(model, paths, batch_size, loaders):
     with torch.inference_mode():
-        for batch in batches:
-            scores, classes = model(batch).softmax(1).topk(5)
-            yield from zip(classes.tolist(), scores.tolist(), strict=True)
+        for batch in batches_for(model, paths, batch_size, num_workers=loaders):
+            yield from top_five(model(batch))
+
+
+def classify_on_gpu(model, paths, batch_size, loaders, device="cuda"):
+    """With what PyTorch's tuning guide advises."""
+    torch.backends.cudnn.benchmark = True
+    model = model.to(device, memory_format=torch.channels_last)
+    with torch.inference_mode(), torch.autocast(device):
+        for batch in batches_for(model, paths, batch_size, num_workers=loaders, pin_memory=True):
+            images = batch.to(device, non_blocking=True, memory_format=torch.channels_last)
+            yield from top_five(model(images).float())
 
 
 def sweep(model, paths):

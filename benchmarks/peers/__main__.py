@@ -15,7 +15,7 @@ from statistics import median
 from shoal.actors.inference.resources import cpu_has_bf16, usable_cores
 
 from .. import photo_sets
-from ..jobs import inception_weights, photos, scratch
+from ..jobs import photos, scratch
 from ..measuring import Report, ratio, run
 from .contest import Contest
 from .overhead import share_outside_the_engine
@@ -28,9 +28,9 @@ MODELS = {
     "resnet18": "resnet18.a1_in1k",
     "inception_v3": "inception_v3.tv_in1k",
 }
-PARTS = [*MODELS, "int8", "overhead"]
-BATCH_SIZES = 1, 4, 8, 16
-SWEEP_PHOTOS, INT8_PHOTOS = 96, 5000
+CPU_PARTS = [*MODELS, "int8", "overhead"]
+BATCH_SIZES, GPU_BATCH_SIZES = (1, 4, 8, 16), (32, 64, 128, 256)
+SWEEP_PHOTOS, INT8_PHOTOS, GPU_PHOTOS = 96, 5000, 20_000
 LEAST_AGREEMENT = 0.9
 OURS = "Shoal"
 
@@ -46,11 +46,9 @@ class Comparison:
 
     def __init__(self, contest, model, count):
         self.contest, self.model = contest, model
-        weights = str(inception_weights()) if model == "inception_v3" else None
-        if not weights:
-            run([sys.executable, "-c", f"import timm; timm.create_model('{MODELS[model]}', True)"])
+        run([sys.executable, "-c", f"import timm; timm.create_model('{MODELS[model]}', True)"])
         folder = f"{scratch.name}/run"
-        self.ours = Task("shoal", MODELS[model], weights, some_photos(count), folder, 0)
+        self.ours = Task("shoal", MODELS[model], some_photos(count), folder, 0)
         before = self._converted()
         contest.run(replace(self.ours, photos=some_photos(1)))
         (self.engine,) = self._converted() - before
@@ -58,26 +56,29 @@ class Comparison:
     def _converted(self):
         return {str(it) for it in Path(os.environ["SHOAL_CACHE"]).glob("models/*/")}
 
-    def _best(self, tasks):
+    def best(self, tasks, count=SWEEP_PHOTOS):
+        """The two fastest run again, so that one slow spell does not decide."""
+
         def rate(task):
-            found = self.contest.run(replace(task, photos=some_photos(SWEEP_PHOTOS))).steady_rate
+            found = self.contest.run(replace(task, photos=some_photos(count))).steady_rate
             print(
                 f"  {task.framework}, {task.workers} x {task.batch_size}: {found:.1f}/s",
                 file=sys.stderr,
             )
             return found
 
-        return max(tasks, key=rate)
+        rates = {task: rate(task) for task in tasks}
+        return max(sorted(rates, key=rates.get)[-2:], key=lambda task: rates[task] + rate(task))
 
     def _tuned(self, framework, workers, engine=None):
         task = replace(self.ours, framework=framework, workers=workers, engine=engine)
-        return self._best(replace(task, batch_size=size) for size in BATCH_SIZES)
+        return self.best(replace(task, batch_size=size) for size in BATCH_SIZES)
 
     @cache  # noqa: B019
     def plain_peers(self):
         """By name, each with its best settings."""
         loop = self._tuned("loop", 1)
-        loop = self._best(replace(loop, workers=loaders) for loaders in (0, 1, 2))
+        loop = self.best(replace(loop, workers=loaders) for loaders in (0, 1, 2))
         others = {name: self._tuned(peer, usable_cores()) for peer, name in PEERS.items()}
         return {"PyTorch loop": loop} | others
 
@@ -97,20 +98,25 @@ class Comparison:
         ours = outcomes[OURS][0].top_classes.items()
         for name, (first, *_) in outcomes.items():
             same = len(ours & first.top_classes.items()) / len(ours)
-            # Untrained weights give near-ties, which any rounding breaks.
-            assert self.ours.weights or same >= LEAST_AGREEMENT, f"{name} agrees on {same:.0%}"
+            print(f"  {name} agrees on {same:.1%}", file=sys.stderr)
+            assert same >= LEAST_AGREEMENT, f"{name} agrees on {same:.0%}"
         return outcomes
 
-    def print_table(self, tasks, outcomes):
+    def _killed(self, task, whole_s):
+        """Its peak memory, and the seconds that the kill costs."""
+        task = replace(task, checkpoints=True)
+        peak = self.contest.kill_after(task, whole_s / 2)
+        return peak, self.contest.run(task, afresh=False).seconds - whole_s / 2
+
+    def print_table(self, tasks, outcomes, kills):
+        whole_s = {name: median(it.seconds for it in outcomes[name]) for name in tasks}
+        rounds = [{n: self._killed(tasks[n], whole_s[n]) for n in tasks} for _ in range(kills)]
         print(f"\n| {self.model} | Images/s | First result | Peak memory | Killed halfway |")
         print("|---|---|---|---|---|")
         for name, task in tasks.items():
-            whole_s = median(it.seconds for it in outcomes[name])
             first_s = median(it.first_s for it in outcomes[name])
-            task = replace(task, checkpoints=True)
-            peak = self.contest.kill_after(task, whole_s / 2)
-            lost_s = self.contest.run(task, afresh=False).seconds - whole_s / 2
-            rate = len(os.listdir(task.photos)) / whole_s
+            peak, lost_s = map(median, zip(*(it[name] for it in rounds), strict=True))
+            rate = len(os.listdir(task.photos)) / whole_s[name]
             title = name if name == OURS else f"{name}, batches of {task.batch_size}"
             cells = f"{rate:.1f} | {first_s:.1f} s | {peak / 1e6:,.0f} MB | {lost_s:+.0f} s"
             print(f"| {title} | {cells} |", flush=True)
@@ -122,14 +128,14 @@ def against_the_best(what, outcomes, peers, target):
     best = min(peers, key=lambda name: median(times[name]))
     middle, low, high = ratio(times[best], times[OURS])
     measured = f"{middle:.2f}x ({low:.2f} to {high:.2f}); {best}"
-    return what, measured, f"{target}x" if target else "", not target or middle >= target
+    return what, measured, f"{target}x" if target else "not judged", not target or middle >= target
 
 
-def default_rows(comparison, rounds):
+def default_rows(comparison, rounds, kills):
     plain, helped = comparison.plain_peers(), comparison.peers_with_our_engine()
     tasks = {OURS: comparison.ours} | plain | helped
     outcomes = comparison.race(tasks, rounds)
-    comparison.print_table(tasks, outcomes)
+    comparison.print_table(tasks, outcomes, kills)
     what, is_judged = f"{comparison.model}, against the best peer", comparison.model == "resnet50"
     yield against_the_best(f"{what} with PyTorch", outcomes, plain, is_judged * cpu_has_bf16() * 4)
     yield against_the_best(f"{what} with our engine", outcomes, helped, is_judged * 1.1)
@@ -144,28 +150,44 @@ def int8_row(comparison, rounds):
     return against_the_best("resnet50 in `int8`, against the best with PyTorch", outcomes, plain, 7)
 
 
+def gpu_row(comparison, rounds):
+    ours = replace(comparison.ours, photos=some_photos(GPU_PHOTOS), device="cuda")
+    comparison.contest.run(replace(ours, photos=some_photos(1)))  # prepares the model
+    loops = (
+        replace(ours, framework="loop", batch_size=size, workers=usable_cores() - spare)
+        for size in GPU_BATCH_SIZES
+        for spare in (0, 1)
+    )
+    loop = {"PyTorch loop": comparison.best(loops, GPU_PHOTOS // 2)}
+    outcomes = comparison.race({OURS: ours} | loop, rounds)
+    return against_the_best("resnet50 on a GPU, against a tuned loop", outcomes, loop, 1.5)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=[*CPU_PARTS, "gpu"], default=CPU_PARTS)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--kills", type=int, default=3, help="rounds in which each is killed")
     parser.add_argument("--count", type=int, default=1000, help="photos in a run")
     args = parser.parse_args()
     print(f"{usable_cores()} cores, {'with' if cpu_has_bf16() else 'without'} bf16")
     os.environ |= {"SHOAL_CACHE": f"{scratch.name}/cache", "HF_HUB_DISABLE_TELEMETRY": "1"}
     contest, rows = Contest(packages := Path(scratch.name, "peers")), []
-    if args.only != ["overhead"]:
+    if set(args.only) - {"overhead", "gpu"}:
         run([sys.executable, "-m", "pip", "install", "--target", packages, *PACKAGES])
     comparison = cache(lambda model: Comparison(contest, model, args.count))
     for part in args.only:
         if part == "int8":
             rows.append(int8_row(comparison("resnet50"), args.rounds))
+        elif part == "gpu":
+            rows.append(gpu_row(comparison("resnet50"), args.rounds))
         elif part == "overhead":
             share = share_outside_the_engine(contest, comparison("resnet50").ours)
             rows.append(
                 ("CPU time outside decoding and engine", f"{share:.1%}", "5%", share <= 0.05)
             )
         else:
-            rows.extend(default_rows(comparison(part), args.rounds))
+            rows.extend(default_rows(comparison(part), args.rounds, args.kills))
     print()
     report = Report()
     for row in rows:

@@ -8,7 +8,7 @@ from .task import Task
 def timm_model(task: Task):
     import timm
 
-    return timm.create_model(task.model, not task.weights, checkpoint_path=task.weights).eval()
+    return timm.create_model(task.model, pretrained=True).eval()
 
 
 class Plain:

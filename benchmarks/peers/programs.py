@@ -21,17 +21,18 @@ def with_shoal(task: Task):
             noted = progress.done
 
     noted, model = 0, f"timm:{task.model}"
-    options = {"weights": task.weights, "precision": task.precision, "device": "cpu"}
+    options = {"precision": task.precision, "device": task.device}
     client.run(model, task.photos, task.rows / "all.parquet", on_progress=note, **options)
 
 
 def with_loop(task: Task):
     import pyarrow.parquet
 
-    from ..pytorch_loop import classify
+    from ..pytorch_loop import classify, classify_on_gpu
 
     paths, rows = sorted(Path(task.photos).iterdir()), []
-    answers = classify(timm_model(task), paths, task.batch_size, task.workers)
+    loop = classify if task.device == "cpu" else classify_on_gpu
+    answers = loop(timm_model(task), paths, task.batch_size, task.workers)
     for path, (classes, scores) in zip(paths, answers, strict=True):
         rows.append({"path": str(path), "classes": classes, "scores": scores})
         task.note_answers(1)

@@ -9,7 +9,6 @@ from pathlib import Path
 class Task:
     framework: str  # shoal, loop, ray or daft
     model: str  # as timm names it
-    weights: str | None
     photos: str
     folder: str  # for all that the run writes
     workers: int
@@ -17,6 +16,7 @@ class Task:
     # One of Shoal's converted models. Without it, a peer uses plain PyTorch.
     engine: str | None = None
     precision: str = "auto"
+    device: str = "cpu"
     checkpoints: bool = False
 
     @property
