@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 
 import msgpack
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import inspect
@@ -56,8 +57,9 @@ def test_every_message_has_an_example_that_is_read():
     assert [type(decoded(tag, it)).__name__ for tag, it in EXAMPLES.items()] == OURS
 
 
-@settings(max_examples=400)
-@given(st.sampled_from(OURS), st.data())
+@pytest.mark.parametrize("tag", OURS)
+@settings(max_examples=15)
+@given(data=st.data())
 def test_a_spoilt_message_is_bad_or_can_be_sent_on(tag, data):
     with suppress(BadMessage):
         message = decoded(tag, data.draw(spoilt(EXAMPLES[tag])))
