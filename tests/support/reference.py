@@ -27,7 +27,8 @@ def row(name, command):
             text = text if it.required or text.startswith("--") else f"[{text}]"
             arguments.append(text + "..." * (it.nargs == -1 and "..." not in text))
         elif it.opts[0] not in EVERYWHERE:
-            text = it.opts[0] if it.is_flag else f"{it.opts[0]} {it.metavar}"
+            names = "/".join(it.opts + it.secondary_opts)
+            text = names if it.is_flag else f"{names} {it.metavar}"
             (arguments if it.required else options).append(text)
     cells = (
         f"`{' '.join(arguments)}`",
