@@ -35,6 +35,7 @@ from .preparing import Observer
 from .results import Progress
 from .running import run
 from .service import service_unit
+from .simulating import compare_policies, simulate
 from .store.api import Store
 from .store.session import OnProgress
 from .tasks.api import Tasks
@@ -71,6 +72,8 @@ class Cluster:
     check_model = staticmethod(check_model)
 
     config_example = staticmethod(config_example)
+    simulate = staticmethod(simulate)
+    compare_policies = staticmethod(compare_policies)
 
     def up(
         self,
