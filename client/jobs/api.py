@@ -196,7 +196,12 @@ class Jobs:
 
 def _readable(job: JobStatus, is_partial: bool) -> JobStatus:
     if job.state != "done" and has_rows(job.kind) and not is_partial:
-        advice = "" if job.state in ENDED else "Wait with `shoal job wait`, or "
+        step = (
+            "Go on with `shoal job resume`"
+            if job.state == "paused"
+            else "Wait with `shoal job wait`"
+        )
+        advice = "" if job.state in ENDED else f"{step}, or "
         raise ShoalError(
             f"job {job.name} is not done: its state is {job.state}, with {job.done:,} of "
             f"{job.total:,} rows.\n{(advice + 'pass --partial for those.').capitalize()}"

@@ -65,11 +65,11 @@ class Frontage:
     stock: Stock | None
 
     def wait_until_ready(self, on_delay: Callable[[str], None]) -> None:
-        """`on_delay` is told, every so often, why it is not. Raises if a model cannot be loaded."""
-        told_at = time.monotonic()
+        """`on_delay` is told why it is not, if that lasts. Raises if a model cannot be loaded."""
+        told, told_at = None, time.monotonic()
         while obstacle := self.connection.call(self._obstacle):
-            if time.monotonic() > told_at + self.connection.timeout_s:
-                told_at = time.monotonic()
+            if obstacle != told and time.monotonic() > told_at + self.connection.timeout_s:
+                told, told_at = obstacle, time.monotonic()
                 on_delay(obstacle)
             self.connection.require_life()
             time.sleep(POLL_S)
@@ -94,6 +94,8 @@ def open_frontage(
             offerings = [stock.offering(model) for model in plan.models]
         else:
             observer.note("No cluster is up, so the workers are this command's own.")
+            if folder.config_file.exists():
+                observer.note("A name from `shoal model add` needs the cluster; see `shoal up`.")
             connection, offerings = _embedded(timeout_s, plan, observer, sample, closing)
         names = [offering.name.lower() for offering in offerings]
         if twice := next((name for name in names if names.count(name) > 1), None):

@@ -149,10 +149,8 @@ def test_a_running_job_is_watched_changed_paused_and_cancelled(
 
     assert trio.json("job", "pause", "long")["state"] == "paused"
     wait_for(lambda: not jobs.assignments())
-    assert (
-        "--partial"
-        in trio.json("job", "results", "long", "-o", tmp_path / "a.json", code=1)["error"]
-    )
+    error = trio.json("job", "results", "long", "-o", tmp_path / "a.json", code=1)["error"]
+    assert "--partial" in error and "job resume" in error
     trio.json("job", "results", "long", "-o", tmp_path / "a.json", "--partial")
     indexes = [row["index"] for row in json.loads((tmp_path / "a.json").read_text())]
     assert indexes == sorted(set(indexes)) and len(indexes) == jobs.show(job).done
