@@ -39,13 +39,13 @@ def classify(model, paths, batch_size, loaders):
             yield from top_five(model(batch))
 
 
-def classify_on_gpu(model, paths, batch_size, loaders, device="cuda"):
+def classify_on_gpu(model, paths, batch_size, loaders):
     """With what PyTorch's tuning guide advises."""
     torch.backends.cudnn.benchmark = True
-    model = model.to(device, memory_format=torch.channels_last)
-    with torch.inference_mode(), torch.autocast(device):
+    model = model.to("cuda", memory_format=torch.channels_last)
+    with torch.inference_mode(), torch.autocast("cuda"):
         for batch in batches_for(model, paths, batch_size, num_workers=loaders, pin_memory=True):
-            images = batch.to(device, non_blocking=True, memory_format=torch.channels_last)
+            images = batch.to("cuda", non_blocking=True, memory_format=torch.channels_last)
             yield from top_five(model(images).float())
 
 
