@@ -146,8 +146,14 @@ def int8_row(comparison, rounds):
     plain = {name: replace(task, photos=many) for name, task in comparison.plain_peers().items()}
     ours = replace(comparison.ours, photos=many, precision="int8")
     comparison.contest.run(ours)  # calibrates
-    outcomes = comparison.race({OURS: ours} | plain, rounds)
-    return against_the_best("resnet50 in `int8`, against the best with PyTorch", outcomes, plain, 7)
+    heat = comparison.race({OURS: ours} | plain, 1)
+    # Each peer takes minutes, so only the fastest goes on.
+    best = min(plain, key=lambda name: heat[name][0].seconds)
+    finalists = {best: plain[best], OURS: ours}
+    later = comparison.race(finalists, rounds - 1) if rounds > 1 else {}
+    outcomes = {name: heat[name] + later.get(name, []) for name in finalists}
+    what = "resnet50 in `int8`, against the best with PyTorch"
+    return against_the_best(what, outcomes, [best], 7)
 
 
 def gpu_row(comparison, rounds):
