@@ -94,13 +94,13 @@ class Archive:
         """The last weights as a checkpoint, and the best as a model."""
         await self._checkpoint(record)
         standing, owner = record.standing, model_owner(self._name)
-        (weights,) = await self._keep([await self._whole(standing.winner[1])], owner)
+        (weights,) = await self._keep([path := await self._whole(standing.winner[1])], owner)
         token = key_of([self._job, weights])
         versions = (await self._ask(REGISTRY, ListModels(self._name))).models
+        labels = encode_labels(list(standing.form.classes))
+        stored = await self._ask(STORE, naming := PutBlob(Bulk(labels), (owner,)))
         if any(it.token == token for it in versions):
             return
-        labels = encode_labels(list(standing.form.classes))
-        stored = await self._ask(STORE, PutBlob(Bulk(labels), (owner,)))
         model = Registered(
             name=self._name,
             token=token,
@@ -114,6 +114,8 @@ class Archive:
             kind="image" if self._plan.has_masks else "classify",
         )
         await self._ask(REGISTRY, AddModel(model))
+        await self._keep([path], owner)  # see `AddModel`
+        await self._ask(STORE, naming)
 
     async def finish(self) -> None:
         await self._ask(COORDINATOR, RecordTraining(finish=TrainingFinished(self._job)))

@@ -244,7 +244,10 @@ class Versions(Message, frozen=True):
 
 
 class AddModel(Request[Versions], frozen=True):
-    """Answered with the new version."""
+    """Answered with the new version.
+
+    A removal until then frees all that the name has claimed, so the sender claims its blobs again.
+    """
 
     model: Registered
 

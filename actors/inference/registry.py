@@ -1,5 +1,6 @@
 """The models that `model add` has named. Every voter keeps the table; only the leader answers."""
 
+import asyncio
 from collections import deque
 from collections.abc import Iterator
 
@@ -57,6 +58,7 @@ class Registry(Actor):
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
         self._replica = Replica(ctx, ModelTable)
+        self._releasing = asyncio.Lock()
 
     @handles(AddModel)
     async def _add(self, request: AddModel) -> Versions:
@@ -66,7 +68,8 @@ class Registry(Actor):
             raise Refused(f"{model.name} has {MAX_VERSIONS} versions; remove it, and add it anew")
         if len(table.keys() | {model.name.lower()}) > MAX_MODELS:
             raise Refused(f"there are {MAX_MODELS} models; remove one first")
-        await self._replica.record(ModelAdded(model))
+        async with self._releasing:
+            await self._replica.record(ModelAdded(model))
         if added := [it for it in table.get(model.name.lower(), ()) if it.token == model.token]:
             return Versions(tuple(added))
         raise Refused(f"{model.name} was removed meanwhile")
@@ -82,7 +85,8 @@ class Registry(Actor):
     @handles(RemoveModel)
     async def _remove(self, request: RemoveModel) -> Done:
         await self._replica.record(ModelRemoved(request.name, request.token))
-        if request.name.lower() not in self._replica.state.versions:
-            owners = (owners_under(model_owner(request.name)),)
-            await self.ctx.ask(self.ctx.local(REGISTRAR), ReleaseBlobs(owners))
+        async with self._releasing:
+            if request.name.lower() not in self._replica.state.versions:
+                owners = (owners_under(model_owner(request.name)),)
+                await self.ctx.ask(self.ctx.local(REGISTRAR), ReleaseBlobs(owners))
         return Done()

@@ -82,6 +82,7 @@ class Models:
             parcels = [*own, converted, *cargo.parcels]
             session.run(blobs.keep(session.line, parcels, model_owner(name)))
             (added,) = connection.ask_leader(REGISTRY, AddModel(entry)).models
+            session.run(blobs.keep(session.line, parcels, model_owner(name)))  # see `AddModel`
             return _info(added, _batch_sizes(connection))
 
     def ls(self) -> list[ModelInfo]:

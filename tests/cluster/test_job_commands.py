@@ -11,7 +11,9 @@ from itertools import islice
 import pytest
 
 from shoal import client
+from shoal.actors.inference.messages import AddModel
 from shoal.client import ShoalError, UsageError
+from shoal.client.connection import Connection
 from shoal.client.jobs import blobs
 from tests.support.files import replicas
 from tests.support.models import Small, save_export
@@ -89,6 +91,25 @@ def test_inputs_of_every_kind_keep_their_order(trio, tiny, swatches, expected, t
         assert rows[0].path == "store://kinds/0000.png"
     rows = finished(trio, tiny, swatches, limit=7, count=1010, top_k=5)
     assert tops(rows) == [expected[index % 7].top for index in range(1010)]
+
+
+def test_a_model_that_is_added_while_its_name_is_removed_is_whole(
+    trio, tiny, swatches, tmp_path, monkeypatch
+):
+    models, ask_leader = trio.client.models, Connection.ask_leader
+    newer = save_export(Small(classes=4), tmp_path / "newer.pt2", (32, 32))
+
+    def remove_first(connection, actor, request, *rest):
+        if isinstance(request, AddModel):
+            trio.json("model", "rm", "raced")
+            wait_for(lambda: not replicas(trio.folder, newer.read_bytes()))
+        return ask_leader(connection, actor, request, *rest)
+
+    models.add("raced", tiny)
+    monkeypatch.setattr(Connection, "ask_leader", remove_first)
+    assert models.add("raced", newer).version == 1
+    assert len(finished(trio, "raced", swatches, limit=1)[0].top) == 4
+    models.rm("raced")
 
 
 @pytest.mark.slow
