@@ -206,7 +206,7 @@ class Gateway(Actor):
             for neighbour in (it for it in self.board.desks.values() if it.node == desk.node):
                 neighbour.is_confirmed &= bool(neighbour.lane) and neighbour is not desk
             self._retry(desk)
-        desk.lane = None
+        self.board.free(desk)
         self._stragglers.pop(desk, None)
         if not self.ctx.is_closing:
             self._deal()

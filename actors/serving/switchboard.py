@@ -151,6 +151,11 @@ class Switchboard:
                 del self.desks[id]
         return list(new.values())
 
+    def free(self, desk: Desk) -> None:
+        desk.lane = None
+        if not desk.keys:  # its node may never be heard again
+            self.desks = {id: it for id, it in self.desks.items() if it is not desk}
+
     def is_ready(self, lane: Lane) -> bool:
         return any(desk.serves(lane) for desk in self.desks.values())
 

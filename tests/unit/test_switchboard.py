@@ -1,4 +1,4 @@
-"""How many waiting requests go to a worker at once."""
+"""How many waiting requests go to a worker at once, and when a worker is forgotten."""
 
 import pytest
 
@@ -19,3 +19,17 @@ def test_batches_grow_behind_a_backlog_but_only_so_far(waited_s, size):
     lane.queue = dict.fromkeys(Ticket(b"image", 0, print) for _ in range(40))
     ((_, _, batch),) = board.deal(waited_s)
     assert len(batch) == size and len(lane.queue) == 40 - size
+
+
+def test_a_busy_worker_whose_node_has_gone_is_forgotten_once_it_is_free():
+    board = Switchboard(PoolTerms())
+    board.offer(Offering("net", 1, "key", b"", "classify", "engine", [], 5, 60))
+    for node in ("gone", "there"):
+        board.desks[node, 1] = Desk(
+            node, Address(node, "main"), Endpoints("", ""), ("key",), lane=board.lanes["key"]
+        )
+    board.hear("gone", "", None)
+    assert len(board.desks) == 2
+    for desk in list(board.desks.values()):
+        board.free(desk)
+    assert [(desk.node, desk.lane) for desk in board.desks.values()] == [("there", None)]
