@@ -63,7 +63,8 @@ class Machine:
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(THREADS, "shoal-offload")
         self._births = itertools.count(1)
-        self._old_logs: deque[Path] = deque()
+        earlier = parent.log_folder.glob("*-[0-9]*.log") if parent else ()
+        self._old_logs = deque(sorted(earlier, key=os.path.getmtime))
 
     def now(self) -> float:
         return self._loop.time()
@@ -77,6 +78,8 @@ class Machine:
     def spawn(self, launch: Launch) -> Child:
         assert self._parent, "only a process that listens can have children"
         child = Process(f"{launch.kind}-{next(self._births)}", launch, self._parent)
+        with suppress(ValueError):  # numbers begin again at each start
+            self._old_logs.remove(Path(child.log))
         child.exited.add_done_callback(lambda _: self._retire_log(Path(child.log)))
         return child
 
@@ -85,7 +88,7 @@ class Machine:
 
     def _retire_log(self, log_file: Path) -> None:
         self._old_logs.append(log_file)
-        if len(self._old_logs) > OLD_LOGS:
+        while len(self._old_logs) > OLD_LOGS:
             with suppress(OSError):
                 self._old_logs.popleft().unlink()
 

@@ -14,6 +14,7 @@ import pytest
 from shoal.bus import Actor, Address, Bulk, ChildDied, Done, Fatal, Launch, NoReply, Refused
 from shoal.bus.codec import MAX_MESSAGE_BYTES
 from shoal.bus.keys import ClusterKey
+from shoal.bus.machine import OLD_LOGS
 from shoal.bus.runtime import MAX_RESTARTS
 from shoal.bus.supervisor import MAILBOX_SIZE
 from tests.support.peers import KEY, Echo, Echoed, Linger, Parrot, Remark, on_a_loop, peer, until
@@ -283,6 +284,21 @@ async def test_the_death_of_a_child_ends_the_wait_for_it_and_its_own_children(tm
         await until(lambda: is_gone(grandchild))
         missing = server.ctx.spawn(Launch("child", "no_such_module:Actor", Done()))
         assert "No module named 'no_such_module'" in str(await missing.exited)
+
+
+@on_a_loop
+async def test_the_logs_of_an_earlier_start_count_towards_the_limit(tmp_path):
+    (tmp_path / "node.log").touch()
+    for number in range(1, OLD_LOGS + 10):
+        (tmp_path / f"child-{number}.log").touch()
+        os.utime(tmp_path / f"child-{number}.log", (number, number))
+    async with peer("server", listens=True, logs=tmp_path) as server:
+        living, ending = server.ctx.spawn(CHILD), server.ctx.spawn(CHILD)
+        ending.kill()
+        await until(lambda: not (tmp_path / "child-3.log").exists())
+        newest = (f"child-{number}.log" for number in range(11, OLD_LOGS + 10))
+        kept = {"node.log", Path(living.log).name, Path(ending.log).name, *newest}
+        assert set(os.listdir(tmp_path)) == kept
 
 
 PARENT = """
