@@ -13,7 +13,18 @@ from .codec import pack, unpack
 from .context import Context
 from .epoch import Epoch
 from .errors import BadMessage, ChildDied, Fatal, MessageTooLarge, NoReply, Refused, Unavailable
-from .message import FILES, Address, Bulk, Done, Endpoints, Message, Record, Request, Subscribed
+from .message import (
+    FILES,
+    Address,
+    Bulk,
+    Done,
+    Endpoints,
+    Message,
+    Record,
+    Request,
+    Subscribed,
+    host_and_port,
+)
 from .runtime import Runtime
 from .tasks import task_group
 from .world import Child, Exit, Host, Launch, Problem, Transport
@@ -47,6 +58,7 @@ __all__ = [
     "Unavailable",
     "WakingClock",
     "handles",
+    "host_and_port",
     "pack",
     "task_group",
     "unpack",

@@ -16,6 +16,7 @@ from socket import gethostbyname
 import zmq
 
 from .keys import Socket
+from .message import host_and_port
 from .sockets import HIGH_WATER_MARK, STALL_S, Monitor, Watched
 from .world import Problem
 
@@ -47,7 +48,7 @@ class Link:
         self.is_connected = False
         self._loop = asyncio.get_running_loop()
         self.used_at = self._loop.time()
-        self._place = endpoint.removeprefix("tcp://")
+        self._place = host_and_port(endpoint)
         self._make_socket = make_socket
         self._on_frames = on_frames
         self._pause_s = FIRST_REDIAL_S
@@ -78,7 +79,7 @@ class Link:
 
     def move(self, endpoint: str) -> None:
         self.close()
-        self._place, self.problem = endpoint.removeprefix("tcp://"), None
+        self._place, self.problem = host_and_port(endpoint), None
         self._dial()
 
     def close(self) -> None:

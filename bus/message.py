@@ -77,6 +77,10 @@ class Endpoints(Record, frozen=True, array_like=True):
     files: str = ""
 
 
+def host_and_port(endpoint: str) -> str:
+    return endpoint.removeprefix("tcp://")
+
+
 class Done(Message, frozen=True):
     """The reply to a request that has nothing to return."""
 

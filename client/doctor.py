@@ -16,7 +16,7 @@ from ..actors.oversight.caretaker import REACH_TIMEOUT_S
 from ..actors.oversight.messages import CARETAKER, TakeVitals, Vitals
 from ..actors.replication.messages import REGISTRAR, DescribeStore, Pulse
 from ..actors.settings.messages import COLLECT, REPLICAS, SETTINGS, ReadSettings
-from ..bus import FILES
+from ..bus import FILES, host_and_port
 from .connection import GLANCE_S, POLL_S, Connection, connect
 from .errors import ShoalError
 from .nodes import living_voters, members_of, tolerance
@@ -60,9 +60,7 @@ def diagnose(folder: ClusterFolder, timeout_s: float) -> Diagnosis:
             line.reach()
             _, view, problem = best_view(line)
             members = [m for m in members_of(line, view) if not m.is_guest and not _is_retired(m)]
-            places = {
-                m.name: Place.parse(m.endpoints.messages.removeprefix("tcp://")) for m in members
-            }
+            places = {m.name: Place.parse(host_and_port(m.endpoints.messages)) for m in members}
             for member in members:
                 if first := line.config.worker_port_of(member.name):
                     ports[member.host] += range(first, first + member.slots)
@@ -117,10 +115,10 @@ def _reach(
         if not member.is_present:
             yield Check("reach", "failure", f"{name} answers us, but the cluster does not hear it")
         if not line.hears_events(name):
-            port = member.endpoints.events.removeprefix("tcp://")
+            port = host_and_port(member.endpoints.events)
             yield Check("reach", "failure", f"{name}'s second port, {port}, cannot be reached")
         if name not in carriers:
-            port = member.endpoints.files.removeprefix("tcp://")
+            port = host_and_port(member.endpoints.files)
             yield Check("reach", "failure", f"{name}'s third port, {port}, cannot be reached")
         for peer, why in vitals[name].unreachable.items():
             if peer in vitals:

@@ -8,7 +8,7 @@ from ..actors.config import ClusterConfig
 from ..actors.election.messages import STEWARD, Survey, Surveyed
 from ..actors.folders import ClusterFolder, DataFolder
 from ..actors.membership.messages import MEMBERSHIP, InspectGossip, SetIntent
-from ..bus import Fatal, NoReply, Refused, Unavailable
+from ..bus import Fatal, NoReply, Refused, Unavailable, host_and_port
 from . import processes, provisioning
 from .connection import GLANCE_S, Connection, connect
 from .errors import ShoalError, UsageError, public_errors
@@ -246,7 +246,7 @@ def _contact(line: Connection, name: str) -> str | None:
             and not is_ours
             and line.ask_each([member.name], MEMBERSHIP, InspectGossip())
         ):
-            where = member.endpoints.messages.removeprefix("tcp://")
+            where = host_and_port(member.endpoints.messages)
             raise ShoalError(
                 f"a node named {member.name} is running, at {where}; choose another name"
             )

@@ -8,7 +8,7 @@ from ..actors.election.messages import Surveyed, quorum
 from ..actors.membership.messages import MEMBERSHIP, InspectGossip, Member
 from ..actors.oversight.messages import CARETAKER, MAX_LOG_LINES, ReadLogFile, TakeVitals
 from ..actors.site import log_tail
-from ..bus import Unavailable
+from ..bus import Unavailable, host_and_port
 from .connection import Connection
 from .errors import ShoalError, UsageError
 
@@ -79,7 +79,7 @@ def members_of(line: Connection, view: Surveyed) -> list[Member]:
 def describe(member: Member, view: Surveyed | None) -> NodeInfo:
     return NodeInfo(
         name=member.name,
-        address=None if member.is_guest else member.endpoints.messages.removeprefix("tcp://"),
+        address=None if member.is_guest else host_and_port(member.endpoints.messages),
         state="draining" if member.state == "alive" and member.intent else member.state,
         role=view.role(member) if view else "guest",
         pid=member.pid if member.is_present else None,

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from ...bus import Endpoints, Record
+from ...bus import Endpoints, Record, host_and_port
 from .messages import Allocation, PilotSpec
 
 FORMAT = 1
@@ -57,7 +57,7 @@ def script_for(spec: PilotSpec) -> str:
 def papers_for(
     allocation: Allocation, spec: PilotSpec, seeds: Mapping[str, Endpoints], key_file: Path
 ) -> dict[str, bytes]:
-    addresses = {name: at.messages.removeprefix("tcp://") for name, at in seeds.items()}
+    addresses = {name: host_and_port(at.messages) for name, at in seeds.items()}
     nodes = (f"[nodes.{name}]\naddress = {json.dumps(at)}\n" for name, at in addresses.items())
     return {
         SCRIPT: script_for(spec).encode(),

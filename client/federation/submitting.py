@@ -28,7 +28,7 @@ from ...actors.inference.resources import usable_cores
 from ...actors.membership.messages import Member
 from ...actors.replication.upload import Parcel
 from ...actors.vision.names import short_name
-from ...bus import ChildDied, Done, Refused
+from ...bus import ChildDied, Done, Refused, host_and_port
 from ..connection import Connection
 from ..embedded import embedded_node
 from ..errors import ShoalError, UsageError
@@ -190,4 +190,4 @@ def _placed(
 
 
 def _is_loopback(member: Member) -> bool:
-    return Place(member.endpoints.messages.removeprefix("tcp://").rpartition(":")[0], 0).is_loopback
+    return Place(host_and_port(member.endpoints.messages).rpartition(":")[0], 0).is_loopback
