@@ -56,7 +56,13 @@ def run(
         terminal.after_interrupt = "; the same command resumes"
     elif embeddings and not terminal.as_json:
         raise client.UsageError("a table has no room for --embeddings; pass -o FILE.parquet")
-    with showing_progress(terminal) as on_progress:
+    stages = set()
+
+    def on_progress(progress: client.Progress) -> None:
+        stages.add(progress.stage)
+        show(progress)
+
+    with showing_progress(terminal) as show:
         result = client.run(
             model,
             inputs,
@@ -73,7 +79,7 @@ def run(
     all_failed = result.failed == result.total
     if not (all_failed and terminal.as_json):
         terminal.result(summary, views.row_table(result.rows) if result.rows else None)
-    terminal.err.print(views.run_summary(result))
+    terminal.err.print(views.run_summary(result, "preparing" in stages))
     if all_failed:
         first = result.first_errors[0]
         terminal.error(f"every input failed; {first.path}: {first.error}", **summary)

@@ -44,13 +44,15 @@ def row_table(rows: Sequence[Row] | Sequence[Predicted]) -> Table:
     return table
 
 
-def run_summary(result: RunResult) -> RenderableType:
+def run_summary(result: RunResult, has_prepared: bool) -> RenderableType:
     verb = "transformed" if result.pictures else "classified"
     counts = [f"{result.done - result.failed:,} of {counted(result.total, 'image')} {verb}"]
     counts += [f"{result.failed:,} failed"] * bool(result.failed)
     counts += [f"{result.resumed:,} kept from an earlier run"] * bool(result.resumed)
     headline = f"{', '.join(counts)}, in {result.seconds:,.1f} s ({result.rate:,.1f} images/s)"
     lines = [plain(headline, "bold yellow" if result.failed else "bold green")]
+    if has_prepared:
+        lines.append(plain("That time includes preparing the model."))
     if result.commonest_labels and result.total > 1:
         commonest = ", ".join(f"{label} ({count:,})" for label, count in result.commonest_labels)
         lines.append(plain(f"Commonest labels: {commonest}"))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..actors.inference.messages import PreparedModel
+from ..actors.vision.names import UnknownModel
 from ..bus import Refused
 from .destinations import destination_for
 from .embedded import UnusableNode, embedded_node
@@ -51,7 +52,12 @@ def run(
         raise UsageError(f"{checked.labels} is both the labels and the output")
     tally = _Tally()
     with public_errors():
-        job = LocalJob(model, inputs, checked, observer, own_files)
+        try:
+            job = LocalJob(model, inputs, checked, observer, own_files)
+        except UnknownModel as error:
+            raise ShoalError(
+                f"{error}\nA name from `shoal model add` is the cluster's: use `shoal job submit`."
+            ) from None
         with (
             run_folder(file.path if file else None) as folder,
             _naming_the_state(folder, UnusableNode),

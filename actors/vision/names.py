@@ -17,6 +17,10 @@ SHORT_NAMES = {
 _FILE_SUFFIXES = {".pt2", ".pt", ".pth", ".ts", ".torchscript", ".jit", ".safetensors"}
 
 
+class UnknownModel(Refused):
+    """Nothing on this machine has that name, though something on a cluster may."""
+
+
 def parse_model(
     model: str, weights: Path | None, overrides: Overrides, embeddings: bool
 ) -> ModelSource:
@@ -31,7 +35,7 @@ def parse_model(
         if os.path.isdir(path):
             raise Refused(f"unknown model {model!r}: it is a folder. The model comes first.")
         example = model if model.isidentifier() else "NAME"
-        raise Refused(
+        raise UnknownModel(
             f"unknown model {model!r}.{suggest(_folded(model), SHORT_NAMES)}\n"
             f"Use {', '.join(SHORT_NAMES)}, a .pt2 or TorchScript file, or a library's name for "
             f"one, as in timm:{example} or torchvision:{example}."

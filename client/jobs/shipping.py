@@ -23,8 +23,8 @@ from ...actors.inference.models.cache import LABELS_FILE, MANIFEST_FILE
 from ...actors.replication.messages import BlobRef
 from ...actors.replication.upload import Parcel
 from ...actors.vision.labels import decode_labels, encode_labels
-from ...actors.vision.names import short_name, suggest
-from ...bus import Bulk, Refused, unpack
+from ...actors.vision.names import UnknownModel, short_name, suggest
+from ...bus import Bulk, unpack
 from ..connection import Connection
 from ..errors import ShoalError, UsageError
 from ..folders import cache_folder
@@ -83,9 +83,7 @@ class Shipping:
             return
         try:
             self._order = model_order(model, options)
-        except Refused as error:
-            if not str(error).startswith("unknown model"):
-                raise
+        except UnknownModel as error:
             added = [it.name for it in connection.ask_leader(REGISTRY, ListModels()).models]
             known = f"is {', '.join(added[:10])}" if added else "is none yet"
             raise ShoalError(

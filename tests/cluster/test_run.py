@@ -121,6 +121,7 @@ def test_awkward_names_survive_and_still_open(resnet18, tmp_path):
         (["resnet18", "absent"], 1, "cannot read absent: No such file"),
         (["resnet18", "empty", "-o", "o.csv"], 1, "no images in empty"),
         (["resnet81", "p", "-o", "o.csv"], 1, "Did you mean resnet18"),
+        (["mine", "p", "-o", "o.csv"], 1, "use `shoal job submit`"),
         (["resnet18", "p", "-o", "o.csv", "--labels", "labels"], 1, "2 names, but resnet18 has"),
         (
             ["resnet18", "p", "-o", "o.csv", "--weights", "absent"],
@@ -194,7 +195,8 @@ def test_int8_is_calibrated_on_some_images_and_measured_on_others(crops, undistu
     pairs = list(zip(result["rows"], undisturbed, strict=False))
     assert all(ours["label"] in [item["label"] for item in exact["top"]] for ours, exact in pairs)
     assert any(ours["score"] != exact["score"] for ours, exact in pairs)
-    assert "Preparing" not in shoal(*arguments).stderr
+    assert "includes preparing the model" in done.stderr
+    assert "preparing" not in shoal(*arguments).stderr.lower()
 
 
 @pytest.mark.slow
