@@ -5,9 +5,10 @@ import logging
 import signal
 import sys
 import traceback
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from . import (
     cluster,
@@ -28,8 +29,27 @@ from . import (
 from .options import everywhere
 from .terminal import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_USAGE, Terminal
 
+# What people try first, from other tools, and no spelling would suggest.
+GUESSES = {
+    "status": "top --once",
+    "start": "up",
+    "stop": "down",
+    "submit": "job submit",
+    "ls": "job ls",
+    "logs": "node logs",
+}
+
+
+class Commands(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if (meant := GUESSES.get(args[0])) and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {meant!r}?")
+        return super().resolve_command(ctx, args)
+
+
 # Help is plain text: importing what rich's needs would triple the time that it takes.
 app = typer.Typer(
+    cls=Commands,
     rich_markup_mode=None,
     help="Classify images fast, with exactly one row for every input.",
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -8,6 +8,7 @@ import pytest
 from shoal.actors.pilots.messages import Backend
 from shoal.actors.settings.table import KNOWN
 from shoal.actors.vision.names import SHORT_NAMES
+from shoal.cli.main import GUESSES
 from shoal.client.examples import example_names
 from tests.support import reference
 from tests.support.processes import shoal
@@ -36,6 +37,12 @@ def test_the_readme_lists_every_page():
     assert {*re.findall(r"\(docs/(\S+\.md)\) \|", PAGES[0].read_text())} == {
         it.name for it in PAGES[1:]
     }
+
+
+@pytest.mark.parametrize("guess", GUESSES)
+def test_a_command_of_other_tools_leads_to_ours(guess):
+    (meant,) = re.findall(r"Did you mean '([a-z ]+?)(?: --\w+)?'", shoal(guess, code=2).stderr)
+    assert meant in dict(reference.commands())
 
 
 def test_a_shell_can_complete_commands_and_options():
