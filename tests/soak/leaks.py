@@ -18,7 +18,7 @@ SPARE_MEMORY_BYTES = 40 << 20
 # The log up to its next snapshot, its journal, and the log files.
 SPARE_DISK_BYTES = 40 << 20
 # From the second quarter of a run to the last, when the caches are full and the links are made.
-LATE_DESCRIPTORS, LATE_MEMORY_BYTES = 5 * 3, 8 << 20
+LATE_GROWTH = {"descriptors": 5 * 3, "memory_bytes": 8 << 20}
 
 
 class Holdings(NamedTuple):
@@ -79,10 +79,10 @@ class Trend:
         self.name, self.process, self.samples = name, psutil.Process(pid), []
 
     def sample(self):
-        self.samples.append((self.process.num_fds(), self.process.memory_info().rss))
+        self.samples.append(Holdings(self.process.num_fds(), self.process.memory_info().rss, 0))
 
-    def quarters(self, at):
-        values, count = [it[at] for it in self.samples], len(self.samples)
+    def quarters(self, figure):
+        values, count = [getattr(it, figure) for it in self.samples], len(self.samples)
         return [median(values[n * count // 4 : (n + 1) * count // 4]) for n in range(4)]
 
 
@@ -90,8 +90,8 @@ def check_trends(trends):
     assert len(trends[0].samples) >= 4, "too few waves of faults to show a trend; run it for longer"
     growing = []
     for trend in trends:
-        for at, spare in enumerate((LATE_DESCRIPTORS, LATE_MEMORY_BYTES)):
-            what, medians = f"{Holdings._fields[at]} of {trend.name}", trend.quarters(at)
+        for figure, spare in LATE_GROWTH.items():
+            what, medians = f"{figure} of {trend.name}", trend.quarters(figure)
             print(f"{what}, by quarter: {'; '.join(f'{it:,.0f}' for it in medians)}")
             growing += [what] * (medians[3] > medians[1] + spare)
     assert not growing, f"still growing: {growing}"
