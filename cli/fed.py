@@ -25,7 +25,9 @@ def split(
         str, Argument(metavar="DATASET", help="A folder of class folders, IDX files or masks.")
     ],
     folder: Annotated[str, Argument(metavar="DIR", help="A new one, to hold a folder for each.")],
-    clients: Annotated[int, Option(metavar="N", help="How many.", show_default=False)],
+    clients: Annotated[
+        int, Option(metavar="N", help="How many shares to make.", show_default=False)
+    ],
     alpha: Annotated[
         float | None,
         Option(metavar="A", help="Dirichlet(A), where lower is less even. By default, evenly."),

@@ -55,7 +55,7 @@ def submit(
         bool, Option("--in-place", help="The nodes read local files at the same path.")
     ] = False,
     upload: Annotated[
-        bool, Option("--upload", help="Upload them, as is the default with several hosts.")
+        bool, Option("--upload", help="Upload local files, as is the default with several hosts.")
     ] = False,
     **options: Any,
 ) -> None:

@@ -125,7 +125,7 @@ def show(ctx: typer.Context, name: Name) -> None:
 def logs(
     ctx: typer.Context,
     name: Name,
-    lines: Annotated[int, Option("--lines", "-n", metavar="N", help="The last N.")] = 100,
+    lines: Annotated[int, Option("--lines", "-n", metavar="N", help="Only the last N.")] = 100,
 ) -> None:
     """Print the end of a node's log."""
     text = cluster_of(ctx).node_logs(name, lines=lines)

@@ -39,7 +39,7 @@ def _online_options(
 def _pool_options(
     min_workers: Annotated[int, Option(metavar="N", help="For each model, on each node.")] = 1,
     max_workers: Annotated[
-        int | None, Option(metavar="N", help="Likewise; by default, the node's slots.")
+        int | None, Option(metavar="N", help="For each model, on each node; by default its slots.")
     ] = None,
     max_queue: Annotated[
         int, Option(metavar="N", help="With this many images waiting, a request gets 503.")

@@ -98,7 +98,7 @@ def model_options(
         Any, Option(help="Subtracted from 0-1 pixels.", parser=numbers, metavar="R,G,B")
     ] = None,
     std: Annotated[
-        Any, Option(help="What they are then divided by.", parser=numbers, metavar="R,G,B")
+        Any, Option(help="Divides the pixels, after --mean.", parser=numbers, metavar="R,G,B")
     ] = None,
 ) -> None: ...
 

@@ -27,7 +27,9 @@ def add(
     ctx: typer.Context,
     backend: Annotated[str, offering("BACKEND", one_of(BACKENDS), BACKENDS)],
     count: Annotated[int | None, Option(metavar="N", help="Keep N allocations (1).")] = None,
-    max: Annotated[int | None, Option(metavar="N", help="Or follow the backlog, up to N.")] = None,
+    max: Annotated[
+        int | None, Option(metavar="N", help="Follow the backlog, with up to N allocations.")
+    ] = None,
     cores: Annotated[int | None, Option(metavar="N", help="Of each node; by default all.")] = None,
     nodes: Annotated[int, Option(metavar="N", help="Of each allocation.")] = 1,
     gpus: Annotated[int, Option(metavar="N", help="Of each node.")] = 0,
@@ -35,9 +37,12 @@ def add(
     idle_timeout: Annotated[float, _time("With --max, an idle one is given back.")] = "5m",  # type: ignore[assignment]
     lost_timeout: Annotated[float, _time("A node without a leader exits.")] = "5m",  # type: ignore[assignment]
     partition: Annotated[
-        str | None, Option("--partition", "--queue", metavar="NAME", help="The scheduler's.")
+        str | None,
+        Option("--partition", "--queue", metavar="NAME", help="Where the scheduler queues it."),
     ] = None,
-    account: Annotated[str | None, Option(metavar="NAME", help="To be charged.")] = None,
+    account: Annotated[
+        str | None, Option(metavar="NAME", help="The one that the scheduler charges.")
+    ] = None,
     folder: Annotated[
         str | None, Option(metavar="DIR", help="For its files; the nodes must see it.")
     ] = None,

@@ -1,5 +1,6 @@
-"""The table of commands in docs/reference.md, from the commands themselves."""
+"""The tables of commands and options in docs/reference.md, from the commands themselves."""
 
+from collections import defaultdict
 from pathlib import Path
 
 import typer
@@ -19,28 +20,57 @@ def commands(group=None, words=()):
             yield " ".join((*words, name)), command
 
 
-def row(name, command):
-    arguments, options = [name], []
-    for it in command.params:
-        if not it.opts[0].startswith("-"):
-            text = it.metavar or it.name.upper()
-            text = text if it.required or text.startswith("--") else f"[{text}]"
-            arguments.append(text + "..." * (it.nargs == -1 and "..." not in text))
-        elif it.opts[0] not in EVERYWHERE:
-            names = "/".join(it.opts + it.secondary_opts)
-            text = names if it.is_flag else f"{names} {it.metavar}"
-            (arguments if it.required else options).append(text)
-    cells = (
-        f"`{' '.join(arguments)}`",
-        " ".join(command.help.split()),
-        ", ".join(f"`{it}`" for it in options),
-    )
+def options_of(command):
+    return [it for it in command.params if it.opts[0][0] == "-" and it.opts[0] not in EVERYWHERE]
+
+
+def spelling(option):
+    names = "/".join(option.opts + option.secondary_opts)
+    return names if option.is_flag else f"{names} {option.metavar}"
+
+
+def row(*cells):
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
 
 
+def code(words):
+    return ", ".join(f"`{it}`" for it in words)
+
+
+def command_row(name, command):
+    words, options = [name], options_of(command)
+    for it in (it for it in command.params if it.opts[0][0] != "-"):
+        text = it.metavar or it.name.upper()
+        text = text if it.required or text.startswith("--") else f"[{text}]"
+        words.append(text + "..." * (it.nargs == -1 and "..." not in text))
+    words += (spelling(it) for it in options if it.required)
+    optional = code(it.opts[0] for it in options if not it.required)
+    return row(code([" ".join(words)]), " ".join(command.help.split()), optional)
+
+
+def option_rows():
+    """An option that means different things gets a row for each, which names the commands."""
+    meanings = defaultdict(lambda: defaultdict(list))
+    for name, command in commands():
+        for it in options_of(command):
+            default = "" if it.is_flag or it.default in (None, "") else str(it.default)
+            meanings[it.opts[0]][spelling(it), it.help or "", default].append(name)
+    for _, uses in sorted(meanings.items()):
+        for (text, meaning, default), names in uses.items():
+            where = f"With {code(names)}: " * (len(uses) > 1)
+            yield row(code([text]), where + meaning, default)
+
+
 def page():
-    head = PAGE.read_text().partition(MARK)[0] + MARK + "\n| `shoal` | | Options |\n|---|---|---|\n"
-    return head + "".join(row(*it) for it in commands())
+    return "".join(
+        [
+            PAGE.read_text().partition(MARK)[0] + MARK,
+            "\n| `shoal` | | Options |\n|---|---|---|\n",
+            *(command_row(*it) for it in commands()),
+            "\n## Options\n\n| | | Default |\n|---|---|---|\n",
+            *option_rows(),
+        ]
+    )
 
 
 if __name__ == "__main__":
