@@ -56,7 +56,7 @@ def run(
             job = LocalJob(model, inputs, checked, observer, own_files)
         except UnknownModel as error:
             raise ShoalError(
-                f"{error}\nA name from `shoal model add` is the cluster's: use `shoal job submit`."
+                f"{error} A name from `shoal model add` is the cluster's: use `shoal job submit`."
             ) from None
         with (
             run_folder(file.path if file else None) as folder,
