@@ -107,6 +107,7 @@ def test_nodes_are_added_drained_and_leave(cluster):
     assert cluster.nodes()[leader].state == "alive"
 
 
+@pytest.mark.slow
 def test_a_dead_voter_can_be_made_to_leave_but_not_the_last_node(cluster):
     cluster.up(3)
     cluster.kill("n3")
@@ -140,6 +141,7 @@ def test_down_stops_even_a_paused_node_and_wipe_leaves_nothing(cluster):
     assert "no cluster" in cluster.json("top", code=1)["error"]
 
 
+@pytest.mark.slow
 def test_the_command_in_the_service_unit_runs_the_node_until_sigterm(cluster):
     cluster.up(1)
     unit = cluster.shoal("node", "service", "n1").stdout
@@ -156,6 +158,7 @@ def test_the_command_in_the_service_unit_runs_the_node_until_sigterm(cluster):
         assert node.wait() == 0
 
 
+@pytest.mark.slow
 def test_init_names_the_hosts_keeps_its_key_and_founds_once_most_have_started(cluster):
     cluster.up(3)
     hosts = [node.address for node in cluster.client.nodes()]
@@ -171,6 +174,7 @@ def test_init_names_the_hosts_keeps_its_key_and_founds_once_most_have_started(cl
     assert not cluster.files.charter_file.exists()
 
 
+@pytest.mark.slow
 def test_the_local_example_starts_as_it_is_and_keeps_its_comments(cluster, tmp_path):
     (file := tmp_path / "my.toml").write_text(shoal("config", "example").stdout)
     nodes = cluster.json("up", "--config", file)
@@ -193,6 +197,7 @@ def test_logs_rotate(cluster):
     assert re.fullmatch(r"(?s)old\n.*n1 started.*", cluster.client.node_logs("n1"))
 
 
+@pytest.mark.slow
 def test_top_fits_80_columns_and_carries_on_through_a_change_of_leader(cluster):
     def wait_for_screen(pattern):
         def look():
@@ -232,6 +237,7 @@ def test_adding_a_host_never_leaves_it_a_charter_of_its_own(cluster):
     assert sorted(cluster.files.founders()) == ["n1", "n2", "n3", "n4"]
 
 
+@pytest.mark.slow
 def test_rejoining_never_sets_the_last_log_aside(cluster):
     cluster.up(2)
     cluster.client.stop_node(only_voter := cluster.leader)

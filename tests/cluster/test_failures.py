@@ -9,6 +9,7 @@ from tests.support.clusters import DEFAULT_SETTINGS
 from tests.support.processes import wait_for
 
 
+@pytest.mark.slow
 def test_writes_go_on_while_each_leader_in_turn_is_killed(cluster):
     def count_up():
         while len(killed) < 3:
@@ -92,6 +93,7 @@ def test_a_wiped_node_alone_founds_nothing(cluster):
         Cluster(cluster.folder, timeout_s=1).set_setting("note.a", "1")
 
 
+@pytest.mark.slow
 def test_a_dead_voter_is_replaced(cluster, tmp_path):
     (config := tmp_path / "quick.toml").write_text("replace_after_s = 2")
     cluster.up(4, config=config)
@@ -145,6 +147,7 @@ def test_a_lost_quorum_is_named_and_recovery_refuses_the_old_majority(cluster):
     assert cluster.client.settings() == DEFAULT_SETTINGS | {"note.a": "kept"}
 
 
+@pytest.mark.slow
 def test_recovery_from_a_survivor_that_is_behind_another_is_refused(cluster):
     cluster.up(5)
     cluster.kill("n5")

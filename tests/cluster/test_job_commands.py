@@ -58,6 +58,7 @@ def test_a_job_gives_the_rows_that_a_run_gives(trio, resnet18, samples, tmp_path
     assert "there is no job" in trio.json("job", "show", job["id"], code=1)["error"]
 
 
+@pytest.mark.slow
 def test_on_one_host_the_rows_do_not_wait_for_the_upload_of_the_model(
     trio, swatches, tmp_path, monkeypatch
 ):
@@ -93,6 +94,7 @@ def test_inputs_of_every_kind_keep_their_order(trio, tiny, swatches, expected, t
     assert tops(rows) == [expected[index % 7].top for index in range(1010)]
 
 
+@pytest.mark.slow
 def test_a_model_that_is_added_while_its_name_is_removed_is_whole(
     trio, tiny, swatches, tmp_path, monkeypatch
 ):
@@ -147,6 +149,7 @@ def test_a_job_keeps_the_versions_of_files_and_model_that_it_began_with(
     assert (row.score, row.label) == (expected[1].score, "abcdefg"[expected[1].class_index])
 
 
+@pytest.mark.slow
 def test_a_running_job_is_watched_changed_paused_and_cancelled(
     trio, brake, tiny, swatches, tmp_path
 ):

@@ -185,6 +185,7 @@ def test_a_picture_of_any_size_comes_back_as_pytorch_makes_it(studio):
     assert Image.open(io.BytesIO(base64.b64decode(output["data"][0]))).size == (902, 600)
 
 
+@pytest.mark.slow
 def test_an_answer_counts_as_held_until_it_is_read_or_its_client_goes(studio):
     noise = np.random.default_rng(0).integers(0, 256, (1200, 1200, 3), np.uint8)
     body = as_png(Image.fromarray(noise))

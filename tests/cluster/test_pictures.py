@@ -64,6 +64,7 @@ def test_a_killed_run_resumes_and_has_every_picture(model, brake, tmp_path):
     assert len({row["output"] for row in written}) == len(written) == 600
 
 
+@pytest.mark.slow
 def test_a_job_writes_to_a_folder_or_the_store_and_predict_to_a_folder(
     trio, model, album, tmp_path
 ):

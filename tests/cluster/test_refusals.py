@@ -50,6 +50,7 @@ def test_a_missing_damaged_or_wrong_key_is_named(trio, elsewhere, command):
     assert len(trio.nodes()) == 3
 
 
+@pytest.mark.slow
 def test_a_node_that_meets_a_wrong_key_later_says_so_in_its_log(cluster, tmp_path):
     cluster.up(2)
     cluster.client.down()

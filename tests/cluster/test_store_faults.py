@@ -97,6 +97,7 @@ def test_a_hung_node_is_passed_over_and_data_moves_off_those_that_go(cluster, co
     assert "Only 3 of 4 replicas" in said
 
 
+@pytest.mark.slow
 def test_a_lone_survivor_keeps_its_files_and_takes_more(cluster, contents, tmp_path):
     cluster.up(3)
     store, survivor = cluster.client.store, cluster.leader

@@ -244,6 +244,7 @@ def test_what_cannot_run_is_refused_at_submit_and_leaves_no_job(shop, tmp_path):
     assert len(shop.client.jobs.ls()) == before
 
 
+@pytest.mark.slow
 def test_tasks_submit_tasks_and_wait_for_them_on_a_single_slot(cluster, tmp_path):
     cluster.up(1, workers=1)
     tasks = cluster.client.tasks
@@ -279,6 +280,7 @@ def test_the_example_resizes_classifies_twice_and_lists_the_disagreements(shop, 
     assert len(one) == 12 and [row["path"] for row in listed] == differing != []
 
 
+@pytest.mark.slow
 def test_an_inference_step_gives_the_rows_that_a_run_does(shop, tiny, swatches, expected, tmp_path):
     job, _ = run(
         shop,

@@ -27,7 +27,9 @@ def test_no_file_is_lost_no_needed_copy_is_deleted_and_the_store_heals(seed):
 
 # In 25, a put meets one node that drains and one that is down, and the third then loses its disk.
 # In 50, it meets two that drain.
-@pytest.mark.parametrize("seed", [0, 1, 25, 50])
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(it, marks=pytest.mark.slow) for it in (25, 50))]
+)
 def test_every_input_of_every_job_gets_exactly_its_own_row(seed):
     assert simulate(run_job_seed(seed))["rows"]
 

@@ -125,6 +125,7 @@ def test_published_weights_answer_as_plain_pytorch_does(prepare):
     assert_matches(ready.model, module, timm_transform(module), pooled, threads=2)
 
 
+@pytest.mark.slow
 def test_a_custom_head_has_its_own_classes_and_no_names(prepare, tmp_path):
     module = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=3).eval()
     safetensors.torch.save_file(module.state_dict(), tmp_path / "tuned.safetensors")
