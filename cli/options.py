@@ -26,7 +26,10 @@ _MODELS = (
 )
 MODEL_HELP = f"The model: {_MODELS}"
 CLUSTER_MODEL_HELP = f"The model: a name from `shoal model add`, {_MODELS}"
-INPUT_HELP = "The images: files, folders, quoted globs, URLs, or @LIST for a file of paths."
+INPUT_HELP = (
+    "The images: files, folders, quoted globs, URLs, archives, videos, Parquet data sets, or @FILE "
+    "for a list or a table of paths."
+)
 
 
 def completing_argument(metavar: str, help: str, words: Sequence[str]) -> Any:

@@ -25,14 +25,14 @@ from .admin.systemd import service_unit
 from .errors import UsageError, public_errors
 from .federation.api import Federation
 from .folders import as_path, cluster_folder
-from .inputs.listing import Inputs
+from .inputs.arguments import Inputs, as_arguments
 from .jobs import stats
 from .jobs.api import Jobs
 from .jobs.results import ModelStats, WorkerInfo
 from .models.api import Models
 from .models.check import check_model
 from .online import predict, serve
-from .online.predict import Images, Predicted, Predictor
+from .online.predict import Predicted, Predictor
 from .online.serve import Server
 from .online.session import ServeConfig, open_session
 from .options import Model, Options, PathLike
@@ -256,10 +256,10 @@ class Cluster:
         return serve.serve(self._files, self.timeout_s, plan, http_config, reporter)
 
     def predict(
-        self, model: Model, images: Images, output: PathLike | None = None, **options: Any
+        self, model: Model, images: Inputs, output: PathLike | None = None, **options: Any
     ) -> list[Predicted]:
         """Compute a few images now, ahead of any job. See `predictor` and `Predictor.predict`."""
-        images = predict.as_images(images)
+        images = as_arguments(images)
         with self.predictor(model, **options) as predictor:
             return predictor.predict(images, output)
 

@@ -7,11 +7,11 @@ from numbers import Real
 
 from .errors import UsageError
 
-_UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_UNIT_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def parse_duration(text: str) -> float:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", text.strip().lower())):
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?|\.\d+) ?(ms|[smhd]?)", text.strip().lower())):
         raise ValueError(f"{text[:80]!r} is not a duration, such as 90s, 10m or 2h")
     return float(match[1]) * _UNIT_S[match[2] or "s"]
 

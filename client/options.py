@@ -15,6 +15,7 @@ from shoal.vision.loaders import task_of
 from shoal.vision.options import CommonOptions, declared_options, parse_names
 from shoal.vision.records import Fit, ModelSource, Overrides, PreprocessConfig
 
+from .durations import parse_duration
 from .errors import UsageError, usage_errors
 from .results.types import Preprocessing
 
@@ -31,17 +32,11 @@ class Options(CommonOptions):
         declared = all_options()
         for name in keywords.keys() - declared:
             raise TypeError(f"unexpected keyword argument {name!r}")
-        # One number stands for a square, and one glob for a list of one.
-        size, globs = keywords.get("input_size"), keywords.get("exclude", ())
-        if isinstance(size, Integral):
-            keywords["input_size"] = size, size
-        if isinstance(keywords.get("classes"), str):
-            with usage_errors():
-                keywords["classes"] = parse_names(keywords["classes"])
-        if "exclude" in keywords:
-            keywords["exclude"] = [globs] if isinstance(globs, str | os.PathLike) else globs or ()
         with usage_errors():
-            self.given = {name: declared[name].checked(value) for name, value in keywords.items()}
+            self.given = {
+                name: declared[name].checked(_in_full(name, value))
+                for name, value in keywords.items()
+            }
         # The given options that differ from their defaults.
         self.changed = {
             name: value for name, value in self.given.items() if value != declared[name].default
@@ -51,6 +46,8 @@ class Options(CommonOptions):
             raise UsageError(f"--kind must be {' or '.join(KINDS)}")
         if (self.precision, self.device) == ("int8", "cuda"):
             raise UsageError("int8 runs on CPUs only; leave out --device cuda")
+        if self.seed and not self.sample:
+            raise UsageError("--seed goes with --sample N")
 
     def __repr__(self) -> str:
         return f"Options({', '.join(f'{k}={v!r}' for k, v in sorted(self.given.items()))})"
@@ -94,6 +91,17 @@ class Options(CommonOptions):
             values = {n: own[n].checked(value) for n, value in given.items() if value is not None}
         params: Record = kind.Params(**values)
         return params
+
+
+def _in_full(name: str, value: Any) -> Any:
+    """Turn a keyword's short form into its declared type, such as one glob into a list."""
+    if name == "input_size" and isinstance(value, Integral):
+        return value, value
+    if name in ("exclude", "keep") and (value is None or isinstance(value, str | os.PathLike)):
+        return [value] if value else ()
+    if name == "classes" and isinstance(value, str):
+        return parse_names(value)
+    return parse_duration(value) if name == "every" and isinstance(value, str) else value
 
 
 def _usable_options(kind: type[Kind[Any, Any]]) -> set[str]:

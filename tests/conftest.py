@@ -1,7 +1,9 @@
 """Fixtures for every suite."""
 
+import io
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from PIL import Image
 from shoal import client
 from tests.support import brake as brake_module
 from tests.support import pictures
+from tests.support import probe as probe_module
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -96,3 +99,40 @@ def tiny_without_ties(tmp_path_factory):
 
     module = Ending(lambda logits: logits + 3 * torch.arange(7))
     return save_export(module, tmp_path_factory.mktemp("tiny") / "apart.pt2", size=(32, 32))
+
+
+class Probe:
+    """The models of `tests/support/probe.py`, and a count of their calls."""
+
+    model, with_path = (f"py:{probe_module.__file__}:{name}" for name in ("checksum", "with_path"))
+
+    def __init__(self, log):
+        self.log, self.slow = log, Path(f"{log}.slow")
+
+    def pids(self):
+        return [int(line) for line in self.log.read_text().split()]
+
+    def calls(self):
+        """Since the last time that this was asked."""
+        count = len(self.pids())
+        self.log.write_text("")
+        return count
+
+    @staticmethod
+    def value_of(content):
+        return zlib.crc32(Image.open(io.BytesIO(content)).convert("RGB").tobytes())
+
+
+@pytest.fixture(scope="module")
+def probe_log(tmp_path_factory):
+    """Ask for it before a cluster starts, since the workers learn of it from the environment."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PROBE_LOG", str(log := tmp_path_factory.mktemp("probe") / "calls"))
+        yield log
+
+
+@pytest.fixture
+def probe(probe_log):
+    probe_log.write_text("")
+    yield (made := Probe(probe_log))
+    made.slow.unlink(missing_ok=True)

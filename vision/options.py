@@ -60,7 +60,7 @@ class DeclaredOption:
     @property
     def is_duration(self) -> bool:
         """Whether it is in seconds, and so takes such values as 90s or 2m on a command line."""
-        return self.name.endswith("_s")
+        return self.option.metavar == "TIME"
 
     @property
     def flag(self) -> str:
@@ -286,6 +286,36 @@ class CommonOptions:
         tuple[str, ...],
         Option("Leave out the files and folders that match. It may be repeated.", "GLOB", "inputs"),
     ] = ()
+    path_column: Annotated[
+        str | None,
+        Option("Take the paths or images from this column of a table.", "NAME", "inputs"),
+    ] = None
+    keep: Annotated[
+        tuple[str, ...],
+        Option("Copy this column of a table to the rows. It may be repeated.", "COLUMN", "inputs"),
+    ] = ()
+    videos: Annotated[
+        bool, Option("Include the videos in folders that are searched.", group="inputs")
+    ] = False
+    every: Annotated[
+        float,
+        Meta(ge=0, lt=1e9),
+        Option(
+            "Take a frame of each video this often. With 0, take every frame.",
+            "TIME",
+            "inputs",
+            "a duration, such as 1s, 500ms or 2m",
+        ),
+    ] = 1.0
+    sample: Annotated[
+        Annotated[int, Meta(ge=1, le=10**12)] | None,
+        Option("Use a random sample of N inputs, in their order.", "N", "inputs"),
+    ] = None
+    seed: Annotated[
+        int,
+        Meta(ge=0, le=2**63 - 1),
+        Option("Draw another --sample with this seed.", "N", "inputs"),
+    ] = 0
     limit: Annotated[
         Annotated[int, Meta(ge=1, le=10**12)] | None,
         Option("Use only the first N inputs.", "N", "job"),

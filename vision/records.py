@@ -66,6 +66,11 @@ class PreprocessConfig(Record, frozen=True):
     border_level: int | None = None
 
     @property
+    def needed_px(self) -> int:
+        """The shorter side from which an image need not be enlarged."""
+        return self.resize[0] if self.fit in ("aspect", "whole") else max(self.resize)
+
+    @property
     def has_free_size(self) -> bool:
         return self.fit in ("aspect", "whole") or (self.fit == "border" and self.multiple > 1)
 
@@ -243,7 +248,7 @@ class ModelReady(Message, frozen=True):
     gpus: int = 0
 
 
-class Result(Record, frozen=True, array_like=True, omit_defaults=True):
+class Result(Record, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """What became of one input. It has this shape in workers, in the store and in gateways."""
 
     error: str | None = None
@@ -253,8 +258,12 @@ class Result(Record, frozen=True, array_like=True, omit_defaults=True):
     assumed_bits: int | None = None
     # PNG files that the model made. A job saves them, and stores its result without them.
     files: tuple[bytes, ...] = ()
+    # In a job: the `content_digest` of the bytes that were computed, and what identifies the
+    # picture that was saved. They decide whether a later run may reuse the row.
+    digest: bytes = b""
+    picture_id: bytes = b""
 
     @property
     def size_bytes(self) -> int:
         """An upper bound on its size when it is stored."""
-        return 16 + 4 * len(self.error or "") + len(self.payload)
+        return 56 + 4 * len(self.error or "") + len(self.payload)

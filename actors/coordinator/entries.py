@@ -8,7 +8,7 @@ import msgspec
 from shoal.actors.tasks.messages import TaskEnd
 from shoal.bus import Message
 
-from .messages.jobs import JobSpec, Page
+from .messages.jobs import JobSpec, Page, Shortcuts
 from .messages.rows import RowSegment, Timing
 
 
@@ -21,6 +21,7 @@ class PagesAdded(Message, frozen=True):
     after: int
     pages: tuple[Page, ...]
     is_last: bool = False
+    shortcuts: Shortcuts | None = None
 
 
 class JobStopped(Message, frozen=True):
@@ -87,6 +88,14 @@ class RowsSaved(Message, frozen=True):
     job: str
     segments: tuple[RowSegment, ...]
     failed: tuple[int, ...]
+
+
+class ShortcutsSaved(Message, frozen=True):
+    job: str
+    resumed: int
+    shared: int
+    # Inputs that wait for the row of an identical one, each with that one.
+    waiting: tuple[tuple[int, int], ...]
 
 
 class TasksSaved(Message, frozen=True):

@@ -31,6 +31,8 @@ class BaseJob(ABC):
         self.remarks: dict[str, str] = {}
         # How far its inputs have been freed; None once all have been.
         self.freed: int | None = 0
+        # The rows that were taken from an earlier job, and from identical inputs.
+        self.resumed = self.shared = 0
 
     @property
     @abstractmethod

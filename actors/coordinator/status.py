@@ -95,6 +95,8 @@ class JobMeters:
             unfed_s=unfed_s,
             parent=job.spec.lineage.job if job.spec.lineage else None,
             notes=activity.notes,
+            resumed=job.resumed,
+            duplicates=job.shared,
         )
 
     def stats(

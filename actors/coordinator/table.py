@@ -27,6 +27,7 @@ from .entries import (
     ModelSaved,
     PagesAdded,
     RowsSaved,
+    ShortcutsSaved,
     TableSaved,
     TaskPublished,
     TasksSaved,
@@ -228,11 +229,12 @@ class JobTable:
             job = self.jobs.get(rows.job)
             if not isinstance(job, InferenceJob) or rows.attempt != job.attempt:
                 continue
+            released = len(job.released)
             if new := sum(job.commit(block.digest, run) for run in rows.runs):
                 totals = self.models[job.spec.model]
                 totals.count, totals.timing = totals.count + new, totals.timing + rows.timing
                 job.remarks |= {block.node: rows.remark} if rows.remark else {}
-                if job.has_ended:
+                if job.has_ended or len(job.released) > released:
                     self.revision += 1
 
     def _tune(self, entry: ModelTuned) -> None:
@@ -255,6 +257,8 @@ class JobTable:
         if job.is_open and entry.after == len(job.pages):
             job.add_pages(entry.pages)
             job.is_open = not entry.is_last
+            if entry.shortcuts:
+                job.take_shortcuts(entry.shortcuts)
 
     def _stop(self, job: BaseJob, entry: JobStopped) -> None:
         # A failed job may be cancelled, to free its inputs.
@@ -342,6 +346,7 @@ _JOB_HANDLERS: dict[type[Message], tuple[type[BaseJob], Callable[[JobTable, Any,
     JobRemoved: (BaseJob, JobTable._remove),
     PagesAdded: (InferenceJob, JobTable._add_pages),
     RowsSaved: (InferenceJob, lambda _, job, rows: job.restore_rows(rows)),
+    ShortcutsSaved: (InferenceJob, lambda _, job, saved: job.restore_shortcuts(saved)),
     InputsBound: (Graph, lambda _, graph, entry: graph.bind(entry)),
     TasksAdded: (Graph, lambda _, graph, entry: graph.add(entry)),
     TaskPublished: (Graph, JobTable._publish),

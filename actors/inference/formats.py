@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from shoal.actors.replication.messages import BlobRef
 from shoal.bus import Message, Record, unpack
 from shoal.bus.atomic_files import require_format
+from shoal.vision.containers.members import Member, VideoFrame
 from shoal.vision.kinds import kind_named
 from shoal.vision.kinds.base import Kind
 from shoal.vision.migrations import ReleasedConfig, ReleasedResult
@@ -24,7 +25,7 @@ from shoal.vision.records import (
     Result,
 )
 
-PAGE_FORMAT = 1
+PAGE_FORMAT = 2
 BLOCK_FORMAT = 2
 BUNDLE_FORMAT = 2
 # A model that was converted in an earlier format is converted again when it is used.
@@ -38,6 +39,22 @@ MISSING = b"missing"
 SOURCE_TIMEOUT_S = 2.5
 
 
+class HeldBytes(Record, frozen=True, array_like=True, gc=False):
+    """Where the process of `shoal run` keeps an input's bytes in memory, for its workers."""
+
+    path: bytes
+    offset: int
+    size_bytes: int
+
+
+class KeptColumn(Record, frozen=True, array_like=True):
+    """A column of the user's table that the rows carry."""
+
+    name: str
+    # A serialized Arrow schema with this one field, if the table declares types.
+    arrow_schema: bytes | None = None
+
+
 class InputFile(
     Record,
     frozen=True,
@@ -48,7 +65,8 @@ class InputFile(
 ):
     """One input of a job."""
 
-    path: bytes  # as the user gave it, or a URL
+    # A path as the user gave it, or a URL. It is empty for an image that was given in memory.
+    path: bytes
     # A version tag, which changes whenever the content may have.
     version_tag: bytes
     # Its content, if that is in the store. `error` says why it has none.
@@ -62,8 +80,31 @@ class InputFile(
     picture_key: bytes | None = None
     # Whether the picture may also replace a file that lacks that mark.
     overwrites: bool = False
-    # Never stored. The path that its row has, once `path` is that of a node's copy of its blob.
+    # The path that its row has, if that is not `path`.
     listed_path: bytes | None = None
+    # The image's size, if the listing has shown it.
+    size_bytes: int | None = None
+    # Where the image lies in the file, or in `blob`, if that holds many.
+    member: Member | None = None
+    # Stands for the image's content, if the client has had to read that; see `content_digest`.
+    digest: bytes = b""
+    # What its server says of its content, such as an ETag. It is equal for most equal files.
+    checksum: bytes = b""
+    # The values of the page's `kept_columns` by name, packed with msgpack.
+    kept: bytes = b""
+    # Whether `blob` is only the member, which the client has read and uploaded.
+    is_extracted: bool = False
+    held: HeldBytes | None = None
+    # Never stored. The image's bytes, while the client has them.
+    content: bytes | None = None
+
+    @property
+    def row_path(self) -> bytes:
+        return self.path if self.listed_path is None else self.listed_path
+
+    @property
+    def frame(self) -> VideoFrame | None:
+        return self.member if isinstance(self.member, VideoFrame) else None
 
 
 class InputPage(Record, frozen=True, omit_defaults=True, rename={"probe_paths": "witnesses"}):
@@ -73,6 +114,7 @@ class InputPage(Record, frozen=True, omit_defaults=True, rename={"probe_paths": 
     files: tuple[InputFile, ...]
     # The folders and prefixes that the files came from. While one is gone, its files wait.
     roots: tuple[bytes, ...] = ()
+    kept_columns: tuple[KeptColumn, ...] = ()
     # Never stored. A node that sees none of these files does not have the job's folder.
     probe_paths: tuple[bytes, ...] = ()
     # Never stored. The folder in which pictures wait to be put in the store.
@@ -189,6 +231,8 @@ class ModelBundle(Message, frozen=True):
     # Whether local files are read where they are, or were uploaded.
     in_place: bool = True
     format: int = BUNDLE_FORMAT
+    # JSON that names the model and its options, for the metadata of Parquet outputs.
+    record: BlobRef | None = None
 
 
 class ReleasedBundle(Message, frozen=True):

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from shoal.cli.options import (
     CLUSTER_MODEL,
+    INPUT_HELP,
     Priority,
     Weight,
     cluster_of,
@@ -37,7 +38,7 @@ def submit(
         list[str],
         Argument(
             metavar="INPUT",
-            help="The images: files, folders, quoted globs, @LIST files, URLs or store://GLOB.",
+            help=f"{INPUT_HELP} They may also be in the store, as store://GLOB.",
         ),
     ],
     name: Annotated[
@@ -51,6 +52,14 @@ def submit(
         Option(metavar="N", help="Run exactly N images, repeating the inputs if there are fewer."),
     ] = None,
     wait: Wait = False,
+    update: Annotated[
+        str | None,
+        Option(
+            metavar="JOB",
+            help="Reuse this job's rows, and compute only the inputs that are new, changed or "
+            "failed.",
+        ),
+    ] = None,
     in_place: Annotated[
         bool,
         Option(
@@ -87,6 +96,7 @@ def submit(
             priority=priority,
             count=count,
             in_place=in_place if in_place or upload else None,
+            update=update,
             on_progress=show,
             **options,
         )

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from shoal.cli.options import (
     CLUSTER_MODEL,
+    INPUT_HELP,
     cluster_of,
     duration_s,
     global_options,
@@ -147,7 +148,7 @@ def predict(
     model: Annotated[str, CLUSTER_MODEL],
     images: Annotated[
         list[str],
-        Argument(metavar="IMAGE", help="The images: files, folders, quoted globs or URLs."),
+        Argument(metavar="IMAGE", help=INPUT_HELP),
     ],
     output: Annotated[
         str | None,

@@ -12,6 +12,7 @@ MAX_TABLE_ROWS = 1000
 _SUMMARY_FIELDS = (
     *("total", "done", "failed", "resumed", "seconds", "rate", "engine", "precision"),
     *("device", "workers", "skipped", "assumed_bits", "kind", "revision", "detections"),
+    *("new", "changed", "retried", "duplicates", "dropped"),
 )
 
 
@@ -31,11 +32,14 @@ def run(
             "table is printed.",
         ),
     ] = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Compute every input, and reuse no earlier row.")
+    ] = False,
     **options: Any,
 ) -> None:
     """Run a model over images on this machine.
 
-    If it is interrupted, the same command resumes.
+    The same command later computes only the inputs that are new, changed or failed.
 
     Example: shoal run resnet50 ~/Pictures -o labels.csv
     """
@@ -59,6 +63,7 @@ def run(
             model,
             inputs,
             output,
+            fresh=fresh,
             max_rows=MAX_TABLE_ROWS,
             on_progress=on_progress,
             on_note=terminal.note,
@@ -74,6 +79,6 @@ def run(
     terminal.err.print(results.run_summary(result, "preparing" in stages))
     if all_failed:
         first = result.first_errors[0]
-        terminal.error(f"every input failed; {first.path}: {first.error}", **summary)
+        terminal.error(f"every input failed; {first.place}: {first.error}", **summary)
     if result.failed:
         raise typer.Exit(EXIT_FAILURE if all_failed else EXIT_SOME_FAILED)

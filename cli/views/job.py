@@ -104,6 +104,7 @@ def job_report(job: JobDetails) -> RenderableType:
         "Revision": job.revision,
         "Part of": job.parent and f"job {job.parent}",
         f"{job.unit.capitalize()}s": f"{_progress(job)}; {job.failed:,} failed",
+        "Not computed": _not_computed(job),
         "Rate": _rate(job)
         + (
             f", with {job.share:.0%} of the workers' time; ETA {eta(job.eta_s)}"
@@ -122,6 +123,11 @@ def job_report(job: JobDetails) -> RenderableType:
     return fact_table({name: fact for name, fact in facts.items() if fact})
 
 
+def _not_computed(job: JobDetails) -> str:
+    counts = {"kept from an earlier job": job.resumed, "identical to others": job.duplicates}
+    return ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)
+
+
 def settings_text(job: JobDetails) -> str:
     how = f"policy {job.policy}" if job.policy else f"batch size {job.batch_size or 'automatic'}"
     return f"weight {job.weight:g}, priority {job.priority}" + (
@@ -133,6 +139,8 @@ def job_ending(job: JobDetails) -> RenderableType:
     failed = f", {job.failed:,} failed" if job.failed else ""
     rate = f" ({_rate(job)})" if _rate(job) else ""
     text = f"{job.name} is done: {counted(job.total, job.unit)}{failed}{rate}."
+    if saved := _not_computed(job):
+        text += f" Not computed: {saved}."
     advice = f"`shoal job results {job.id} -o FILE.csv` writes them."
     if job.unit == "task":
         advice = f"`shoal task ls {job.id}` shows how each went."

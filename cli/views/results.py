@@ -11,6 +11,7 @@ from rich.text import Text
 
 from shoal.client import Detection, ModelCheck, Predicted, Prediction, Preprocessing, Row, RunResult
 from shoal.client.inputs.filters import skipped_in_words
+from shoal.client.results.reuse_counts import reuse_in_words
 from shoal.client.results.rows import assumed_bits_in_words
 from shoal.vision.kinds import KINDS
 
@@ -48,7 +49,8 @@ def row_table(rows: Sequence[Row | Predicted]) -> Table:
         if row.error:
             # In the last column, so that the labels' column stays narrow.
             cells[heads[-1]] = plain(f"error: {row.error}", "red")
-        table.add_row(plain(row.path or ""), *(cells.get(head) for head in heads))
+        time_s = "" if row.time_s is None else f" at {row.time_s:g} s"
+        table.add_row(plain((row.path or "") + time_s), *(cells.get(head) for head in heads))
     return table
 
 
@@ -94,10 +96,14 @@ def run_summary(result: RunResult, has_prepared: bool) -> RenderableType:
     counts = [f"{result.done - result.failed:,} of {counted(result.total, 'image')} {verb}"]
     if result.failed:
         counts.append(f"{result.failed:,} failed")
-    if result.resumed:
-        counts.append(f"{result.resumed:,} kept from an earlier run")
-    headline = f"{', '.join(counts)}, in {result.seconds:,.1f} s ({result.rate:,.1f} images/s)"
+    rate = f" ({result.rate:,.1f} images/s)" if result.rate else ""
+    headline = f"{', '.join(counts)}, in {result.seconds:,.1f} s{rate}"
     lines = [plain(headline, "bold yellow" if result.failed else "bold green")]
+    if result.resumed or result.changed or result.retried or result.dropped:
+        reuse = result.resumed, result.new, result.changed, result.retried, result.dropped
+        lines.append(plain(f"Since the last run: {reuse_in_words(*reuse)}."))
+    if result.duplicates:
+        lines.append(plain(f"Identical to others, and computed once: {result.duplicates:,}."))
     if has_prepared:
         lines.append(plain("That time includes preparing the model."))
     if result.detections is not None:
@@ -198,7 +204,7 @@ def fact_table(facts: Mapping[str, str]) -> Table:
 def _errors(first: list[Row], count: int) -> Iterator[Text]:
     if first:
         yield plain(f"The first {len(first)} errors:" if count > len(first) else "Errors:", "red")
-        yield from (plain(f"  {row.path}: {row.error}") for row in first)
+        yield from (plain(f"  {row.place}: {row.error}") for row in first)
 
 
 def _resize(steps: Preprocessing) -> str:

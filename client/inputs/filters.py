@@ -1,16 +1,19 @@
 """Decides which of the files that a search finds are not inputs, and counts them by reason."""
 
+import fnmatch
 import os
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from shoal.actors.replication.api.globs import GlobPattern, is_hidden
+from shoal.vision.containers.members import ContainerType, container_type
 from shoal.vision.images.inputs import IMAGE_SUFFIXES, is_url
 
 HIDDEN = "hidden"
 EXCLUDED = "excluded"
 REPEATED = "already searched"
+NESTED = "archives or videos within archives"
 NO_EXTENSION = "without an extension"
 OTHER_EXTENSIONS = "with other extensions"
 
@@ -18,20 +21,45 @@ OTHER_EXTENSIONS = "with other extensions"
 MAX_REASONS = 100
 MAX_EXTENSION_CHARS = 10
 SHOWN_REASONS = 8
+_HINTS = (
+    ({"zip", "tar"}, "to read an archive, name it as an input"),
+    ({"video"}, "--videos includes the videos"),
+)
 
 
 class InputFilter:
     """Rejects hidden, excluded and non-image files, and counts them in `skipped`."""
 
-    def __init__(self, exclude: Sequence[str] = ()) -> None:
+    def __init__(self, exclude: Sequence[str] = (), videos: bool = False) -> None:
         self.skipped: Counter[str] = Counter()
         self._excluded = [_pattern_of(text) for text in exclude if text]
+        self._videos, self.has_exclusions = videos, bool(self._excluded)
 
-    def accepts_image(self, name: str) -> bool:
-        if name.lower().endswith(IMAGE_SUFFIXES):
+    def accepts(self, path: str, pattern: str = "") -> bool:
+        """Whether a file that a search has found is an input. `pattern` is the search's glob."""
+        if path.lower().endswith(IMAGE_SUFFIXES):
             return True
-        extension = os.path.splitext(name)[1].lower()
-        is_usual = extension[1:].isalnum() and len(extension) <= MAX_EXTENSION_CHARS
+        found = container_type(path)
+        # Only a Parquet file's content shows whether it is a data set.
+        if found == "parquet" or (found == "video" and self._videos):
+            return True
+        return bool(found and _asks_for(pattern, path, found)) or self._skip(path)
+
+    def accepts_member(self, name: str) -> bool:
+        """Whether a file in an archive is an input. Containers within containers are not."""
+        names = (part for part in name.replace("\\", "/").split("/") if part != "..")
+        if self.hides("/" + "/".join(names), "/"):
+            return False
+        return name.lower().endswith(IMAGE_SUFFIXES) or self._skip(name, is_member=True)
+
+    def _skip(self, name: str, is_member: bool = False) -> bool:
+        stem, extension = os.path.splitext(name.lower())
+        if is_member and container_type(name):
+            self.skipped[NESTED] += 1
+            return False
+        if stem.endswith(".tar") and container_type(name):
+            extension = f".tar{extension}"
+        is_usual = extension.replace(".", "").isalnum() and len(extension) <= MAX_EXTENSION_CHARS
         if not extension:
             self.skipped[NO_EXTENSION] += 1
         elif is_usual and (extension in self.skipped or len(self.skipped) < MAX_REASONS):
@@ -74,7 +102,21 @@ def skipped_in_words(skipped: Mapping[str, int]) -> str:
     words = [f"{count:,} {reason}" for reason, count in counts[:SHOWN_REASONS]]
     if others := sum(count for _, count in counts[SHOWN_REASONS:]):
         words.append(f"{others:,} more")
-    return ", ".join(words)
+    types = {container_type(reason) for reason in skipped}
+    hints = [hint for found, hint in _HINTS if found & types]
+    return "; ".join([", ".join(words), *hints])
+
+
+def _asks_for(pattern: str, path: str, found: ContainerType) -> bool:
+    """Whether a glob names this container itself, and not just a folder that it is in."""
+    *folders, last = pattern.split("/")
+    if last == "**" or not fnmatch.fnmatchcase(os.path.basename(path), last):
+        return False
+    if os.path.splitext(last)[1].strip(".*"):
+        return True
+    # A bare * matches the videos among photos too, and those take --videos.
+    depth = sum(name not in ("", ".") for name in path.split("/")[:-1])
+    return found != "video" and depth == sum(name not in ("", ".") for name in folders)
 
 
 def _pattern_of(text: str) -> GlobPattern:

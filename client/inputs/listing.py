@@ -3,55 +3,75 @@
 import glob
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import repeat, takewhile
+from collections.abc import Iterator
+from itertools import islice, repeat, takewhile
 from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from msgspec.structs import replace
 
 from shoal.actors.inference.api.source_check import DEVICE_ERRORS, local_path, require_folder_of
-from shoal.actors.inference.formats import MISSING, InputFile
+from shoal.actors.inference.formats import MISSING, InputFile, KeptColumn
+from shoal.actors.replication.messages import BlobRef
 from shoal.client.errors import ShoalError, UsageError
 from shoal.client.folders import as_path
-from shoal.client.options import PathLike
-from shoal.client.outputs.files import WRITERS
+from shoal.client.options import Options
+from shoal.client.outputs.files import SUFFIXES as OUTPUT_SUFFIXES
 from shoal.vision.images.inputs import is_url
 
+from .arguments import Argument, Inputs, MemoryTable, as_arguments
+from .content import ContentReader
+from .expansion import Expander, split_member_path
 from .filters import EXCLUDED, InputFilter, skipped_in_words
-from .sources import FolderGone, as_folder_gone
+from .memory_images import MemoryImage
+from .sampling import sampled
+from .sources import FolderGone, Rooted, as_folder_gone
+from .table_inputs import memory_input, table_inputs
+from .tables import TABLE_SUFFIXES, IsDataSet, IsPlainList, UserTable, memory_table, open_table
 from .text_files import read_lines
 from .urls import list_url, unknown_version_tag
 from .walk import UnreadableFolder, Walker
 
-Inputs = PathLike | Iterable[PathLike]
-# A file, with the folder or prefix that was searched for it, if any.
-Rooted = tuple[bytes | None, InputFile]
-ListStore = Callable[[str, InputFilter], Iterator[InputFile]]
-
 STORE = "store://"
+_STAMP = struct.Struct("<QQqq")
 
 
-def as_arguments(inputs: Inputs) -> list[str]:
-    return [*map(os.fsdecode, [inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
+class Store(Protocol):
+    """A cluster's store, as a source of inputs."""
+
+    # Whether an argument may match no image.
+    allows_empty: bool
+
+    def list(self, argument: str, input_filter: InputFilter) -> Iterator[InputFile]: ...
+
+    def open(self, blob: BlobRef) -> BinaryIO: ...
 
 
 class Listing:
     def __init__(
         self,
-        arguments: Iterable[str],
+        inputs: Inputs,
         own_files: set[str],
-        list_store: ListStore | None = None,
-        skip_missing: bool = False,
-        exclude: Sequence[str] = (),
+        options: Options | None = None,
+        store: Store | None = None,
     ) -> None:
         """`own_files` are the run's output and state, which may lie among the photos.
 
-        Unless `skip_missing` is set, a folder that goes while it is listed raises `FolderGone`.
+        Without `--skip-missing`, a folder that goes while it is listed raises `FolderGone`.
         """
-        self.arguments = list(arguments)
-        self._filter = InputFilter(exclude)
+        self.arguments, self._options = as_arguments(inputs), options or Options()
+        self._filter = InputFilter(self._options.exclude, self._options.videos)
         self.skipped = self._filter.skipped
-        self._own_files, self._list_store = own_files, list_store
+        self._own_files, self._store = own_files, store
         self._walker = Walker(self._filter, own_files)
-        self._skip_missing = skip_missing
+        self._skip_missing = self._options.skip_missing
+        open_blob = store.open if store else None
+        self.expander = Expander(self._options, self._filter, open_blob, self._add_kept)
+        max_pixels = round(self._options.max_megapixels * 1e6)
+        # For the bytes of what is listed. Whoever uses it closes it.
+        self.reader = ContentReader(open_blob, self._skip_missing, max_pixels)
+        # The user's columns, of the tables that have been reached so far.
+        self.kept_columns: tuple[KeptColumn, ...] = ()
         self._outputs = {_file_identity(path) for path in own_files if os.path.isfile(path)}
         self._last_found: str | None = None
         # Absolute paths: the folders that were searched, and those in which an input is missing.
@@ -62,9 +82,25 @@ class Listing:
         return (file for _, file in self.rooted())
 
     def rooted(self) -> Iterator[Rooted]:
+        """Yield the inputs, with `--sample` and `--limit` applied."""
+        inputs, options = self._all(), self._options
+        if options.sample:
+            inputs = sampled(inputs, options.sample, options.seed)
+        return islice(inputs, options.limit) if options.limit else inputs
+
+    def _all(self) -> Iterator[Rooted]:
         # A typing mistake in the last argument should not wait for the first to be searched.
-        for root, files in [self._argument(argument) for argument in self.arguments]:
+        checked = [self._argument(text) for text in self.arguments.texts][::-1]
+        for argument in self.arguments:
+            is_checked = checked and isinstance(argument, str)
+            root, files = checked.pop() if is_checked else self._any_argument(argument)
             yield from zip(repeat(None if root is None else os.fsencode(root)), files)
+        if self._options.keep and not self.kept_columns:
+            raise UsageError("--keep is for the columns of a table, such as @photos.csv")
+
+    def _add_kept(self, column: KeptColumn) -> None:
+        if column not in self.kept_columns:
+            self.kept_columns += (column,)
 
     def covers(self, folder: bytes) -> bool:
         """Whether the arguments, once listed, asked for files in this folder or one above it."""
@@ -78,14 +114,32 @@ class Listing:
         return folder in self._incomplete
 
     def emptiness(self) -> ShoalError:
-        where, skipped = ", ".join(self.arguments[:3]), skipped_in_words(self.skipped)
+        where = ", ".join(self.arguments.texts[:3]) or "the inputs"
+        skipped = skipped_in_words(self.skipped)
         return ShoalError(
             f"there are no images in {where}" + (skipped and f" (skipped: {skipped})")
         )
 
+    def _any_argument(self, argument: Argument) -> tuple[str | None, Iterator[InputFile]]:
+        if isinstance(argument, MemoryImage):
+            return None, iter([memory_input(argument)])
+        if isinstance(argument, MemoryTable):
+            return None, self._table(memory_table(argument.table), None)
+        return self._argument(argument)
+
     def _argument(self, argument: str) -> tuple[str | None, Iterator[InputFile]]:
+        if not os.path.lexists(argument) and split_member_path(argument):
+            return None, self._line(argument)
+        if argument.startswith("@") and not os.path.lexists(argument):
+            return None, self._list_or_table(argument[1:])
+        root, files = self._files_of(argument)
+        return root, self.expander.expand(files, os.path.expanduser(argument))
+
+    def _files_of(self, argument: str) -> tuple[str | None, Iterator[InputFile]]:
         if argument.startswith(STORE):
-            return None, self._at_least_one(argument, self._in_store(argument))
+            files = self._in_store(argument)
+            may_be_empty = self._store and self._store.allows_empty
+            return None, files if may_be_empty else self._at_least_one(argument, files)
         if is_url(os.fsencode(argument)):
             return self._at_url(argument)
         # What exists is taken at its word, even if its name looks like a list or a glob.
@@ -96,10 +150,6 @@ class Listing:
             return os.path.join(path, ""), self._local(path)
         if os.path.lexists(path):
             return None, self._local(path)
-        if path.startswith("@"):
-            if os.path.realpath(as_path(path[1:])) in self._own_files:
-                raise UsageError(f"{path[1:]} is both an input and the output")
-            return None, self._listed(as_path(path[1:]))
         if glob.has_magic(path):
             fixed = takewhile(lambda part: not glob.has_magic(part), Path(path).parts)
             root = os.path.join("", *fixed, "")
@@ -120,19 +170,19 @@ class Listing:
         return root, self._at_least_one(url, files)
 
     def _hint(self, argument: str) -> str:
-        if Path(argument).suffix.lower() in WRITERS:
+        if Path(argument).suffix.lower() in OUTPUT_SUFFIXES:
             return ". A file for the rows goes after -o."
-        if self._list_store and argument and not os.path.isabs(argument):
+        if self._store and argument and not os.path.isabs(argument):
             return f". If it is in the store, write {STORE}{argument}"
         return ""
 
     def _in_store(self, argument: str) -> Iterator[InputFile]:
-        if not self._list_store:
+        if not self._store:
             raise ShoalError(
                 f"{argument} is in a cluster's store, which `shoal run` does not use.\n"
                 "Use `shoal job submit`."
             )
-        return self._list_store(argument, self._filter)
+        return self._store.list(argument, self._filter)
 
     def _local(self, path: str) -> Iterator[InputFile]:
         is_folder = os.path.isdir(path)
@@ -141,7 +191,7 @@ class Listing:
         if self._filter.excludes(path, above):
             return iter(())
         if not is_folder:
-            return map(self._input, [path])
+            return map(_with_table_hint, map(self._input, [path]))
         self._searched.add(os.path.abspath(os.fsencode(path)))
         return map(self._input, self._walker.images_in(path))
 
@@ -152,12 +202,14 @@ class Listing:
             file = os.stat(path)
         except OSError as error:
             return self._unreadable_file(path, error)
+        except ValueError:
+            return InputFile(path.encode(errors="replace"), MISSING, error="not a valid path")
         if self._outputs and (file.st_dev, file.st_ino) in self._outputs:
             raise UsageError(f"{path} is both an input and the output")
         self._last_found = path
         # Copying can keep a file's size and its modification time, but not its change time.
-        facts = file.st_size, file.st_ino, file.st_mtime_ns % 2**64, file.st_ctime_ns % 2**64
-        return InputFile(os.fsencode(path), struct.pack("<4Q", *facts))
+        stamp = _STAMP.pack(file.st_size, file.st_ino, file.st_mtime_ns % 2**63, file.st_ctime_ns)
+        return InputFile(os.fsencode(path), stamp, size_bytes=file.st_size)
 
     def _unreadable_file(self, path: str, error: OSError) -> InputFile:
         self._require_last_folder()
@@ -181,19 +233,57 @@ class Listing:
             with as_folder_gone():
                 require_folder_of(os.fsencode(self._last_found))
 
-    def _listed(self, list_file: Path) -> Iterator[InputFile]:
-        for line in read_lines(list_file, "list"):
+    def _list_or_table(self, text: str) -> Iterator[InputFile]:
+        path = text if is_url(os.fsencode(text)) else os.fspath(as_path(text))
+        if os.path.realpath(path) in self._own_files:
+            raise UsageError(f"{text} is both an input and the output")
+        return self._table_file(path) if path.lower().endswith(TABLE_SUFFIXES) else self._list(path)
+
+    def _list(self, path: str) -> Iterator[InputFile]:
+        for line in read_lines(Path(path), "list"):
             # Spaces and quotes around a path are the typist's, unless the file really has them.
             bare = os.path.expanduser(line.strip().strip("\"'"))
-            if bare.startswith(STORE) and self._list_store:
-                missing = InputFile(os.fsencode(bare), MISSING, error="no such file")
-                yield from self._at_least_one(bare, self._in_store(bare), missing)
-            elif is_url(os.fsencode(bare)):
-                if not self._filter.excludes(bare):
-                    # Asking after each could take as long as the job, so it counts as changed.
-                    yield InputFile(os.fsencode(bare), unknown_version_tag())
-            else:
-                yield from self._local(line if bare == line or os.path.lexists(line) else bare)
+            yield from self._line(line if bare == line or os.path.lexists(line) else bare)
+
+    def _table_file(self, path: str) -> Iterator[InputFile]:
+        try:
+            with open_table(path, [self._options.path_column or "", *self._options.keep]) as table:
+                yield from self._table(table, os.path.dirname(path))
+        except IsPlainList:
+            yield from self._list(path)
+        except IsDataSet:
+            yield from self._argument(path)[1]
+
+    def _table(self, table: UserTable, folder: str | None) -> Iterator[InputFile]:
+        return table_inputs(table, folder, self._options, self._line, self._add_kept)
+
+    def _line(self, path: str, shown: str | None = None) -> Iterator[InputFile]:
+        """List what a line of a list or a cell of a table names. What is missing gets a row too.
+
+        `shown` is the cell, which the rows have in place of the path.
+        """
+        parts = None if os.path.lexists(path) else split_member_path(path)
+        whole = parts[0] if parts else path
+        files = self._named(whole)
+        if shown is not None and shown != path:
+            own, instead = (
+                os.fsencode(whole),
+                os.fsencode(shown).removesuffix(os.fsencode(path[len(whole) :])),
+            )
+            files = (replace(f, listed_path=instead) if f.path == own else f for f in files)
+        if parts:
+            return (self.expander.one_member(container, parts[1]) for container in files)
+        return self.expander.expand(files, path, is_cell=shown is not None)
+
+    def _named(self, path: str) -> Iterator[InputFile]:
+        if path.startswith(STORE) and self._store:
+            missing = InputFile(os.fsencode(path), MISSING, error="no such file")
+            return self._at_least_one(path, self._in_store(path), missing)
+        if not is_url(os.fsencode(path)):
+            return self._local(path)
+        # Asking after each could take as long as the job, so its content must show any change.
+        file = InputFile(os.fsencode(path), unknown_version_tag())
+        return iter(() if self._filter.excludes(path) else [file])
 
     def _at_least_one(
         self, argument: str, files: Iterator[InputFile], otherwise: InputFile | None = None
@@ -207,6 +297,12 @@ class Listing:
             if otherwise is None:
                 raise ShoalError(f"no image matches {argument}")
             yield otherwise
+
+
+def _with_table_hint(file: InputFile) -> InputFile:
+    if file.path.lower().endswith((b".csv", b".tsv", b".jsonl")) and file.version_tag != MISSING:
+        return replace(file, error="not an image; to read the paths in a table, put @ before it")
+    return file
 
 
 def _file_identity(path: str) -> tuple[int, int]:

@@ -1,12 +1,13 @@
 """The folders and servers that inputs come from, and noticing in the client that one has gone.
 
-Workers make the same checks for a file that they cannot read; see `actors/inference/presence.py`.
+Workers make the same checks for a file that they cannot read; see `actors/inference/api/`.
 """
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 
 from shoal.actors.inference.api.source_check import (
     SourceGone,
@@ -14,9 +15,12 @@ from shoal.actors.inference.api.source_check import (
     only_files,
     require_folder_of,
 )
-from shoal.actors.inference.formats import MISSING, InputPage
+from shoal.actors.inference.formats import MISSING, InputFile, InputPage
 from shoal.client.errors import ShoalError
 from shoal.vision.images.inputs import container_of, is_url, locate
+
+# A file, with the folder or prefix that was searched for it, if any.
+Rooted = tuple[bytes | None, InputFile]
 
 # Of a page. A folder or a server with fewer of its files is not worth waiting for.
 SOURCE_SHARE = 1 / 8
@@ -40,34 +44,31 @@ def as_folder_gone() -> Iterator[None]:
         raise FolderGone(str(error)) from None
 
 
-def require_folders_of(
-    pages: Iterable[InputPage],
+def require_folders_in(
+    page: InputPage,
+    is_chosen: Sequence[bool] | None = None,
     is_wanted: Callable[[bytes], bool] = lambda folder: True,
     has_missing_files: Callable[[bytes], bool] = lambda folder: False,
 ) -> None:
-    """Raise `FolderGone` if a folder that held some of an earlier listing's files has gone.
+    """Raise `FolderGone` if a folder that held the chosen files of an earlier listing has gone.
 
     Listing again would leave those files out without a word. One file speaks for its folder, unless
     that `has_missing_files`, which may be links to another drive. The callbacks get a full path.
     """
-    for page in pages:
-        by_folder: defaultdict[bytes, list[bytes]] = defaultdict(list)
-        for file in page.files:
-            if file.version_tag != MISSING and not file.error:
-                by_folder[file.path.rpartition(b"/")[0]].append(file.path)
-        alone = only_files(page.files)
-        for paths in by_folder.values():
-            first = local_path(locate(page.base, paths[0]))
-            if first is None:
-                continue
-            folder = os.path.dirname(os.path.abspath(first))
-            if not is_wanted(folder):
-                continue
-            for path in paths if has_missing_files(folder) else paths[:1]:
-                local = os.path.join(folder, os.path.basename(path))
-                if not os.path.exists(local):
-                    with as_folder_gone():
-                        require_folder_of(local, is_only_file=path in alone)
+    by_folder: defaultdict[bytes, list[bytes]] = defaultdict(list)
+    for file in compress(page.files, is_chosen) if is_chosen else page.files:
+        if file.path and file.version_tag != MISSING and not file.error:
+            by_folder[file.path.rpartition(b"/")[0]].append(file.path)
+    alone = only_files(page.files)
+    for paths in by_folder.values():
+        first = local_path(locate(page.base, paths[0]))
+        if first is None or not is_wanted(folder := os.path.dirname(os.path.abspath(first))):
+            continue
+        for path in paths if has_missing_files(folder) else paths[:1]:
+            local = os.path.join(folder, os.path.basename(path))
+            if not os.path.exists(local):
+                with as_folder_gone():
+                    require_folder_of(local, is_only_file=path in alone)
 
 
 def sources_of(paths: Iterable[bytes], page_size: int) -> set[bytes]:

@@ -33,7 +33,7 @@ def list_url(url: str, input_filter: InputFilter) -> tuple[str | None, Iterator[
     """Return the prefix that is searched, if there is one, and the files."""
     if is_web(os.fsencode(url)):
         # Asking for its version would take a second request, which a signed URL may refuse.
-        return None, _unless_excluded(url, unknown_version_tag(), input_filter)
+        return None, _unless_excluded(url, {}, input_filter)
     import fsspec
 
     with _as_shoal_error(url):
@@ -49,7 +49,7 @@ def list_url(url: str, input_filter: InputFilter) -> tuple[str | None, Iterator[
     # The source of an archive's members is the folder of that archive, which is found later.
     root = None if "::" in url else url_of(f"{folder.rstrip('/')}/")
     if is_file:
-        return root, _unless_excluded(url, _version_tag(info), input_filter)
+        return root, _unless_excluded(url, info, input_filter)
 
     def files() -> Iterator[InputFile]:
         with _as_shoal_error(url):
@@ -60,17 +60,24 @@ def list_url(url: str, input_filter: InputFilter) -> tuple[str | None, Iterator[
                 continue
             if entry["type"] == _UNREADABLE:
                 yield UnreadableFolder(url_of(name), entry["error"]).as_input()
-            elif input_filter.accepts_image(name):
-                yield InputFile(os.fsencode(url_of(name)), _version_tag(entry))
+            elif input_filter.accepts(name, path if is_glob else ""):
+                yield _input(url_of(name), entry)
 
     return root, files()
 
 
 def _unless_excluded(
-    url: str, version_tag: bytes, input_filter: InputFilter
+    url: str, info: dict[str, Any], input_filter: InputFilter
 ) -> Iterator[InputFile]:
     if not input_filter.excludes(url):
-        yield InputFile(os.fsencode(url), version_tag)
+        yield _input(url, info)
+
+
+def _input(url: str, info: dict[str, Any]) -> InputFile:
+    size_bytes = info.get("size") if isinstance(info.get("size"), int) else None
+    etag = str(info.get("ETag") or info.get("etag") or "")
+    checksum = hashlib.sha256(etag.encode()).digest()[:8] if etag else b""
+    return InputFile(os.fsencode(url), _version_tag(info), size_bytes=size_bytes, checksum=checksum)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from shoal.actors.inference.formats import MISSING, InputFile
 from shoal.actors.replication.api.globs import GlobPattern, is_hidden
+from shoal.bus.atomic_files import FORMAT_FILE
 from shoal.vision.images.inputs import IMAGE_SUFFIXES
 
 from .filters import HIDDEN, REPEATED, InputFilter
@@ -18,6 +19,8 @@ from .filters import HIDDEN, REPEATED, InputFilter
 _FILE, _FOLDER, _LINK = "file", "folder", "link"
 
 Identity = tuple[int, int]
+# A path, how much of the glob it matches, and whether it is a file, a folder or a link.
+Found = tuple[str, set[int], str]
 
 
 class UnreadableFolder(NamedTuple):
@@ -50,23 +53,32 @@ class Walker:
             return iter(())
         except OSError as error:
             return iter([UnreadableFolder(root or ".", error)])
-        return self._search(root, GlobPattern(parts[len(fixed) :]))
+        return self._search(root, GlobPattern(parts[len(fixed) :]), pattern)
 
-    def _search(self, root: str, pattern: GlobPattern) -> Iterator[str | UnreadableFolder]:
-        """Search depth first. Unlike the standard library's glob, this enters no folder twice."""
+    def _search(
+        self, root: str, pattern: GlobPattern, text: str = ""
+    ) -> Iterator[str | UnreadableFolder]:
+        """Search depth first. Unlike the standard library's glob, this enters no folder twice.
+
+        `text` is the glob as the user gave it.
+        """
         real, skipped = Path(os.path.realpath(root)), self._filter.skipped
         # A link to a folder above would bring in everything beside the one that was asked for.
         seen = {_identity(folder) for folder in real.parents}
-        stack = [iter([(root, {0}, _FOLDER)])]
+        stack: list[Iterator[str | Found]] = [iter([(root, {0}, _FOLDER)])]
         while stack:
-            if (entry := next(stack[-1], None)) is None:
+            for entry in stack[-1]:
+                if not isinstance(entry, str):
+                    break
+                yield entry
+            else:
                 stack.pop()
                 continue
             path, places, kind = entry
             try:
                 identity = _folder_identity(path, kind)
                 if identity is None:
-                    if pattern.end in places and self._filter.accepts_image(path):
+                    if pattern.end in places and self._filter.accepts(path, text):
                         yield path
                 elif identity in seen:
                     skipped[REPEATED] += 1
@@ -78,14 +90,20 @@ class Walker:
 
     def _entries(
         self, root: str, folder: str, kinds: dict[str, str], pattern: GlobPattern, places: set[int]
-    ) -> Iterator[tuple[str, set[int], str]]:
+    ) -> Iterator[str | Found]:
+        """Yield the path of a file that is plainly an image, and what must be looked at further."""
+        prefix = os.path.join(folder, "")
+        takes_all = pattern.end in places and not self._filter.has_exclusions
         for name in sorted(kinds):
-            if self._is_own(folder, name):
+            path, kind = prefix + name, kinds[name]
+            is_plain = takes_all and kind is _FILE and name[0] != "."
+            if is_plain and name.lower().endswith(IMAGE_SUFFIXES):
+                yield path
+            elif self._is_own(folder, name) or (kind is _FOLDER and _is_run_folder(path)):
                 continue
-            path = os.path.join(folder, name)
-            if reached := pattern.step(places, name):
+            elif reached := pattern.step(places, name):
                 if not self._filter.excludes(path, root):
-                    yield path, reached, kinds[name]
+                    yield path, reached, kind
             elif is_hidden(name) and pattern.would_match(places, name):
                 self._filter.skipped[HIDDEN] += 1
 
@@ -96,9 +114,16 @@ class Walker:
         )
 
 
+def _is_run_folder(path: str) -> bool:
+    return path.endswith(".shoal") and os.path.isfile(os.path.join(path, FORMAT_FILE))
+
+
 def _kinds_by_name(folder: str) -> dict[str, str]:
     with os.scandir(folder or ".") as entries:
-        return {entry.name: _kind(entry) for entry in entries}
+        return {
+            entry.name: _FILE if entry.is_file(follow_symlinks=False) else _kind(entry)
+            for entry in entries
+        }
 
 
 def _kind(entry: os.DirEntry[str]) -> str:

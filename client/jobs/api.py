@@ -19,7 +19,7 @@ from shoal.actors.coordinator.messages.jobs import (
 )
 from shoal.client.durations import age_s
 from shoal.client.errors import ShoalError, UsageError
-from shoal.client.inputs.listing import Inputs, as_arguments
+from shoal.client.inputs.arguments import Inputs, as_arguments
 from shoal.client.options import Model, Options, PathLike
 from shoal.client.progress import ProgressReporter
 from shoal.client.results.types import Progress, Row
@@ -56,16 +56,19 @@ class Jobs:
         priority: int = 0,
         count: int | None = None,
         in_place: bool | None = None,
+        update: Job | None = None,
         on_progress: Callable[[Progress], None] | None = None,
         **options: Any,
     ) -> JobDetails:
         """Start an inference job, and return once the cluster has all its inputs.
 
-        If this is cut short, the same call resumes. `in_place=False` uploads local files. The other
-        keywords are those of `run`.
+        If this is cut short, the same call resumes. `in_place=False` uploads local files. With
+        `update`, unchanged inputs get that job's rows. The other keywords are those of `run`.
         """
         arguments, checked = as_arguments(inputs), Options(**options)
-        order = SubmitRequest(model, arguments, checked, name, weight, priority, count, in_place)
+        order = SubmitRequest(
+            model, arguments, checked, name, weight, priority, count, in_place, update
+        )
         with self._connect() as connection:
             id = Submission(connection, order, ProgressReporter(on_progress, self._on_note)).run()
             return details_of(connection, id)

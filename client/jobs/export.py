@@ -10,7 +10,7 @@ from shoal.client.outputs.files import Output, WholeFile
 from shoal.client.progress import ProgressReporter
 from shoal.client.results import report
 from shoal.client.results.report_summary import ReportSummary, thumbnails
-from shoal.client.results.rows import RowCounts, assumed_bits_in_words
+from shoal.client.results.rows import RowBlock, RowCounts, assumed_bits_in_words
 from shoal.client.results.types import Progress
 from shoal.client.run.manifest import PAGE_SIZE
 from shoal.client.store.session import StoreSession
@@ -37,8 +37,16 @@ def results_to(output: PathLike) -> Callable[[Connection, JobStatus, ProgressRep
 
     def write(connection: Connection, job: JobStatus, reporter: ProgressReporter) -> Written:
         reader, count = JobReader(connection, job.id), RowCounts()
-        rows = _counted(reader.in_order(), count, job.done, reporter)
-        file.write((found.row for found in rows), reader.kind.columns())
+        rows = reader.rows()
+
+        def reporting() -> Iterator[RowBlock]:
+            for block in rows.blocks:
+                reporter.progress(Progress("writing", job.done, count.rows, count.failed))
+                yield block
+
+        file.write_blocks(rows._replace(blocks=reporting()), count, record=reader.record)
+        if count.assumed_bits:
+            reporter.note(assumed_bits_in_words(count.assumed_bits))
         return Written(job.id, file.path, count.rows, count.failed, max(job.total, count.rows))
 
     return write

@@ -3,23 +3,33 @@
 import asyncio
 import os
 import time
+from array import array
+from bisect import bisect_right, insort
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
+from shoal.actors.coordinator.api import RangeSet
 from shoal.actors.coordinator.messages.jobs import (
     COORDINATOR,
     ENDED,
     AddPages,
     JobStatus,
     Page,
+    Shortcuts,
     input_owner,
 )
-from shoal.actors.inference.formats import InputFile, InputPage, ModelBundle, encode_page
+from shoal.actors.inference.formats import (
+    InputFile,
+    InputPage,
+    ModelBundle,
+    encode_page,
+    encode_results,
+)
 from shoal.actors.replication.api.download import REMOVED
 from shoal.actors.replication.api.references import claim
 from shoal.actors.replication.api.upload import UploadItem, upload
@@ -56,6 +66,9 @@ class InputUploader:
         self._job, self._slots, self._reporter = job, slots, reporter
         self._pages, self._total = pages, job.total
         self._in_flight: deque[Future[None]] = deque()
+        # The first index of each page that has been added, and the order of that page.
+        self._starts: list[int] = []
+        self._positions: dict[int, array[int]] = {}
         self._is_uploading = self._has_waited = False
 
     def feed(
@@ -142,23 +155,49 @@ class InputUploader:
         self, draft: PendingPage, number: int, first: int, before: Future[None] | None
     ) -> None:
         files, homes = arrange(draft.files, await self._catalog_client.placement(), self._slots)
-        files = await self._store_files(files, draft, first)
-        content = encode_page(InputPage(os.getcwdb(), tuple(files), draft.all_roots()))
-        upload_item = blobs.upload_item_of_bytes(content)
-        await blobs.keep(self._catalog_client, [upload_item], self._job.id)
+        # Where each input of the user's order is in the sorted page.
+        positions = sorted(range(len(files)), key=lambda position: files[position].place or 0)
+        insort(self._starts, first)
+        self._positions[first] = array("H", positions)
+        if before and draft.shares_upload:
+            await asyncio.shield(asyncio.wrap_future(before))
+        reused = {positions[place]: result for place, result in draft.reused.items()}
+        files = await self._store_files(files, draft, first, reused.keys())
+        page = InputPage(os.getcwdb(), tuple(files), draft.all_roots(), draft.kept_columns)
+        contents = [encode_page(page)]
+        if reused:
+            contents.append(encode_results(reused[position] for position in sorted(reused)))
+        upload_items = list(map(blobs.upload_item_of_bytes, contents))
+        await blobs.keep(self._catalog_client, upload_items, self._job.id)
         if before:
             await asyncio.shield(asyncio.wrap_future(before))
-        page = Page(upload_item.blob.digest, len(files), homes)
-        await self._tell(AddPages(self._job.id, number, (page,)))
+        shortcuts = Shortcuts(
+            upload_items[-1].blob.digest if reused else None,
+            _as_ranges(first + position for position in reused),
+            tuple(
+                (first + positions[place], self._index_in_job(original))
+                for place, original in draft.originals.items()
+            ),
+        )
+        added = (Page(upload_items[0].blob.digest, len(files), homes),)
+        has_any = shortcuts.reused or shortcuts.duplicates
+        await self._tell(
+            AddPages(self._job.id, number, added, False, shortcuts if has_any else None)
+        )
+
+    def _index_in_job(self, index: int) -> int:
+        """Turn an index in the user's order into one in the sorted pages."""
+        first = self._starts[bisect_right(self._starts, index) - 1]
+        return first + self._positions[first][index - first]
 
     async def _store_files(
-        self, files: list[InputFile], draft: PendingPage, first: int
+        self, files: list[InputFile], draft: PendingPage, first: int, reused: Collection[int]
     ) -> list[InputFile]:
         """Upload or claim each file's blob. A file for which that fails will get an error row."""
         needs = [
             (input_owner(self._job.id, first + index), f.blob)
             for index, f in enumerate(files)
-            if f.blob
+            if f.blob and index not in reused
         ]
         upload_items = [
             changed(draft.upload_items[blob.digest], owners=(owner,))
@@ -182,9 +221,9 @@ class InputUploader:
             faults |= dict.fromkeys(await claim(self._catalog_client, stored), REMOVED)
         return [
             replace(file, blob=None, error=f"cannot read the file: {faults[file.blob]}")
-            if file.blob and file.blob in faults
+            if file.blob and file.blob in faults and index not in reused
             else file
-            for file in files
+            for index, file in enumerate(files)
         ]
 
     async def _tell(self, request: AddPages) -> None:
@@ -198,3 +237,10 @@ class InputUploader:
             await self._catalog_client.ctx.sleep(HEARTBEAT_S)
             with suppress(Refused):  # the next page will meet it too
                 await self._tell(AddPages(self._job.id))
+
+
+def _as_ranges(indexes: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    spans = RangeSet()
+    for index in indexes:
+        spans.add(range(index, index + 1))
+    return tuple((span.start, len(span)) for span in spans)

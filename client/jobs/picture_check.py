@@ -1,23 +1,28 @@
 """Refusing a job whose pictures would replace files that it did not write, before it starts."""
 
 import tempfile
-from collections.abc import AsyncIterator, Iterable, Iterator
-from itertools import chain, count, islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 import msgspec
+from msgspec.structs import replace
 
+from shoal.actors.inference.formats import InputFile
 from shoal.actors.replication.api.bundles import bundles
-from shoal.actors.replication.messages import FilePage, Listed
+from shoal.actors.replication.messages import Listed
 from shoal.client.errors import ShoalError
-from shoal.client.inputs.listing import STORE, Rooted
+from shoal.client.inputs.listing import STORE
+from shoal.client.inputs.sources import Rooted
 from shoal.client.outputs.pictures import PictureDestination
 from shoal.client.progress import ProgressReporter
 from shoal.client.results.types import Progress
-from shoal.client.run.manifest import PAGE_SIZE
+from shoal.client.run.manifest import in_parts
 from shoal.client.store import blobs
 from shoal.client.store.select import Selection
 from shoal.client.store.session import StoreSession
 from shoal.vision.images.picture_files import has_mark, name_taken
+
+from .stored_inputs import files_in
 
 # Of earlier pictures, which are fetched to read their marks.
 FETCHED_AT_ONCE_BYTES = 32 << 20
@@ -28,10 +33,12 @@ def checked_inputs(
     destination: PictureDestination,
     session: StoreSession,
     reporter: ProgressReporter,
+    to_compute: Callable[[list[InputFile]], list[InputFile]] = list,
 ) -> Iterator[Rooted]:
     """Return the inputs, which have their pictures' names, once no other file has one of those.
 
     If the destination is empty, nothing is listed ahead, and the job starts as soon as it can.
+    `to_compute` leaves out the inputs that keep an earlier job's picture.
     """
     stored = Selection(destination.prefix.removeprefix(STORE))
     if destination.is_store:
@@ -42,17 +49,16 @@ def checked_inputs(
     keys: dict[str, bytes | None] = {}
 
     def checked_pages() -> Iterator[list[Rooted]]:
-        for number in count():
-            reporter.progress(Progress("listing", number * PAGE_SIZE))
-            page = list(islice(inputs, PAGE_SIZE))
-            if not page:
-                break
-            files = [file for _, file in page if file.target]
+        total = 0
+        for page in in_parts(inputs):
+            reporter.progress(Progress("listing", total := total + len(page)))
+            files = to_compute([file for _, file in page if file.target])
             if destination.is_store:
                 keys.update((f"{stored.prefix}{file.target}", file.picture_key) for file in files)
             else:
                 destination.require_free(files)
-            yield page
+            # A member's bytes can be read again, and so need not be written to disk.
+            yield [(root, replace(f, content=None) if f.member else f) for root, f in page]
         if destination.is_store:
             _require_own_in_store(session, stored, keys)
 
@@ -80,12 +86,8 @@ def _through_a_file(pages: Iterable[list[Rooted]]) -> Iterator[Rooted]:
 def _require_own_in_store(
     session: StoreSession, stored: Selection, keys: dict[str, bytes | None]
 ) -> None:
-    async def next_page(pages: AsyncIterator[FilePage]) -> FilePage | None:
-        return await anext(pages, None)
-
-    pages = stored.pages(session.catalog_client)
-    while page := session.run(next_page(pages)):
-        _require_marks(session, [file for file in page.files if file.name in keys], keys)
+    for page in files_in(session, stored):
+        _require_marks(session, [file for file in page if file.name in keys], keys)
 
 
 def _require_marks(

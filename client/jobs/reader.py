@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from shoal.actors.coordinator.api import RangeSet
@@ -31,13 +32,14 @@ from shoal.actors.replication.api.bundles import bundles
 from shoal.bus import Request
 from shoal.bus.message import ReplyT
 from shoal.client.errors import ShoalError
-from shoal.client.results.rows import to_row
+from shoal.client.results.input_columns import InputColumns
+from shoal.client.results.rows import RowBlock, RowBlocks, to_row
 from shoal.client.results.types import Row
+from shoal.client.reuse.planner import checked_result
 from shoal.client.run.manifest import PAGE_SIZE
 from shoal.client.store import blobs
 from shoal.client.store.session import StoreSession
 from shoal.client.transport.connection import Connection
-from shoal.vision.images.inputs import locate
 from shoal.vision.kinds.base import Kind
 from shoal.vision.labels import decode_labels
 from shoal.vision.records import Result
@@ -53,10 +55,6 @@ class LocatedRow(NamedTuple):
     file: InputFile
     # What its path is relative to.
     base: bytes
-
-    @property
-    def location(self) -> bytes:
-        return locate(self.base, self.file.path)
 
 
 class JobReader:
@@ -89,19 +87,58 @@ class JobReader:
             self._load_pages(numbers)
             yield from (self._pages[number] for number in numbers)
 
-    def in_order(self) -> Iterator[LocatedRow]:
-        """Yield the rows that exist, in input order."""
+    @cached_property
+    def record(self) -> bytes:
+        """The JSON that names the model and its options. A job of release 0.1.0 has none."""
+        blob = self.bundle.record
+        return self._read([blob.digest], "the job's model")[0] if blob else b""
+
+    def pages_with_results(self) -> Iterator[tuple[InputPage, list[Result | None]]]:
+        """Yield each page as it is stored, with the results that its inputs have so far."""
         for numbers in self._groups():
-            start, stop = self._starts[numbers[0]], self._starts[numbers[-1] + 1]
-            segments: list[RowSegment] = []
+            first, stop = self._starts[numbers[0]], self._starts[numbers[-1] + 1]
+            start, segments = first, list[RowSegment]()
             while start < stop and (some := self._ask(ListRows(self._id, start, stop)).segments):
                 segments += some
                 start = some[-1].first + some[-1].count
-            if segments:
-                self._load_pages(numbers)
-                span = range(self._starts[numbers[0]], stop)
-                results = (result for result in self._results(segments) if result[0] in span)
-                yield from sorted(map(self._found, results), key=lambda found: found.row.index)
+            self._load_pages(numbers)
+            results = dict(self._results(segments))
+            for number in numbers:
+                page, start = self._pages[number], self._starts[number]
+                own = ((file, results.get(index)) for index, file in enumerate(page.files, start))
+                yield page, [result and checked_result(file, result) for file, result in own]
+
+    def rows(self) -> RowBlocks:
+        """Return the rows that exist, in input order."""
+        columns = InputColumns()
+        for page in self.pages():
+            columns.add(page)
+        # Pages that are added from here on could bring columns of their own.
+        blocks = (block for block, _ in islice(self._blocks_in_order(), self.page_count))
+        pictures = self.bundle.settings.pictures
+        with_rows = (block for block in blocks if block.indexes)
+        return RowBlocks(with_rows, self.kind, columns.with_those_of(self.kind), pictures)
+
+    def in_order(self) -> Iterator[LocatedRow]:
+        """Yield the rows that exist, in input order."""
+        pictures = self.bundle.settings.pictures
+        for block, base in self._blocks_in_order():
+            for index, file, result in zip(*block, strict=True):
+                yield LocatedRow(to_row(index, file, result, self.kind, pictures), file, base)
+
+    def _blocks_in_order(self) -> Iterator[tuple[RowBlock, bytes]]:
+        """Yield the rows of each page, with the folder that its paths are relative to."""
+        start = 0
+        for page, results in self.pages_with_results():
+            found = {
+                start + (position if file.place is None else file.place): (file, result)
+                for position, (file, result) in enumerate(zip(page.files, results, strict=True))
+                if result
+            }
+            indexes = sorted(found)
+            files, own = [found[i][0] for i in indexes], [found[i][1] for i in indexes]
+            yield RowBlock(indexes, files, own), page.base
+            start += len(page.files)
 
     def as_committed(self) -> Iterator[Row]:
         """Yield rows as they are committed, until the job ends.
@@ -181,7 +218,9 @@ class JobReader:
         start, page = self._starts[number], self._pages[number]
         file = page.files[index - start]
         index = index if file.place is None else start + file.place
-        row = to_row(index, file, result, self.kind, self.bundle.settings.pictures)
+        row = to_row(
+            index, file, checked_result(file, result), self.kind, self.bundle.settings.pictures
+        )
         return LocatedRow(row, file, page.base)
 
     def _read(self, digests: Sequence[bytes], what: str) -> list[bytes]:

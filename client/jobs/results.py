@@ -39,6 +39,9 @@ class JobInfo:
     submitted_at: float  # as `time.time()` gives it
     # The id of the job whose task submitted it.
     parent: str | None = field(default=None, kw_only=True)
+    # Of `done`: the rows from the job that it updates, and those from identical inputs.
+    resumed: int = field(default=0, kw_only=True)
+    duplicates: int = field(default=0, kw_only=True)
 
     @property
     def unit(self) -> str:
@@ -200,4 +203,6 @@ def job_info(job: JobStatus) -> JobInfo:
         share=round(job.share, 3),
         submitted_at=job.submitted_at,
         parent=job.parent,
+        resumed=job.resumed,
+        duplicates=job.duplicates,
     )

@@ -17,7 +17,7 @@ from shoal.actors.inference.messages import REGISTRY, AddModel, ListModels, Remo
 from shoal.actors.replication.api.upload import UploadItem
 from shoal.bus import pack
 from shoal.client.errors import ShoalError
-from shoal.client.inputs.listing import Inputs
+from shoal.client.inputs.arguments import Inputs
 from shoal.client.jobs.results import ModelInfo
 from shoal.client.jobs.stats import list_workers
 from shoal.client.jobs.validation import check_job_settings, check_model_name

@@ -8,21 +8,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shoal.actors.coordinator.messages.jobs import JobStatus
-from shoal.actors.inference.formats import decode_results, encode_page
+from shoal.actors.inference.formats import InputPage, decode_results, encode_page
 from shoal.actors.inference.messages import MODEL_PREPARER, RunReference
 from shoal.bus import Bulk
 from shoal.client.errors import ShoalError, UsageError, public_errors
-from shoal.client.inputs.listing import Inputs
+from shoal.client.inputs.arguments import Inputs, as_arguments
+from shoal.client.inputs.listing import Listing
 from shoal.client.options import Model, Options, model_text, preprocessing_of
 from shoal.client.progress import ProgressReporter
 from shoal.client.results.rows import FIRST_ERRORS, to_row
 from shoal.client.results.types import Disagreement, ModelCheck, Progress, Row
 from shoal.client.run.local_job import LocalJob
-from shoal.client.run.manifest import PAGE_SIZE, read_pages
+from shoal.client.run.manifest import PAGE_SIZE
 from shoal.client.run.run_folder import run_folder
 from shoal.client.scratch import scratch_folder
-from shoal.client.transport.embedded import EmbeddedNode, embedded_node
 from shoal.vision.kinds.base import Kind
 from shoal.vision.kinds.classify import Classify
 from shoal.vision.kinds.detect import Detect, DetectParams
@@ -54,9 +53,10 @@ def check_model(
 
 
 def checking_options(options: dict[str, Any]) -> Options:
-    limit = DEFAULT_LIMIT if options.get("limit") is None else options["limit"]
+    limit = options.get("limit")
+    limit = options.get("sample") or DEFAULT_LIMIT if limit is None else limit
     checked = Options(**{**options, "limit": limit})
-    if limit > PAGE_SIZE:
+    if checked.limit and checked.limit > PAGE_SIZE:
         raise UsageError(f"--limit must be at most {PAGE_SIZE:,} for a check")
     return checked
 
@@ -73,29 +73,34 @@ def compare(
         if preparation.kind.makes_pictures:
             options = Options(**{**options.given, "pictures": folder / "ours"})
 
-        def compute(reporter: ProgressReporter) -> tuple[LocalJob, EmbeddedNode, JobStatus]:
-            job = LocalJob(model, inputs, options, reporter, set(), preparation)
+        arguments = as_arguments(inputs)
+        arguments.make_repeatable()
+
+        def compute(reporter: ProgressReporter) -> tuple[LocalJob, list[Row], float]:
             state = held.enter_context(run_folder(None))
-            node = held.enter_context(embedded_node(state.node_data))
-            job.list_inputs(node)
+            job = LocalJob(model, arguments, options, reporter, set(), preparation)
+            held.callback(job.close)
+            job.list_inputs(state)
+            job.require_inputs()
             job.prepare_model()
             job.change_params(**_revealing_params(job.kind))
-            job.submit(state.draft)
-            return job, node, job.compute()
+            job.find_earlier_rows()
+            job.compute(finds_duplicates=False)  # they would inflate the rate
+            return job, list(job.rows().rows()), job.status.rate if job.status else 0.0
 
-        job, node, status = compute(reporter)
-        ours = list(job.rows())
-        if status.failed == status.total:
-            raise ShoalError(f"no input could be read; {ours[0].path}: {ours[0].error}")
-        reporter.progress(Progress("comparing", status.total, status.done, status.failed))
+        job, ours, rate = compute(reporter)
+        total, failed = len(ours), sum(bool(row.error) for row in ours)
+        if failed == total:
+            raise ShoalError(f"no input could be read; {ours[0].place}: {ours[0].error}")
+        reporter.progress(Progress("comparing", total, total, failed))
         # An image that crashed a worker would crash the reference too.
         good = [row for row in ours if not row.error]
         if preparation.kind is Function:  # only a worker ever loads one
-            again, _, its_status = compute(ProgressReporter(None, None))
-            theirs = [row for row in again.rows() if not ours[row.index].error]
-            reference, reference_rate = "a second run", its_status.rate
+            _, again, reference_rate = compute(ProgressReporter(None, None))
+            theirs = [row for row in again if not ours[row.index].error]
+            reference = "a second run"
         else:
-            theirs, reference_rate = _reference_rows(job, node, good, folder / "theirs")
+            theirs, reference_rate = _reference_rows(job, options, good, folder)
             uses_torch = LOADERS[preparation.request.source.library].uses_torch
             reference = "plain PyTorch" if uses_torch else "ONNX Runtime"
         params = preparation.options.params_for(preparation.kind)
@@ -111,17 +116,17 @@ def compare(
         device=prepared.device,
         classes=prepared.classes,
         preprocessing=preprocessing_of(prepared.preprocess_config, job.settings.decoding.exact),
-        total=status.total,
-        failed=status.failed,
+        total=total,
+        failed=failed,
         agreement=comparison.all.share,
         clear_agreement=comparison.clear.share,
         max_score_difference=max(comparison.score_differences, default=None),
         disagreements=[
-            Disagreement(our.path, our.top[0], their.top[0])
+            Disagreement(our.place, our.top[0], their.top[0])
             for our, their in zip(good, theirs, strict=True)
             if our.top and their.top and our.class_index != their.class_index
         ],
-        rate=status.rate * len(good) / status.total,
+        rate=rate * len(good) / total,
         pytorch_rate=reference_rate,
         first_errors=[row for row in ours if row.error][:FIRST_ERRORS],
         kind=prepared.kind,
@@ -143,14 +148,20 @@ def _revealing_params(kind: Kind[Any, Any]) -> dict[str, Any]:
 
 
 def _reference_rows(
-    job: LocalJob, node: EmbeddedNode, rows: Sequence[Row], pictures: Path
+    job: LocalJob, options: Options, rows: Sequence[Row], folder: Path
 ) -> tuple[list[Row], float]:
     """Compute the inputs of these rows with the model's own library. Also returns its rate."""
-    (page,) = read_pages(node, job.pages)
-    page = replace(page, files=tuple(page.files[row.index] for row in rows))
-    pictures.mkdir()
+    listing, wanted = Listing(job.listing.arguments, set(), options), {row.index for row in rows}
+    files = (
+        replace(file, target=f"{index}.png" if job.destination else None)
+        for index, file in enumerate(listing)
+        if index in wanted
+    )
+    with closing(listing.reader):
+        page = InputPage(os.getcwdb(), tuple(listing.reader.as_plain_files(files, folder)))
+    (pictures := folder / "theirs").mkdir()
     settings = replace(job.settings, pictures=os.path.join(os.fsencode(pictures), b""))
-    reference = node.ask(MODEL_PREPARER, RunReference(settings, Bulk(encode_page(page))))
+    reference = job.node.ask(MODEL_PREPARER, RunReference(settings, Bulk(encode_page(page))))
     pairs = zip(page.files, decode_results(reference.results.data), strict=True)
     theirs = [to_row(0, file, result, job.kind, settings.pictures) for file, result in pairs]
     return theirs, reference.rate

@@ -60,7 +60,7 @@ class RowComparison:
                 (ours.value, ours.extra, None) == (theirs.value, theirs.extra, theirs.error)
             )
         if self.all.total - self.all.agreed > missed:
-            self.differing.append(ours.path)
+            self.differing.append(ours.place)
 
     def _add_labels(self, ours: list[Prediction], theirs: list[Prediction]) -> None:
         best, is_same = theirs[0], ours[0].class_index == theirs[0].class_index

@@ -1,8 +1,8 @@
 """Packaging a MODEL so that a cluster's nodes can run it without the internet or a conversion."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -21,9 +21,8 @@ from shoal.bus.atomic_files import require_format
 from shoal.client.errors import UsageError
 from shoal.client.options import Model, Options, model_text
 from shoal.client.progress import ProgressReporter
-from shoal.client.scratch import scratch_folder
+from shoal.client.results.run_record import run_record
 from shoal.client.store import blobs
-from shoal.client.store.session import StoreSession
 from shoal.client.transport.connection import Connection
 from shoal.vision.kinds.function import Function
 from shoal.vision.labels import encode_labels
@@ -32,7 +31,7 @@ from shoal.vision.prepare.cache import LABELS_FILE, MANIFEST_FILE
 from shoal.vision.records import ModelReady, ModelRequest
 
 from .added import prepare_for_cluster, read_blob
-from .samples import fetch_sample
+from .samples import SampleFiles
 
 MAX_LABEL_CHARS = 100
 
@@ -81,14 +80,14 @@ class ModelPackager:
     def pack(
         self,
         capabilities: Sequence[Collection[str]],
-        sample: bytes | None = None,
+        sample: SampleFiles | None = None,
         pictures: str = "",
         is_one_host: bool = False,
-        stored_images: Mapping[bytes, BlobRef] | None = None,
+        earlier: ModelBundle | None = None,
     ) -> PackagedModel:
         """Prepare the variants that the nodes can run. `capabilities` has each node's capabilities.
 
-        `stored_images` has the blob for each path in `sample` that stands for a file in the store.
+        If `earlier` is the same model in int8, its calibration is kept.
         """
         has_bf16 = (
             any("bf16" in capability for capability in capabilities) if capabilities else None
@@ -97,18 +96,19 @@ class ModelPackager:
         has_gpu = may_choose and any("cuda" in capability for capability in capabilities)
         source = replace(self.preparation.request.source, file=None)
         upload_items = list[UploadItem]()
-        stored = []
         model_request = replace(
-            self.preparation.request, source=source, sample=sample, has_bf16=has_bf16
+            self.preparation.request,
+            source=source,
+            sample=sample.encoded if sample else None,
+            has_bf16=has_bf16,
         )
         made, additions = self._converted(), self.preparation.additions_digest()
         wanted = model_request, has_gpu, additions
         if made and (made.model_request, made.has_gpu, made.additions_digest) == wanted:
             ready = ModelReady(made.variants[-1].model, Bulk(b"[]"))
             variants = made.variants
-            stored = [*dict.fromkeys(blob for variant in variants for _, blob in variant.files)]
         else:
-            ready, here = self._convert(model_request, has_gpu, upload_items, stored_images or {})
+            ready, here = self._convert(model_request, has_gpu, upload_items, sample, earlier)
             made = ConvertedModel(
                 model_request,
                 has_gpu,
@@ -116,12 +116,20 @@ class ModelPackager:
                 additions_digest=additions,
             )
             variants = tuple(self._portable(variant, is_one_host) for variant in here)
+        uploaded = {upload_item.blob for upload_item in upload_items}
+        needed = dict.fromkeys(blob for variant in variants for _, blob in variant.files)
+        stored = [blob for blob in needed if blob not in uploaded]
         names = self.preparation.labels(ready)
         labels = blobs.upload_item_of_bytes(encode_labels(names))
         upload_items.append(labels)
         settings = self.preparation.settings(made.variants[0].model, waits=True, pictures=pictures)
         version = self._registered.version if self._registered else None
-        bundle = ModelBundle(settings, variants, labels.blob, version)
+        name = f"{self.label}@{version}" if version else self.preparation.name
+        record = blobs.upload_item_of_bytes(
+            run_record(name, self.preparation.options, settings.model)
+        )
+        upload_items.append(record)
+        bundle = ModelBundle(settings, variants, labels.blob, version, record=record.blob)
         return PackagedModel(bundle, made, upload_items, stored, names)
 
     def _convert(
@@ -129,10 +137,11 @@ class ModelPackager:
         model_request: ModelRequest,
         has_gpu: bool,
         upload_items: list[UploadItem],
-        stored_images: Mapping[bytes, BlobRef],
+        sample: SampleFiles | None,
+        earlier: ModelBundle | None,
     ) -> tuple[ModelReady, list[Variant]]:
         """Prepare the variants, in the order that a node tries them. The last is in fp32."""
-        variants, needs_gpu = [], model_request.device == "cuda"
+        variants, needs_gpu = list[Variant](), model_request.device == "cuda"
         if self.preparation.kind is Function:
             ready = self.preparation.ready(model_request)
             files = _files(ready, upload_items)
@@ -140,19 +149,19 @@ class ModelPackager:
         if needs_gpu and not self.preparation.may_use_gpu:
             raise UsageError("an ONNX model runs on CPUs only; leave out --device cuda")
         if model_request.precision == "int8":
-            ready = self._ready(replace(model_request, device="cpu"), stored_images)
-            if ready.model.precision != "int8":
-                return ready, _cpu_variants(ready, upload_items)
-            variants.append(Variant(ready.model, _files(ready, upload_items)))
             # For a node on which int8 fails its check.
-            model_request = replace(
+            fallback = replace(
                 model_request, precision="auto", device="cpu", sample=None, sample_bits=None
             )
+            int8 = self._int8_variant(model_request, fallback, upload_items, sample, earlier)
+            if isinstance(int8, ModelReady):
+                return int8, _cpu_variants(int8, upload_items)
+            variants, model_request = [int8], fallback
         if needs_gpu or (has_gpu and model_request.device != "cpu"):
             on_torch = replace(
                 model_request, device="cpu", precision="fp32", has_bf16=None, for_torch=True
             )
-            ready = self._ready(on_torch, stored_images)
+            ready = self.preparation.ready(on_torch)
             is_half_by_default = (
                 model_request.precision == "auto" and not self.preparation.kind.makes_pictures
             )
@@ -162,25 +171,32 @@ class ModelPackager:
                 model = ready.model.changed(device="cuda", precision=precision)
                 variants.append(Variant(model, files, ("cuda",)))
         if not needs_gpu:
-            ready = self._ready(replace(model_request, device="cpu"), stored_images)
+            ready = self.preparation.ready(replace(model_request, device="cpu"))
             variants += _cpu_variants(ready, upload_items)
         return ready, variants
 
-    def _ready(
-        self, model_request: ModelRequest, stored_images: Mapping[bytes, BlobRef]
-    ) -> ModelReady:
-        """Prepare one variant. Images are fetched from the store only if it must be converted."""
+    def _int8_variant(
+        self,
+        model_request: ModelRequest,
+        fallback: ModelRequest,
+        upload_items: list[UploadItem],
+        sample: SampleFiles | None,
+        earlier: ModelBundle | None,
+    ) -> Variant | ModelReady:
+        """Return the int8 variant, or the model that is used instead if int8 fails its check."""
+        if earlier and earlier.variants[0].model.precision == "int8":
+            # The fallback shows whether the earlier job had the same model.
+            is_same = earlier.variants[-1].model.fingerprint == self._fingerprint(fallback)
+            if is_same and earlier.settings.decoding.bits == model_request.sample_bits:
+                return earlier.variants[0]
+        fetch_sample = sample.fetched if sample else nullcontext
+        on_cpu = replace(model_request, device="cpu")
+        ready = self.preparation.ready(on_cpu, fetch_sample=fetch_sample)
+        is_int8 = ready.model.precision == "int8"
+        return Variant(ready.model, _files(ready, upload_items)) if is_int8 else ready
 
-        @contextmanager
-        def fetched_sample() -> Iterator[bytes | None]:
-            if not (model_request.sample and stored_images):
-                yield None
-                return
-            with scratch_folder() as folder:
-                session = StoreSession(self._connection)
-                yield fetch_sample(session, model_request.sample, stored_images, folder)
-
-        return self.preparation.ready(model_request, fetch_sample=fetched_sample)
+    def _fingerprint(self, model_request: ModelRequest) -> str:
+        return self.preparation.ready(model_request).model.fingerprint
 
     def _portable(self, variant: Variant, is_one_host: bool) -> Variant:
         nearby = self.preparation.held.folder_in_cache(variant.model.folder) if is_one_host else b""

@@ -40,7 +40,7 @@ from .class_names import ClassNames
 from .converting import HeldModels
 from .request import kind_for, parse_source, request_for
 
-# Yields int8's sample with the paths of temporary copies, if its images are in a cluster's store.
+# Yields int8's sample with the paths of temporary copies, of the images that are not plain files.
 FetchSample = Callable[[], AbstractContextManager[bytes | None]]
 
 
@@ -68,6 +68,8 @@ class ModelPreparation:
         self.name, self.request, self.options, self._reporter = name, request, options, reporter
         self.kind, self.stored = kind_named(request.kind), stored
         self.held = HeldModels(reporter)
+        # Whether a row may depend on its input's path. Only a function's source can rule that out.
+        self.may_use_path = self.kind is Function
         # The classifier of `--then`; see `attach`.
         self.then: ModelPreparation | None = None
         self._then_ready: ModelReady | None = None
@@ -121,6 +123,7 @@ class ModelPreparation:
             path = preparation.held.new_folder() / "function"
             path.write_bytes(function.content)
             preparation._use_file(path)
+            preparation.may_use_path = function.may_use_path
         return preparation
 
     def then_options(self) -> Options:
@@ -197,7 +200,7 @@ class ModelPreparation:
             ready = self._part(request, total, node, fetch_sample)
         if then := self.then:
             same_way = replace(request, source=then.request.source, kind=then.request.kind)
-            self._then_ready = then.ready(same_way, total, node)
+            self._then_ready = then.ready(same_way, total, node, fetch_sample)
             classifier = self._then_ready.model
             if (scores := then.options.given.get("scores", "auto")) != "auto":  # as it was added
                 classifier = replace(classifier, published_activation=scores)

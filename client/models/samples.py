@@ -1,48 +1,85 @@
-"""The images on which int8 is calibrated, where some of them are in a cluster's store."""
+"""The images on which int8 is calibrated."""
 
+import hashlib
+import heapq
 import os
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from shoal.actors.inference.formats import InputFile, decode_page, encode_page
-from shoal.actors.replication.messages import BlobRef
-from shoal.client.folders import cache_folder
-from shoal.client.run.manifest import draw_sample, encode_sample
-from shoal.client.store import blobs
-from shoal.client.store.session import StoreSession
+from shoal.actors.inference.formats import InputFile, InputPage, decode_page, encode_page
+from shoal.client.inputs.content import ContentReader
+from shoal.client.scratch import scratch_folder
+from shoal.vision.images.inputs import is_url
+
+SAMPLE_SIZE = 228
+# The sample travels inside a message.
+MAX_SAMPLE_BYTES = 512 << 10
 
 
-def sample_of(files: Iterable[InputFile]) -> tuple[bytes, dict[bytes, BlobRef]]:
-    """Draw a sample. Returns it encoded, and the blob for each path that stands for a stored file.
-
-    No file is ever written at those paths. They are part of the cache's key, and so of what
-    identifies an interrupted submit, which is why they never change.
-    """
-    sample, stored = [], {}
-    for file in draw_sample(files):
-        if file.blob:
-            path = os.fsencode(cache_folder() / "samples" / file.blob.digest.hex())
-            stored[path] = file.blob
-            sample.append(InputFile(path, b""))
-        else:
-            sample.append(file)
-    return encode_sample(sample), stored
+class SampleChanged(Exception):
+    """An earlier sample cannot be read again, since some of its images have changed or gone."""
 
 
-def fetch_sample(
-    session: StoreSession, sample: bytes, stored: Mapping[bytes, BlobRef], folder: Path
-) -> bytes:
-    """Fetch the sample's stored files into `folder`, and return the sample with their paths."""
-    copies = {path: folder / blob.digest.hex() for path, blob in stored.items()}
-    # A file that cannot be fetched is left out of the calibration, and gets its error row later.
-    session.run(
-        blobs.save(session.catalog_client, {copies[path]: blob for path, blob in stored.items()})
-    )
-    page = decode_page(sample)
-    files = (
-        InputFile(os.fsencode(copies[file.path]), b"") if file.path in copies else file
-        for file in page.files
-    )
-    return encode_page(replace(page, files=tuple(files)))
+class SampleFiles:
+    """Distinct inputs from all over a job. Adding a few files seldom changes the draw."""
+
+    def __init__(self, files: Iterable[InputFile], reader: ContentReader) -> None:
+        # Only an image from memory cannot be read again.
+        self._reader, self._chosen = reader, dict[InputFile, bytes | None]()
+        for file in files:
+            if not file.error:
+                self._chosen[_steady(file)] = None if file.path else file.content
+            if len(self._chosen) >= 2 * SAMPLE_SIZE:
+                self._keep_lowest(SAMPLE_SIZE)
+        self._keep_lowest(SAMPLE_SIZE)
+        while len(encoded := _encoded(self._chosen)) > MAX_SAMPLE_BYTES:
+            self._keep_lowest(len(self._chosen) - 1)
+        # It is part of the cache's key.
+        self.encoded = encoded
+
+    @contextmanager
+    def fetched(self) -> Iterator[bytes | None]:
+        """Yield the sample with the paths of temporary files, for a process that reads only those.
+
+        A file that cannot be fetched is left out of the calibration, and gets its error row later.
+        """
+        with scratch_folder() as folder:
+            files = (replace(file, content=content) for file, content in self._chosen.items())
+            yield _encoded(self._reader.as_plain_files(files, folder))
+
+    def _keep_lowest(self, count: int) -> None:
+        self._chosen = {f: self._chosen[f] for f in heapq.nsmallest(count, self._chosen, _rank)}
+
+
+class EarlierSample:
+    """The sample of an earlier run, whose calibrated model is usually still in the cache."""
+
+    def __init__(self, encoded: bytes, files: Iterable[InputFile], reader: ContentReader) -> None:
+        self.encoded, self._files, self._reader = encoded, files, reader
+
+    @contextmanager
+    def fetched(self) -> Iterator[bytes | None]:
+        """Raises `SampleChanged`."""
+        wanted = set(decode_page(self.encoded).files)
+        again = SampleFiles((f for f in self._files if _steady(f) in wanted), self._reader)
+        if again.encoded != self.encoded:
+            raise SampleChanged
+        with again.fetched() as fetched:
+            yield fetched
+
+
+def _steady(file: InputFile) -> InputFile:
+    """Keep what identifies the image. A URL's stamp may be new every time."""
+    version_tag = b"" if is_url(file.path) else file.version_tag
+    return InputFile(file.path, version_tag, file.blob, member=file.member)
+
+
+def _encoded(files: Iterable[InputFile]) -> bytes:
+    return encode_page(InputPage(os.getcwdb(), tuple(files)))
+
+
+def _rank(file: InputFile) -> bytes:
+    member = repr(file.member).encode() if file.member else b""
+    return hashlib.sha256((file.path or file.version_tag) + member).digest() + file.version_tag

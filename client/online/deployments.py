@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from shoal.client.jobs.stats import list_workers
 from shoal.client.models.added import find_registered
 from shoal.client.models.packaging import ModelPackager
 from shoal.client.models.prepare import ModelPreparation
+from shoal.client.models.samples import SampleFiles
 from shoal.client.options import Model, Options, model_text
 from shoal.client.progress import ProgressReporter
 from shoal.client.store.session import StoreSession
@@ -49,7 +50,7 @@ def local_model_info(
     model: Model,
     options: Options,
     reporter: ProgressReporter,
-    sample: bytes | None,
+    sample: SampleFiles | None,
     held: ExitStack,
     is_one_of_several: bool = False,
 ) -> tuple[ServedModelInfo, ModelReady]:
@@ -57,7 +58,8 @@ def local_model_info(
     preparation = held.enter_context(
         closing(ModelPreparation.of(model, options, reporter, is_one_of_several))
     )
-    ready = preparation.ready(replace(preparation.request, sample=sample))
+    request = replace(preparation.request, sample=sample.encoded if sample else None)
+    ready = preparation.ready(request, fetch_sample=sample.fetched if sample else nullcontext)
     bundle = preparation.local_bundle(ready)
     return _model_info(served_name(model), bundle, preparation.labels(ready)), ready
 
@@ -77,7 +79,7 @@ class Deployments:
         connection: Connection,
         options: Options,
         reporter: ProgressReporter,
-        sample: bytes | None,
+        sample: SampleFiles | None,
         has_several: bool,
     ) -> None:
         self._has_several = has_several

@@ -2,10 +2,11 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,12 +14,14 @@ from shoal.actors.inference.formats import InputFile
 from shoal.actors.serving.api import Reply
 from shoal.actors.serving.messages import MAX_IMAGE_BYTES, TimedResult
 from shoal.client.errors import ShoalError, UsageError, public_errors
+from shoal.client.inputs.arguments import Inputs
+from shoal.client.inputs.content import ContentReader
 from shoal.client.inputs.filters import EXCLUDED
 from shoal.client.inputs.listing import Listing
 from shoal.client.options import Model, Options, PathLike
 from shoal.client.outputs.pictures import PictureDestination, model_key_of
 from shoal.client.results.rows import to_row
-from shoal.vision.images.inputs import BadImage, open_input
+from shoal.vision.images.inputs import BadImage
 from shoal.vision.images.picture_files import NameTaken, name_taken, with_mark, write_picture
 from shoal.vision.kinds.base import Detection, Prediction
 from shoal.vision.records import Result
@@ -29,15 +32,13 @@ from .session import GatewaySession
 LEASE_S = 60.0
 IN_FLIGHT, IN_FLIGHT_BYTES = 64, 128 << 20
 
-Images = PathLike | bytes | Iterable[PathLike | bytes]
-
 
 @dataclass(frozen=True, slots=True)
 class Predicted:
     """The result for one image that was answered online. Its fields are like those of a `Row`."""
 
     index: int
-    # None for one that was given as bytes.
+    # None for one that was given in memory.
     path: str | None
     status: Literal["ok", "error"]
     error: str | None
@@ -50,19 +51,14 @@ class Predicted:
     png: bytes | None
     compute_s: float
     embedding: list[float] | None = None
-    # The columns of the model's kind that are not attributes above, by name.
+    # By name: the columns from `--keep`, and those of the model's kind that are no attributes.
     extra: dict[str, Any] = field(default_factory=dict, hash=False)
     width: int | None = None
     height: int | None = None
     detections: list[Detection] | None = None
     value: Any = field(default=None, hash=False)
-
-
-@dataclass(frozen=True)
-class Image:
-    # Its path is empty if the image was given as bytes.
-    file: InputFile
-    content: bytes | None = None
+    frame: int | None = None
+    time_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -78,19 +74,19 @@ class Predictor:
     def __init__(self, session: GatewaySession, model: Model, options: Options) -> None:
         self._session, self._model_info = session, session.model_infos[0]
         self._model_key, self._overwrite = model_key_of(model), options.overwrite
-        self._exclude = options.exclude
+        self._options = options
         self.kind = self._model_info.kind.name
         self.makes_pictures = self._model_info.kind.makes_pictures
 
     def predict(
         self,
-        images: Images,
+        images: Inputs,
         output: PathLike | None = None,
         *,
         overwrite: bool = False,
         max_images: int | None = None,
     ) -> list[Predicted]:
-        """Compute images, each of which is a file's content or an INPUT.
+        """Compute images, which may be given in any of the ways that `run` takes.
 
         Pictures go to the folder `output`. With `overwrite`, they may replace files there that this
         model did not make from them.
@@ -102,21 +98,30 @@ class Predictor:
             destination = PictureDestination(
                 output, False, self._model_key, overwrite or self._overwrite
             )
-        inputs = listed(images, destination, max_images, self._exclude)
+        listing = Listing(images, destination.own_files if destination else set(), self._options)
+        inputs: Iterable[InputFile] = _listed(listing, destination)
+        if destination or max_images:
+            inputs = list(islice(inputs, max_images and max_images + 1))
+            if max_images and len(inputs) > max_images:
+                raise UsageError(
+                    f"over {max_images:,} images are a job; use `shoal run` or `job submit`"
+                )
         if destination:
-            destination.require_free(image.file for image in inputs)
+            destination.require_free(inputs)
             destination.make()
-        with public_errors():
-            answered = enumerate(self._answered(inputs))
+        with public_errors(), closing(listing.reader):
+            answered = enumerate(self._answered(inputs, listing.reader))
             return [
                 self._result(index, sent, timed, destination) for index, (sent, timed) in answered
             ]
 
-    def _answered(self, inputs: list[Image]) -> Iterator[tuple[PendingPrediction, TimedResult]]:
+    def _answered(
+        self, inputs: Iterable[InputFile], reader: ContentReader
+    ) -> Iterator[tuple[PendingPrediction, TimedResult]]:
         flying: deque[PendingPrediction] = deque()
         try:
             for last in chain(inputs, [None]):
-                flying += [self._send(last)] if last else []
+                flying += [self._send(last, reader)] if last else []
                 while flying and (not last or _is_full(flying)):
                     yield flying[0], self._session.connection.finish(flying[0].replies)[0].timed
                     flying.popleft()
@@ -124,15 +129,15 @@ class Predictor:
             for sent in flying:
                 sent.replies.cancel()
 
-    def _send(self, image: Image) -> PendingPrediction:
+    def _send(self, file: InputFile, reader: ContentReader) -> PendingPrediction:
         try:
-            content = _content(image)
+            content = _content(file, reader)
         except (BadImage, OSError) as error:
             refused: Future[list[Reply]] = Future()
             refused.set_result([Reply(TimedResult(Result(str(error))), "")])
-            return PendingPrediction(image.file, 0, refused)
+            return PendingPrediction(file, 0, refused)
         asking = self._session.gateway.predict_by_name(self._model_info.name, content)
-        return PendingPrediction(image.file, len(content), self._session.connection.start(asking))
+        return PendingPrediction(file, len(content), self._session.connection.start(asking))
 
     def _result(
         self,
@@ -153,7 +158,7 @@ class Predictor:
         row = to_row(index, sent.file, result, self._model_info.kind, folder)
         return Predicted(
             index=index,
-            path=row.path or None,
+            path=row.path,
             status=row.status,
             error=row.error,
             label=row.label,
@@ -169,44 +174,18 @@ class Predictor:
             height=row.height,
             detections=row.detections,
             value=row.value,
+            frame=row.frame,
+            time_s=row.time_s,
         )
 
 
-def as_images(images: Images) -> list[str | bytes]:
-    given = [images] if isinstance(images, str | bytes | os.PathLike) else list(images)
-    if not given:
-        raise UsageError("name at least one image")
-    if not all(isinstance(item, str | bytes | os.PathLike) for item in given):
-        raise UsageError("an image is a path, or the bytes of a file")
-    return [item if isinstance(item, bytes) else os.fsdecode(item) for item in given]
-
-
-def listed(
-    images: Images, destination: PictureDestination | None, most: int | None, exclude: Sequence[str]
-) -> list[Image]:
-    """Find the images that the arguments name.
-
-    With a destination, each gets the name of its picture.
-    """
-    found: list[Image] = []
-    for image in as_images(images):
-        if isinstance(image, bytes):
-            nameless = InputFile(b"", b"")
-            if destination:
-                nameless = destination.with_picture(nameless, f"image-{len(found)}")
-            found.append(Image(nameless, image))
-            continue
-        listing = Listing([image], destination.own_files if destination else set(), exclude=exclude)
-        before = len(found)
-        for _, file in destination.name(listing.rooted()) if destination else listing.rooted():
-            found.append(Image(file))
-            if most and len(found) > most:
-                raise UsageError(f"over {most:,} images are a job; use `shoal run` or `job submit`")
-        if len(found) == before and not listing.skipped[EXCLUDED]:
-            raise listing.emptiness()
-    if not found:
-        raise ShoalError("--exclude leaves no image")
-    return found
+def _listed(listing: Listing, destination: PictureDestination | None) -> Iterator[InputFile]:
+    """With a destination, each image gets the name of its picture."""
+    inputs = destination.name(listing.rooted()) if destination else listing.rooted()
+    if not (first := next(inputs, None)):
+        is_excluded = listing.skipped[EXCLUDED]
+        raise ShoalError("--exclude leaves no image") if is_excluded else listing.emptiness()
+    return (file for _, file in chain([first], inputs))
 
 
 def _is_full(flying: deque[PendingPrediction]) -> bool:
@@ -216,13 +195,8 @@ def _is_full(flying: deque[PendingPrediction]) -> bool:
     )
 
 
-def _content(image: Image) -> bytes:
-    if image.file.error:
-        raise BadImage(image.file.error)
-    content = image.content
-    if content is None:
-        with open_input(image.file.path) as file:
-            content = file.read(MAX_IMAGE_BYTES + 1)
+def _content(file: InputFile, reader: ContentReader) -> bytes:
+    content = reader.read(file, MAX_IMAGE_BYTES)
     if len(content) > MAX_IMAGE_BYTES:
         raise BadImage(f"the file is over {MAX_IMAGE_BYTES >> 20} MiB; a job takes larger ones")
     return content

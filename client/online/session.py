@@ -12,10 +12,11 @@ from shoal.actors.serving.api import Gateway, ServedModelInfo
 from shoal.actors.serving.messages import GATEWAY, ScalingConfig
 from shoal.bus import Unavailable
 from shoal.client.errors import UsageError, public_errors
-from shoal.client.inputs.listing import Inputs, Listing, as_arguments
+from shoal.client.inputs.arguments import Inputs
+from shoal.client.inputs.listing import Listing
+from shoal.client.models.samples import SampleFiles
 from shoal.client.options import Model, Options
 from shoal.client.progress import ProgressReporter
-from shoal.client.run.manifest import draw_sample, encode_sample
 from shoal.client.run.run_folder import run_folder
 from shoal.client.transport.connection import POLL_S, Connection, connect, connect_to_node
 from shoal.client.transport.embedded import embedded_node
@@ -49,10 +50,11 @@ class ServeConfig:
             if all_options()[name].option.group in ("job", "local"):
                 raise UsageError(f"{name} is an option of jobs, and not of online requests")
 
-    def sample(self) -> bytes | None:
+    def sample(self) -> SampleFiles | None:
         if self.calibration is None:
             return None
-        return encode_sample(draw_sample(Listing(as_arguments(self.calibration), set())))
+        listing = Listing(self.calibration, set())
+        return SampleFiles(listing, listing.reader)
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ def _embedded(
     timeout_s: float,
     config: ServeConfig,
     reporter: ProgressReporter,
-    sample: bytes | None,
+    sample: SampleFiles | None,
     closing: ExitStack,
 ) -> tuple[Connection, list[ServedModelInfo]]:
     made = [

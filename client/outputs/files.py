@@ -3,29 +3,27 @@
 import csv
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import islice
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
 
 from shoal.bus.atomic_files import publish
 from shoal.client.errors import ShoalError, UsageError
+from shoal.client.results.rows import RowBlocks, RowCounts
 from shoal.client.results.types import Row
 from shoal.vision.kinds.base import OutputColumn
 
 from .drafts import draft_beside
-from .value_columns import Record, SpreadRecords, arrow_type, as_text, spread
+from .value_columns import as_records, as_text
 
 # A cell that begins with one of these, even after spaces, may run in a spreadsheet.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _RANK_FIELDS = "label", "class_index", "score"
-PARQUET_GROUP_ROWS = 20_000
-PARQUET_GROUP_WIDE_ROWS = 500
-# For a function's values, measured as JSON.
-PARQUET_GROUP_BYTES = 16 << 20
-
+# A spreadsheet takes this for a number, and runs nothing.
+_NUMBER = re.compile(r"[+-](\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 
 Columns = Sequence[OutputColumn]
 
@@ -65,29 +63,34 @@ class Output(WholeFile):
     def __init__(self, path: Path) -> None:
         require_known_suffix(path)
         super().__init__(path)
-        self._write = WRITERS[path.suffix.lower()]
+        self._write_text = _TEXT_WRITERS.get(path.suffix.lower())
 
-    def write(self, rows: Iterator[Row], columns: Columns, draft: Path | None = None) -> None:
-        self.make(lambda path: self._write(path, rows, columns), draft)
+    def write(
+        self, rows: Iterator[Row], columns: Columns, draft: Path | None = None, record: bytes = b""
+    ) -> None:
+        """`record` says what made the rows. Only Parquet has a place for it."""
+        if write_text := self._write_text:
+            self.make(lambda path: write_text(path, rows, columns), draft)
+        else:
+            from .parquet import write_rows
+
+            self.make(lambda path: write_rows(path, rows, columns, record), draft)
+
+    def write_blocks(
+        self, blocks: RowBlocks, counts: RowCounts, draft: Path | None = None, record: bytes = b""
+    ) -> None:
+        """Do what `write` does, a column at a time where that is possible."""
+        if not self._write_text:
+            from .parquet import has_fast_path, write_blocks
+
+            if has_fast_path(blocks):
+                return self.make(lambda path: write_blocks(path, blocks, counts, record), draft)
+        return self.write(map(counts.add, blocks.rows()), blocks.columns, draft, record)
 
 
 def require_known_suffix(path: Path) -> None:
-    if path.suffix.lower() not in WRITERS:
-        raise UsageError(f"the output {path} must end in {', '.join(WRITERS)}")
-
-
-@contextmanager
-def _as_table(path: Path, rows: Iterator[Row], columns: Columns) -> Iterator[SpreadRecords]:
-    """Yield the rows as records, in which a "json" column has been spread over several."""
-    names = [column.name for column in columns]
-    records = (row.select(names) for row in rows)
-    open_column = next((column.name for column in columns if column.type == "json"), None)
-    if open_column is None:
-        yield SpreadRecords(records, {}, 0)
-        return
-    taken = {"index", "path", "status", "error", "path_bytes", *names} - {open_column}
-    with spread(records, open_column, taken, path.parent) as table:
-        yield table
+    if path.suffix.lower() not in SUFFIXES:
+        raise UsageError(f"the output {path} must end in {', '.join(SUFFIXES)}")
 
 
 def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:
@@ -95,15 +98,16 @@ def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:
     fixed = [column for column in columns if column.type != "json"]
     # A name that is not UTF-8 keeps its bytes, so that the path still opens.
     with (
-        _as_table(path, rows, columns) as table,
+        as_records(rows, columns, path.parent) as table,
         path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
     ):
         writer = csv.writer(file)
         headers = [header for column in fixed for header in _csv_headers(column)]
+        headers = [inert(header, "'") for header in headers]
         headers += (inert(name, "'") for name in table.shapes)
         writer.writerow(["index", "path", "status", "error", *headers])
         for record in table.records:
-            cells = [record["index"], inert(record["path"], "./"), record["status"]]
+            cells = [record["index"], inert(record["path"] or "", "./"), record["status"]]
             cells.append(inert(record["error"] or "", "'"))
             for column in fixed:
                 cells += _csv_cells(column, record[column.name])
@@ -127,6 +131,8 @@ def _csv_cells(column: OutputColumn, value: Any) -> list[Any]:
         for rank in (value or [])[1:]:
             cells += inert(rank["label"], "'"), rank["class_index"], rank["score"]
         return cells + [None] * (len(_RANK_FIELDS) * (column.length - 1) - len(cells))
+    if column.type == "kept" and isinstance(value, str) and _NUMBER.fullmatch(value):
+        return [value]
     if value is not None and column.type == "numbers":
         return [json.dumps(_shortened(value))]
     if value is not None and column.type in ("text", "path"):
@@ -171,56 +177,9 @@ def _shortened(embedding: list[float]) -> list[float]:
     return [float(f"{value:.9g}") for value in embedding]
 
 
-def _write_parquet(path: Path, rows: Iterator[Row], columns: Columns) -> None:
-    import pyarrow as pa
-    from pyarrow.parquet import ParquetWriter
-
-    ranked = [("label", pa.string()), ("class_index", pa.int64()), ("score", pa.float64())]
-    types = {
-        "text": pa.string(),
-        "path": pa.string(),
-        "integer": pa.int64(),
-        "number": pa.float64(),
-        "numbers": pa.list_(pa.float32()),
-        "predictions": pa.list_(pa.struct(ranked)),
-    }
-
-    def type_of(column: OutputColumn) -> Any:
-        if column.type != "detections":
-            return types[column.type]
-        top = [("top", types["predictions"])] if column.length else []
-        return pa.list_(pa.struct([*ranked, ("box", pa.list_(pa.float64())), *top]))
-
-    texts = [(name, pa.string()) for name in ("path", "status", "error")]
-    own = [(column.name, type_of(column)) for column in columns if column.type != "json"]
-    is_wide = any(one.type in ("numbers", "detections") or one.length > 20 for one in columns)
-    size = PARQUET_GROUP_WIDE_ROWS if is_wide else PARQUET_GROUP_ROWS
-    with _as_table(path, rows, columns) as table, path.open("wb") as file:
-        spread_types = {name: arrow_type(shape) for name, shape in table.shapes.items()}
-        untyped = [name for name, found in spread_types.items() if found is None]
-        own += (spread_types | dict.fromkeys(untyped, pa.string())).items()
-        schema = pa.schema([("index", pa.int64()), *texts, *own, ("path_bytes", pa.binary())])
-        size = max(1, min(size, PARQUET_GROUP_BYTES // max(1, table.widest_bytes)))
-        records = (_for_parquet(record, columns, untyped) for record in table.records)
-        with ParquetWriter(file, schema) as writer:
-            while group := list(islice(records, size)):
-                writer.write_table(pa.Table.from_pylist(group, schema))
-
-
-def _for_parquet(record: Record, columns: Columns, untyped: Sequence[str]) -> Record:
-    """Parquet's strings must be UTF-8, so any other path is also given as bytes."""
-    path = record["path"]
-    for name in ("path", *(column.name for column in columns if column.type == "path")):
-        record[name] = record[name] and os.fsencode(record[name]).decode(errors="backslashreplace")
-    record["path_bytes"] = None if record["path"] == path else os.fsencode(path)
-    return record | {
-        name: as_text(record[name]) for name in untyped if record.get(name) is not None
-    }
-
-
-WRITERS: dict[str, Callable[[Path, Iterator[Row], Columns], None]] = {
+_TEXT_WRITERS: dict[str, Callable[[Path, Iterator[Row], Columns], None]] = {
     ".csv": _write_csv,
     ".jsonl": _write_jsonl,
     ".json": _write_json,
-    ".parquet": _write_parquet,
 }
+SUFFIXES = *_TEXT_WRITERS, ".parquet"

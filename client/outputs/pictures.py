@@ -20,12 +20,19 @@ from shoal.actors.inference.formats import InputFile
 from shoal.actors.replication.api.names import MAX_NAME_BYTES, fault_of
 from shoal.client.errors import ShoalError, UsageError
 from shoal.client.folders import as_path
-from shoal.client.inputs.listing import STORE, Rooted
+from shoal.client.inputs.listing import STORE
+from shoal.client.inputs.sources import Rooted
 from shoal.client.options import Model, Options, PathLike, model_text
 from shoal.vision.images.inputs import is_url
-from shoal.vision.images.picture_files import is_own_picture, name_taken, remove_abandoned_drafts
+from shoal.vision.images.picture_files import (
+    is_own_picture,
+    is_still_there,
+    name_taken,
+    remove_abandoned_drafts,
+)
 from shoal.vision.kinds.base import Kind
 from shoal.vision.loaders.repository import CONFIG_FILE
+from shoal.vision.records import Result
 
 # With room for a number and the suffix.
 MAX_STEM_BYTES = 230
@@ -88,8 +95,9 @@ class PictureDestination:
             if not (is_free or is_own_picture(path, file.picture_key)):
                 raise ShoalError(name_taken(os.fspath(path)))
 
-    def has_picture(self, file: InputFile) -> bool:
-        return os.path.lexists(f"{self.prefix}{file.target}")
+    def has_picture(self, file: InputFile, result: Result) -> bool:
+        """Whether the folder still has the picture that an earlier row names."""
+        return is_still_there(f"{self.prefix}{file.target}", result.picture_id)
 
     def make(self) -> None:
         if self.is_store:
@@ -107,9 +115,12 @@ class PictureDestination:
         `arguments` tell which folders of the store were searched.
         """
         in_store = [_searched(argument) for argument in arguments if argument.startswith(STORE)]
-        for root, file in inputs:
+        for index, (root, file) in enumerate(inputs):
             if file.error:
                 yield root, file
+                continue
+            if not file.path:
+                yield root, self.with_picture(file, f"image-{index}")
                 continue
             path = os.fsdecode(file.path)
             if self._holds(path):
@@ -118,7 +129,7 @@ class PictureDestination:
                     "Choose a place for the pictures that holds none of the inputs."
                 )
             roots = in_store if root is None else [os.fsdecode(root)]
-            yield root, self.with_picture(file, _stem(path, roots))
+            yield root, self.with_picture(file, _stem(path, roots, _within_container(file)))
 
     def with_picture(self, file: InputFile, stem: str) -> InputFile:
         """Give the input its picture's name and key. One that was given as bytes has no path."""
@@ -173,7 +184,15 @@ def _searched(argument: str) -> str:
     return fixed[: fixed.rfind("/") + 1] if glob else fixed.removesuffix("/") + "/"
 
 
-def _stem(path: str, roots: list[str]) -> str:
+def _within_container(file: InputFile) -> str:
+    """The pictures of an archive or a video go in a folder that is named after it."""
+    if file.frame:
+        return f"{file.frame.number:06}"
+    name = os.fsdecode(file.row_path.partition(b"::")[2]) if file.member else ""
+    return os.path.splitext(name.replace("\\", "/"))[0]
+
+
+def _stem(path: str, roots: list[str], member: str = "") -> str:
     root = max((root for root in roots if path.startswith(root)), key=len, default=None)
     if root is not None:
         within = path.removeprefix(root)
@@ -181,7 +200,8 @@ def _stem(path: str, roots: list[str]) -> str:
         within = os.path.basename(unquote(re.split("[?#]", path)[0]))
     else:
         within = os.path.basename(path)
-    parts = os.path.splitext(_UNFIT.sub("_", within))[0].split("/")
+    stem = os.path.splitext(within)[0]
+    parts = _UNFIT.sub("_", f"{stem.removesuffix('.tar')}/{member}" if member else stem).split("/")
     kept = [_cut(part) for part in parts if part not in ("", ".", "..")] or ["image"]
     is_too_deep = len("/".join(kept).encode()) > MAX_NAME_BYTES - MAX_PREFIX_BYTES - 20
     return kept[-1] if is_too_deep else "/".join(kept)

@@ -6,10 +6,13 @@ first go to a temporary file, while their keys and types are gathered.
 
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from shoal.client.results.types import Row
+from shoal.vision.kinds.base import OutputColumn
 
 Record = dict[str, Any]
 
@@ -36,7 +39,7 @@ class SpreadRecords(NamedTuple):
 
 @contextmanager
 def spread(
-    records: Iterable[Record], column: str, taken: Iterable[str], folder: Path
+    records: Iterable[Record], column: str, taken: Iterable[str], folder: Path | None
 ) -> Iterator[SpreadRecords]:
     """Replace `column` by a column for each key. It stays for the values that are not dicts.
 
@@ -49,9 +52,9 @@ def spread(
         for record in records:
             value = record[column]
             if isinstance(value, dict):
-                of_dicts = _merged(of_dicts, value)
+                of_dicts = merged_shape(of_dicts, value)
             else:
-                of_others = _merged(of_others, value)
+                of_others = merged_shape(of_others, value)
             widest_bytes = max(widest_bytes, file.write(json.dumps(record) + "\n"))
         file.seek(0)
         if not (isinstance(of_dicts, dict) and of_dicts):
@@ -69,6 +72,28 @@ def spread(
             return record | {names[key]: item for key, item in value.items()}
 
         yield SpreadRecords(map(flattened, map(json.loads, file)), shapes, widest_bytes)
+
+
+def as_records(
+    rows: Iterable[Row], columns: Sequence[OutputColumn], folder: Path | None
+) -> AbstractContextManager[SpreadRecords]:
+    names = [column.name for column in columns]
+    return spread_records((row.select(names) for row in rows), columns, folder)
+
+
+@contextmanager
+def spread_records(
+    given: Iterable[Record], columns: Sequence[OutputColumn], folder: Path | None
+) -> Iterator[SpreadRecords]:
+    """Yield the records, in which a "json" column has been spread over several."""
+    names, records = [column.name for column in columns], iter(given)
+    open_column = next((column.name for column in columns if column.type == "json"), None)
+    if open_column is None:
+        yield SpreadRecords(records, {}, 0)
+        return
+    taken = {"index", "path", "status", "error", "path_bytes", *names} - {open_column}
+    with spread(records, open_column, taken, folder) as table:
+        yield table
 
 
 def arrow_type(shape: Shape) -> Any:
@@ -90,19 +115,19 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _merged(shape: Shape, value: Any) -> Shape:
+def merged_shape(shape: Shape, value: Any) -> Shape:
     """Return the type that fits both the values so far and this one."""
     if value is None or shape == MIXED:
         return shape
     if isinstance(value, list) and isinstance(shape, list | None):
         item_shape = shape[0] if shape else None
         for item in value:
-            item_shape = _merged(item_shape, item)
+            item_shape = merged_shape(item_shape, item)
         return [item_shape]
     if isinstance(value, dict) and isinstance(shape, dict | None):
         fields = shape or {}
         for key, item in value.items():
-            fields[key] = _merged(fields.get(key), item)
+            fields[key] = merged_shape(fields.get(key), item)
         return fields if len(fields) <= MAX_KEYS else MIXED
     if isinstance(value, list | dict) or isinstance(shape, list | dict):
         return MIXED

@@ -95,9 +95,9 @@ def _gallery(shown: Iterable[LocatedRow], pictures: Mapping[int, str], ranks: in
             f"<span>{prediction.score:.0%} {_text(prediction.label)}</span>"
             for prediction in (row.top or [])[:ranks]
         )
-        name = f"<small>{_text(os.path.basename(row.path))}</small>"
+        name = f"<small>{_text(os.path.basename(row.place))}</small>"
         yield (
-            f'<figure title="{_text(row.path)}">{picture}'
+            f'<figure title="{_text(row.place)}">{picture}'
             f"<figcaption>{''.join(guesses)}{name}</figcaption></figure>"
         )
     yield "</div>"
@@ -109,7 +109,8 @@ def _errors(digest: ReportSummary) -> Iterator[str]:
         return
     yield '<table class="errors"><tr><th class="number">Index<th>Path<th>Error'
     for row in (found.row for found in digest.errors):
-        yield f'<tr><td class="number">{row.index}<td>{_text(row.path)}<td>{_text(row.error or "")}'
+        cells = f"<td>{_text(row.place)}<td>{_text(row.error or '')}"
+        yield f'<tr><td class="number">{row.index}{cells}'
     yield "</table>"
     if more := digest.failed - len(digest.errors):
         yield f"<p>And {more:,} more, which <code>shoal job results</code> has.</p>"

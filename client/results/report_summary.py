@@ -7,14 +7,16 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import BinaryIO
 
-from shoal.actors.replication.api.bundles import bundles
-from shoal.client.errors import ShoalError
+import msgspec
+
+from shoal.client.inputs.content import ContentReader
 from shoal.client.jobs.reader import LocatedRow
-from shoal.client.store import blobs
+from shoal.client.store.blob_file import open_blob
 from shoal.client.store.session import StoreSession
 from shoal.vision.kinds.base import Prediction
 
@@ -23,7 +25,6 @@ PER_LABEL = 6
 LEAST_CONFIDENT = 24
 SHOWN_ERRORS = 200
 THUMBNAIL_PX = 240
-PICTURE_BYTES = 64 << 20
 THREADS = 4
 LARGE_DECODE_BYTES = 128 << 20
 
@@ -69,12 +70,16 @@ class ReportSummary:
 def _keep(ranked: Ranked, merit: float, found: LocatedRow, limit: int) -> None:
     is_in = len(ranked) < limit or merit > ranked[0][0]
     # With `--count`, one file has many rows.
-    if is_in and all(other.file.path != found.file.path for *_, other in ranked):
+    if is_in and all(_image_of(other) != _image_of(found) for *_, other in ranked):
         ranked_classes = (found.row.top or found.row.detections or [])[:2]
         top = [Prediction(one.label, one.class_index, one.score) for one in ranked_classes]
         row = replace(found.row, embedding=None, detections=None, top=top)
         located_row = merit, -row.index, found._replace(row=row)
         (heapq.heappush if len(ranked) < limit else heapq.heappushpop)(ranked, located_row)
+
+
+def _image_of(found: LocatedRow) -> object:
+    return found.row.path or found.file.digest, found.row.frame
 
 
 def _best_first(ranked: Ranked) -> list[LocatedRow]:
@@ -101,25 +106,23 @@ def thumbnails(
 
     A file is read from the store if it is there, and otherwise from its path.
     """
-    from shoal.vision.images.inputs import BadImage, open_input
+    from shoal.vision.images.inputs import BadImage
 
-    def make(found: LocatedRow, content: bytes | None = None) -> None:
-        with (
-            suppress(BadImage, OSError),
-            io.BytesIO(content) if content else open_input(found.location) as file,
-        ):
-            made[found.row.index] = thumbnail(file, max_pixels)
+    def make(found: LocatedRow) -> None:
+        # An upload is freed once it has a row, so its path on this machine is tried too.
+        at_path = msgspec.structs.replace(found.file, blob=None, is_extracted=False)
+        for file in (found.file, at_path) if found.file.blob else (at_path,):
+            with suppress(BadImage, OSError), reader.open(file, found.base) as opened:
+                made[found.row.index] = thumbnail(opened, max_pixels)
+                return
 
     made: dict[int, str] = {}
-    digests = {found.row.index: found.file.blob.digest for found in wanted if found.file.blob}
-    located = session.run(blobs.locate(session.catalog_client, digests.values()))
-    with ThreadPoolExecutor(THREADS) as pool:
-        for bundle in bundles(located, PICTURE_BYTES):
-            with suppress(ShoalError):
-                contents = session.run(
-                    blobs.read(session.catalog_client, {b: located[b] for b in bundle}, "")
-                )
-                some = [f for f in wanted if digests.get(f.row.index) in contents]
-                list(pool.map(make, some, (contents[digests[f.row.index]] for f in some)))
-        list(pool.map(make, [found for found in wanted if found.row.index not in made]))
+    reader = ContentReader(partial(open_blob, session), max_pixels=max_pixels)
+    # A container's members are quickest to read one after another, in their order.
+    members = sorted((found for found in wanted if found.file.member), key=lambda f: f.row.index)
+    with closing(reader), ThreadPoolExecutor(THREADS) as pool:
+        whole_files = pool.map(make, [found for found in wanted if not found.file.member])
+        for found in members:
+            make(found)
+        list(whole_files)
     return made

@@ -1,17 +1,23 @@
 """Turning stored results into the rows that users see, and counting rows as they pass."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from shoal.actors.inference.formats import InputFile
-from shoal.vision.kinds.base import Kind
+from shoal.client.inputs.kept import unpack_kept
+from shoal.vision.kinds.base import Kind, OutputColumn
 from shoal.vision.records import Result
 
 from .types import Row
 
 FIRST_ERRORS = 5
+KEPT_PREFIX = "input_"
+_OWN_COLUMNS = "index", "path", "status", "error", "path_bytes", "frame", "time_s"
+_CSV_RANK = re.compile(r"(label|class_index|score)_\d+")
 # The columns that `Row` has as attributes. Any other goes into `Row.extra`.
 _ROW_FIELDS = (
     "label",
@@ -31,14 +37,49 @@ def to_row(
     index: int, file: InputFile, result: Result, kind: Kind[Any, Any], pictures: bytes = b""
 ) -> Row:
     """`pictures` is the folder or prefix of the job's output images."""
-    path = os.fsdecode(file.path)
+    path, own = os.fsdecode(file.row_path) or None, dict[str, Any]()
+    if frame := file.frame:
+        own = {"frame": frame.number, "time_s": frame.time_s}
+    kept = {kept_name(name, kind): value for name, value in unpack_kept(file.kept).items()}
     if result.error:
-        return Row(index, path, "error", result.error)
+        return Row(index, path, "error", result.error, extra=kept, **own)
     fields = kind.fields(kind.payload_of(result))
     if file.target:
         fields["output"] = os.fsdecode(pictures) + file.target
     known = {name: fields.pop(name) for name in _ROW_FIELDS if name in fields}
-    return Row(index, path, "ok", None, **known, assumed_bits=result.assumed_bits, extra=fields)
+    bits = result.assumed_bits
+    return Row(index, path, "ok", None, **known, **own, assumed_bits=bits, extra=fields | kept)
+
+
+@lru_cache(1024)
+def kept_name(name: str, kind: Kind[Any, Any]) -> str:
+    """Return the name that a column of the user's has in the rows, which have some of their own."""
+    own = {*_OWN_COLUMNS, *(column.name for column in kind.columns())}
+    is_taken = name.lower() in own or _CSV_RANK.fullmatch(name)
+    return KEPT_PREFIX + name if is_taken else name
+
+
+class RowBlock(NamedTuple):
+    """Some inputs with their results, in the order of their rows."""
+
+    indexes: Sequence[int]
+    files: Sequence[InputFile]
+    results: Sequence[Result]
+
+
+class RowBlocks(NamedTuple):
+    """All the rows of a run or a job, before they are turned into `Row`s."""
+
+    blocks: Iterator[RowBlock]
+    kind: Kind[Any, Any]
+    columns: Sequence[OutputColumn]
+    # The folder or prefix of the output images.
+    pictures: bytes
+
+    def rows(self) -> Iterator[Row]:
+        for block in self.blocks:
+            for index, file, result in zip(*block, strict=True):
+                yield to_row(index, file, result, self.kind, self.pictures)
 
 
 class RowCounts:

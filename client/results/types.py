@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from shoal.vision.kinds.base import Detection, Prediction, as_json_value
+from shoal.vision.kinds.base import Detection, OutputColumn, Prediction, as_json_value
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +13,9 @@ class Row:
     """The result for one input. Which fields are set depends on the model's kind."""
 
     index: int
-    path: str  # as `os.fsdecode` gives it, so it can be opened even if it is not UTF-8
+    # As `os.fsdecode` gives it, so it can be opened even if it is not UTF-8. It is None for an
+    # image that was given in memory.
+    path: str | None
     status: Literal["ok", "error"]
     error: str | None
     label: str | None = None
@@ -27,12 +29,21 @@ class Row:
     height: int | None = None
     # The depth that was taken from the values of a 16- or 32-bit image, if it is under 16 bits.
     assumed_bits: int | None = None
-    # The columns of the model's kind that are not attributes above, by name.
+    # By name: the columns from `--keep`, and those of the model's kind that are no attributes.
     extra: dict[str, Any] = field(default_factory=dict, hash=False)
     # For a detector: what it found, best first. `width` and `height` are then the image's.
     detections: list[Detection] | None = None
     # For a function: what it returned.
     value: Any = field(default=None, hash=False)
+    # For a frame of a video: its number among all the frames, and when it is shown.
+    frame: int | None = None
+    time_s: float | None = None
+
+    @property
+    def place(self) -> str:
+        """Names the input in a message: its path, with a frame's time; or else its index."""
+        name = self.path or f"input {self.index:,}"
+        return name if self.time_s is None else f"{name} at {self.time_s:g} s"
 
     def as_dict(self, with_embedding: bool = False, with_picture: bool = False) -> dict[str, Any]:
         """Return the row as a JSON file holds it."""
@@ -43,6 +54,8 @@ class Row:
             columns += "width", "height", "detections"
         if self.value is not None:
             columns.append("value")
+        if self.frame is not None:
+            columns += "frame", "time_s"
         return self.select([*columns, "embedding"] if with_embedding else columns)
 
     def select(self, columns: Iterable[str]) -> dict[str, Any]:
@@ -112,6 +125,28 @@ class RunResult:
     revision: str | None = None
     # For a detector: the number of boxes in all rows. `commonest_labels` then counts boxes.
     detections: int | None = None
+    # The inputs that had no row to reuse: new ones, those whose file, model or options have
+    # changed, and those that had failed. With `resumed`, they add up to `total`.
+    new: int = 0
+    changed: int = 0
+    retried: int = 0
+    # How many of those were not computed, because they are identical to another input.
+    duplicates: int = 0
+    # The inputs of the earlier run that are inputs no longer.
+    dropped: int = 0
+    _columns: tuple[OutputColumn, ...] = field(default=(), repr=False, compare=False)
+
+    def to_arrow(self) -> Any:
+        """Return the rows as a `pyarrow.Table`. If they went to a file, it is read."""
+        from shoal.client.outputs.arrow_tables import table_of_file, table_of_rows
+
+        if self.output is not None:
+            return table_of_file(self.output, self._columns)
+        return table_of_rows(self.rows or [], self._columns)
+
+    def to_pandas(self) -> Any:
+        """Return the rows as a `pandas.DataFrame`, which needs pandas to be installed."""
+        return self.to_arrow().to_pandas()
 
 
 @dataclass(frozen=True)

@@ -1,54 +1,53 @@
-"""The steps of one job on an embedded node. `run` and `check_model` both take them."""
+"""The steps of one run on this machine. `run` and `check_model` both take them."""
 
 import os
 import secrets
 import time
+from array import array
 from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
 
-from shoal.actors.coordinator.messages.batches import MANAGER
-from shoal.actors.coordinator.messages.jobs import (
-    COORDINATOR,
-    ENDED,
-    AwaitJob,
-    ChangeJobs,
-    DescribeJob,
-    JobChanged,
-    JobStatus,
-    RetryJob,
-    SubmitJob,
-)
+from shoal.actors.coordinator.messages.jobs import JobStatus
 from shoal.actors.inference.api.source_check import require_folder_of
 from shoal.actors.inference.api.worker_plan import plan_workers
-from shoal.actors.inference.formats import InferenceConfig, InputFile
-from shoal.actors.pilots.messages import ReadUsage
-from shoal.client.errors import ShoalError, UsageError
-from shoal.client.inputs.listing import Inputs, Listing, as_arguments
-from shoal.client.inputs.sources import FolderGone, as_folder_gone, require_folders_of
+from shoal.actors.inference.formats import InferenceConfig, InputFile, InputPage
+from shoal.client.errors import UsageError
+from shoal.client.inputs.arguments import Inputs
+from shoal.client.inputs.listing import Listing
+from shoal.client.inputs.member_cache import MemberCache
+from shoal.client.inputs.sources import as_folder_gone
 from shoal.client.jobs.spec import inference_job
 from shoal.client.models.prepare import ModelPreparation
 from shoal.client.options import Model, Options
-from shoal.client.outputs.pictures import PictureDestination, destination_for
+from shoal.client.outputs.pictures import destination_for
 from shoal.client.progress import ProgressReporter
-from shoal.client.results.types import Progress, Row
-from shoal.client.transport.embedded import EmbeddedNode
+from shoal.client.results.rows import RowBlock, RowBlocks
+from shoal.client.results.types import Progress
+from shoal.client.reuse.duplicates import DuplicateFinder
+from shoal.client.reuse.gone_folders import require_earlier_folders
+from shoal.client.reuse.planner import ReusePlanner, row_context, settings_key
+from shoal.client.reuse.row_file import RowFile, RowFileWriter
+from shoal.client.transport.embedded import EmbeddedNode, embedded_node
 from shoal.vision.hardware import free_memory_bytes, usable_cores
 from shoal.vision.kinds.base import BatchedKind, Kind
+from shoal.vision.records import Result
 
-from .manifest import draw_sample, encode_sample, read_pages, store_pages
-from .resume import earlier_jobs, files_and_rows, has_same_settings, inherit_rows, job_id
-from .rows import read_rows
+from .calibration import calibrated
+from .embedded_job import PROGRESS_INTERVAL_S, EmbeddedJob
+from .manifest import InputManifest
+from .run_folder import RunFolder
 
-PROGRESS_INTERVAL_S = 0.25
-# How long a run that has failed waits for the rows that its workers had computed.
-LAST_ROWS_TIMEOUT_S = 5.0
+if TYPE_CHECKING:
+    from shoal.client.reuse.earlier import EarlierRows
+
 # A GPU's steps are large, and each batch should hold several.
 GPU_INPUTS_PER_BATCH = 1000
+# In place of the number of an earlier row: the listing itself has given the input an error.
+_LISTED_ERROR = -2
 
 
 class LocalJob:
@@ -61,22 +60,27 @@ class LocalJob:
         own_files: set[str],
         preparation: ModelPreparation,
     ) -> None:
-        """Check all that can be checked without a node."""
-        arguments = as_arguments(inputs)
-        if not arguments:
-            raise UsageError("name at least one input")
-        self._preparation = preparation
+        """Check all that can be checked without reading anything."""
+        self._preparation, self._options, self._reporter = preparation, options, reporter
         place = destination_for(model, preparation.kind, options, has_store=False)
         self.destination = place
-        own_files = own_files | (place.own_files if place else set())
-        self.listing = Listing(
-            arguments, own_files, skip_missing=options.skip_missing, exclude=options.exclude
-        )
-        self._options = options
-        self._reporter = reporter
+        self.listing = Listing(inputs, own_files | (place.own_files if place else set()), options)
+        self._context = row_context(preparation.kind.makes_pictures, preparation.may_use_path)
+        self._held = ExitStack()
+        self._held.callback(self.listing.reader.close)
+        self._earlier: EarlierRows | None = None
+        self._job: EmbeddedJob | None = None
+        self._node: EmbeddedNode | None = None
+        # For each input: the number of its earlier row, `TO_COMPUTE` or `_LISTED_ERROR`.
+        self._sources = array("i")
+        self._listed_errors, self._is_computing, self._reported_at = 0, False, 0.0
+        self._has_lost_pictures = False
 
-    def list_inputs(self, node: EmbeddedNode, max_rows: int | None = None) -> None:
-        """List the inputs, and store them in pages."""
+    def close(self) -> None:
+        self._held.close()
+
+    def list_inputs(self, folder: RunFolder, max_rows: int | None = None) -> None:
+        """List the inputs, or for those that come with their content, the first of them."""
 
         def on_count(total: int) -> None:
             if max_rows is not None and total > max_rows:
@@ -84,58 +88,39 @@ class LocalJob:
                     f"over {max_rows:,} inputs are too many to print. "
                     "Write them to a file with -o FILE.csv, or pass --limit."
                 )
-            self._reporter.progress(Progress("listing", total))
+            if not self._is_computing:
+                self._reporter.progress(Progress("listing", total))
 
-        self._node = node
-        inputs = islice(self.listing.rooted(), self._options.limit)
-        named = self.destination.name(inputs) if self.destination else inputs
-        self.pages = store_pages(node, named, on_count)
-        self.total = sum(page.count for page in self.pages)
-        self._earlier = earlier_jobs(node)
-        self._require_earlier_folders()
-        if not self.total:
+        self._folder, listing = folder, self.listing
+        if not folder.is_temporary:
+            listing.expander.cache = MemberCache(folder.member_cache)
+            self._held.callback(listing.expander.cache.close)
+        inputs = self.destination.name(listing.rooted()) if self.destination else listing.rooted()
+        self.manifest = InputManifest(inputs, folder.path, lambda: listing.kept_columns, on_count)
+        self._held.callback(self.manifest.close)
+        self.manifest.list_ahead()
+
+    def require_inputs(self) -> None:
+        if not self.manifest.total:
+            if earlier := self._open_earlier(""):
+                self._require_earlier_folders(earlier)
             raise self.listing.emptiness()
-        # A resumed run checks later, once it knows which pictures it has yet to write.
-        if self.destination and not self._earlier and self.destination.has_files():
-            self.destination.require_free(self._files())
 
-    def _files(self) -> Iterator[InputFile]:
-        return (file for page in read_pages(self._node, self.pages) for file in page.files)
-
-    def _require_earlier_folders(self) -> None:
-        """Stop if a folder of an earlier run has gone, since going on would drop its rows from the
-        output.
-        """
-        node, listing = self._node, self.listing
-        for job in self._earlier:
-            if job.state == "cancelled":
-                continue
-            pages = node.ask(COORDINATOR, DescribeJob(job.id)).pages
-            unchanged = set(self.pages)
-            changed = read_pages(node, (page for page in pages if page not in unchanged))
-            try:
-                require_folders_of(changed, listing.covers, listing.has_missing_files)
-            except FolderGone as error:
-                if not self._options.skip_missing:
-                    raise
-                self._reporter.note(f"Going on without the inputs that have gone: {error.cause}")
-
-    def prepare_model(self) -> None:
-        model_request = self._preparation.request
-        if model_request.precision == "int8":
-            model_request = replace(model_request, sample=encode_sample(draw_sample(self._files())))
-        ready = self._preparation.ready(model_request, self.total, self._node)
+    def prepare_model(self, fresh: bool = False) -> None:
+        preparation = self._preparation
+        if preparation.request.precision == "int8":
+            ready = calibrated(preparation, self.manifest, self.listing.reader, self._folder, fresh)
+        else:
+            ready = preparation.ready(preparation.request, self.total)
         pictures = self.destination.prefix if self.destination else ""
-        self._bundle = self._preparation.local_bundle(ready, pictures)
+        self._bundle = preparation.local_bundle(ready, pictures)
         cores, free_bytes = usable_cores(), free_memory_bytes()
         self.plan = plan_workers(ready.model, ready.gpus, self._options.workers, cores, free_bytes)
-        self.labels = self._preparation.labels(ready)
-        self._id = job_id(self.settings, self.labels, self.pages)
-        if self.destination:
-            if self._lacks_earlier_pictures(self.destination):
-                # A job cannot drop a row that has succeeded, so a new one takes over the others.
-                self._id += f"-{secrets.token_hex(4)}"
-            self.destination.make()
+        self.labels = preparation.labels(ready)
+
+    @property
+    def total(self) -> int:
+        return self.manifest.total
 
     @property
     def settings(self) -> InferenceConfig:
@@ -145,76 +130,167 @@ class LocalJob:
     def kind(self) -> Kind[Any, Any]:
         return self.settings.open_kind(self.labels)
 
+    @property
+    def node(self) -> EmbeddedNode:
+        """The node starts when it is first needed. With nothing to compute, that is never."""
+        if not self._node:
+            self._node = self._held.enter_context(embedded_node(self._folder.node_data))
+        return self._node
+
+    @property
+    def status(self) -> JobStatus | None:
+        """That of the job for the inputs without an earlier row, if there are any."""
+        return self._job.status if self._job else None
+
     def change_params(self, **changes: Any) -> None:
         """Change some of the kind's parameters, before a job that will not be resumed begins."""
         params = msgspec.msgpack.encode(replace(self.kind.params, **changes))
         self._bundle = replace(self._bundle, settings=replace(self.settings, params=params))
 
-    def _lacks_earlier_pictures(self, destination: PictureDestination) -> bool:
-        """Whether a row that would be kept names a picture that is no longer there."""
-        specs = (
-            self._node.ask(COORDINATOR, DescribeJob(job.id))
-            for job in self._earlier
-            if job.id == self._id or job.state != "cancelled"
-            if has_same_settings(job.id, self._id)
-        )
-        rows = (row for spec in specs for row in files_and_rows(self._node, spec))
-        if all(destination.has_picture(file) for file, has_row in rows if has_row):
-            return False
-        if not self._options.skip_missing:
-            with as_folder_gone():
-                require_folder_of(os.fsencode(destination.prefix.removesuffix("/")))
-        self._reporter.note(f"Pictures that have gone from {destination.prefix} are made again.")
-        return True
+    def find_earlier_rows(self) -> None:
+        """Index the earlier rows, and refuse if a picture would replace a file that it may not."""
+        self._key = settings_key(self.settings, self.labels)
+        self._earlier = self._open_earlier(self._key)
+        if self._earlier and self._earlier.has_other_settings:
+            self._reporter.note("Starting afresh: the model or the options have changed.")
+        self.planner = self._new_planner()
+        self._may_overwrite = bool(self.destination and self.destination.has_files())
+        for page in self.manifest.listed() if self.destination else ():
+            self._require_free(page)
 
-    def submit(self, scratch: Path) -> int:
-        """Submit the job. Returns how many rows it has from an earlier run."""
-        id, destination = self._id, self.destination
+    def compute(self, finds_duplicates: bool = True) -> None:
+        """Get a row for every input, reporting progress."""
+        self._is_computing, self._finds_duplicates = True, finds_duplicates and not self._context
+        if self.destination:
+            self.destination.make()
+        for page in self.manifest.take_listed():
+            self._add(page)
+        for page in self.manifest.rest():
+            self._require_free(page)
+            self._add(page)
+        if self._earlier:
+            self._require_earlier_folders(self._earlier)
+        if resumed := self.planner.counts["resumed"]:
+            self._reporter.note(f"Resuming: {resumed:,} of {self.total:,} rows are kept.")
+        if self._job:
+            self._job.finish()
+
+    def count_failed(self) -> int:
+        return self._listed_errors + (self.status.failed if self.status else 0)
+
+    def count_dropped(self) -> int:
+        return self._earlier.count_dropped() if self._earlier else 0
+
+    def rows(self) -> RowBlocks:
+        """Return the rows in order. Unless the run is temporary, reading them drafts a row file."""
+        kind = self.kind
+        columns = self.manifest.columns.with_those_of(kind)
+        return RowBlocks(self._blocks(), kind, columns, self.settings.pictures)
+
+    def _blocks(self) -> Iterator[RowBlock]:
+        computed, start = self._job.results() if self._job else iter(()), 0
+        with ExitStack() as held:
+            writer = None
+            if not self._folder.is_temporary:
+                writer = RowFileWriter(self._folder.rows_draft, self._key, is_finished=True)
+                held.callback(writer.close)
+            for page, encoded in self.manifest.stored():
+                indexes = range(start, start := start + len(page.files))
+                results = self._results(page, self._sources[indexes.start : start], computed)
+                if writer:
+                    writer.add(encoded, results)
+                yield RowBlock(indexes, page.files, results)
+
+    def _results(
+        self, page: InputPage, sources: "array[int]", computed: Iterator[Result]
+    ) -> list[Result]:
+        rows = sources if min(sources) >= 0 else [row for row in sources if row >= 0]
+        reused = self._earlier.results(rows) if self._earlier and rows else []
+        if len(reused) == len(sources):
+            return reused
+        earlier = iter(reused)
+        return [
+            Result(file.error) if row == _LISTED_ERROR else next(earlier if row >= 0 else computed)
+            for file, row in zip(page.files, sources, strict=True)
+        ]
+
+    def _add(self, page: InputPage) -> None:
+        rows, to_compute = self.planner.plan(page.files)
+        errors = []
+        for place, file in to_compute:
+            if page.files[place].error:
+                errors.append(place)
+            else:
+                (self._job or self._start_job()).add(file, page.roots)
+        for place in errors:
+            rows[place] = _LISTED_ERROR
+        self._sources.fromlist(rows)
+        self._listed_errors += len(errors)
+        if self._job:
+            self._job.keep_going()
+        elif time.monotonic() > self._reported_at + PROGRESS_INTERVAL_S:
+            self._report(None)
+
+    def _start_job(self) -> EmbeddedJob:
         is_batched = isinstance(self.kind, BatchedKind) and not self.settings.model.detector
         on_gpu = self.settings.model.device == "cuda" and is_batched
-        batch_size = self._options.batch_size or (GPU_INPUTS_PER_BATCH if on_gpu else None)
-        spec = inference_job(self._bundle, "run", self.pages)
-        self._spec = replace(spec, id=id, batch_size=batch_size)
-        job = self._node.ask(COORDINATOR, SubmitJob(self._spec))
-        if any(earlier.id == id for earlier in self._earlier):
-            # The cause of its error rows may have passed. This also ends an earlier --skip-missing.
-            self._node.ask(COORDINATOR, RetryJob(id, job.attempt + 1))
+        spec = replace(
+            inference_job(self._bundle, "run", pages=None),
+            id=f"{self._key}-{secrets.token_hex(6)}",
+            batch_size=self._options.batch_size or (GPU_INPUTS_PER_BATCH if on_gpu else None),
+            claims_inputs=False,
+        )
+        finder = None
+        if self._finds_duplicates:
+            finder = self._held.enter_context(closing(DuplicateFinder(self.listing.reader)))
+        self._job = EmbeddedJob(self.node, spec, self.plan, finder, self._report)
+        self._held.callback(self._job.close)
         if self._options.skip_missing:
-            change = JobChanged(id, secrets.randbits(63), skips_missing=True)
-            self._node.ask(COORDINATOR, ChangeJobs(change))
-        may_keep = destination.has_picture if destination else lambda file: True
-        earlier = inherit_rows(self._node, self._spec, scratch, may_keep)
-        if destination and self._earlier:
-            rows = files_and_rows(self._node, self._spec)
-            destination.require_free(file for file, has_row in rows if not has_row)
-        resumed = self._node.ask(COORDINATOR, AwaitJob(id, 0)).done
-        if resumed:
-            self._reporter.note(f"Resuming: {resumed:,} of {self.total:,} rows are kept.")
-        elif earlier:
-            self._reporter.note(
-                "Starting afresh: the files, the model or the options have changed."
-            )
-        return resumed
+            self._job.skip_missing()
+        return self._job
 
-    def compute(self) -> JobStatus:
-        """Run the job to its end, reporting progress."""
-        self._node.start_computing(self.plan)
-        while True:
-            job = self._node.ask(COORDINATOR, AwaitJob(self._spec.id, PROGRESS_INTERVAL_S))
-            eta_s = (job.total - job.done) / job.rate if job.rate else None
-            progress = Progress("running", job.total, job.done, job.failed, job.rate, eta_s)
-            self._reporter.progress(progress)
-            if job.state == "done":
-                return job
-            if job.state in ENDED:
-                self._wait_for_last_rows()
-                cause = job.error or "the job was cancelled"
-                raise FolderGone(cause) if cause.startswith("cannot read ") else ShoalError(cause)
+    def _report(self, job: JobStatus | None) -> None:
+        self._reported_at = time.monotonic()
+        done = self.planner.counts["resumed"] + self._listed_errors + (job.done if job else 0)
+        failed, rate = self.count_failed(), job.rate if job else 0.0
+        eta_s = (self.total - done) / rate if rate else None
+        self._reporter.progress(Progress("running", self.total, done, failed, rate, eta_s))
 
-    def _wait_for_last_rows(self) -> None:
-        deadline = time.monotonic() + LAST_ROWS_TIMEOUT_S
-        while self._node.ask(MANAGER, ReadUsage()).is_holding and time.monotonic() < deadline:
-            time.sleep(PROGRESS_INTERVAL_S / 5)
+    def _open_earlier(self, key: str) -> "EarlierRows | None":
+        if not (paths := self._folder.row_files()):
+            return None
+        from shoal.client.reuse.earlier import EarlierRows  # it imports NumPy
 
-    def rows(self) -> Iterator[Row]:
-        return read_rows(self._node, self._spec, self.kind, self.settings.pictures)
+        files = [self._held.enter_context(closing(RowFile(path))) for path in paths]
+        earlier = EarlierRows(files, key, self._context)
+        for path in (file.path for file in files if file.is_damaged):
+            self._reporter.note(f"{path} is damaged, so some rows are computed again.")
+        return earlier
+
+    def _require_earlier_folders(self, earlier: "EarlierRows") -> None:
+        skip_missing = self._options.skip_missing
+        require_earlier_folders(earlier, self.listing, skip_missing, self._reporter.note)
+
+    def _new_planner(self) -> ReusePlanner:
+        has_picture = self._has_picture if self.destination else None
+        return ReusePlanner(self._earlier, self.listing.reader, has_picture)
+
+    def _has_picture(self, file: InputFile, result: Result) -> bool:
+        assert self.destination and self._earlier
+        if self.destination.has_picture(file, result):
+            return True
+        if not self._has_lost_pictures:
+            self._has_lost_pictures, prefix = True, self.destination.prefix
+            if self._earlier.has_unfinished_run and not self._options.skip_missing:
+                with as_folder_gone():
+                    require_folder_of(os.fsencode(prefix.removesuffix("/")))
+            self._reporter.note(f"Pictures that have gone from {prefix} are made again.")
+        return False
+
+    def _require_free(self, page: InputPage) -> None:
+        """An input with an earlier row keeps its picture, even if the user has edited that."""
+        if self.destination and self._earlier:
+            _, to_compute = self._new_planner().plan(page.files)
+            self.destination.require_free(file for _, file in to_compute)
+        elif self.destination and self._may_overwrite:
+            self.destination.require_free(page.files)

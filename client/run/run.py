@@ -1,16 +1,16 @@
-"""`shoal run`: one job, on a node that lives as long as the call."""
+"""`shoal run`: one job, on a node that lives no longer than the call."""
 
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from shoal.bus import Refused
 from shoal.client.errors import ShoalError, UsageError, public_errors
 from shoal.client.folders import as_path
-from shoal.client.inputs.listing import Inputs
+from shoal.client.inputs.arguments import Inputs
 from shoal.client.inputs.sources import FolderGone
 from shoal.client.models.prepare import ModelPreparation
 from shoal.client.options import Model, Options, PathLike, model_text
@@ -18,13 +18,14 @@ from shoal.client.outputs.files import Output
 from shoal.client.outputs.pictures import destination_for
 from shoal.client.progress import ProgressReporter
 from shoal.client.results.rows import RowCounts
+from shoal.client.results.run_record import run_record
 from shoal.client.results.types import Calibration, Progress, RunResult
-from shoal.client.transport.embedded import UnusableNode, embedded_node
 from shoal.vision.kinds import KINDS
 from shoal.vision.loaders.model_spec import UnknownModel
 from shoal.vision.records import PreparedModel
 
 from .local_job import LocalJob
+from .resume import save_unfinished_rows
 from .run_folder import RunFolder, run_folder, state_path
 
 COMMONEST_LABELS = 5
@@ -35,6 +36,7 @@ def run(
     inputs: Inputs,
     output: PathLike | None = None,
     *,
+    fresh: bool = False,
     max_rows: int | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     on_note: Callable[[str], None] | None = None,
@@ -43,8 +45,9 @@ def run(
     """Run the model on the inputs, and write a row for each to `output`.
 
     Without an output the rows are returned, and more than `max_rows` inputs are refused. With one,
-    the same call resumes an interrupted run. An input that fails gets an error row and raises
-    nothing. `Options` lists the other arguments. The callbacks run on the caller's thread.
+    the same call computes only the inputs that have no row yet, unless `fresh` is set. An input
+    that fails gets an error row and raises nothing. `Options` lists the other arguments. The
+    callbacks run on the caller's thread.
     """
     began = time.monotonic()
     checked, reporter = Options(**options), ProgressReporter(on_progress, on_note)
@@ -70,37 +73,34 @@ def run(
             ) from None
         held.callback(preparation.close)
         job = LocalJob(model, inputs, checked, reporter, own_files, preparation)
-        with (
-            run_folder(file.path if file else None) as folder,
-            _naming_the_state(folder, UnusableNode),
-            embedded_node(folder.node_data) as node,
-        ):
-            with _naming_the_state(folder, ShoalError):
-                job.list_inputs(node, None if file else max_rows)
-            with _naming_the_state(folder, FolderGone):
-                job.prepare_model()
-            folder.worth_keeping = True
-            with _naming_the_state(folder, ShoalError, Refused):
-                resumed = job.submit(folder.draft)
-                status = job.compute()
-                reporter.progress(Progress("writing", status.total, status.done, status.failed))
-                rows = map(counts.add, job.rows())
-                if file:
-                    file.write(rows, job.kind.columns(), folder.draft)
-                kept_rows = None if file else list(rows)
-            folder.worth_keeping = False
-    seconds, prepared = time.monotonic() - began, job.settings.model
+        with run_folder(file.path if file else None) as folder, _as_disk_error(folder):
+            with closing(job):
+                _prepare(job, folder, fresh, None if file else max_rows)
+                folder.worth_keeping = not folder.is_temporary
+                record = run_record(model_text(model), checked, job.settings.model)
+                with _naming_the_state(folder, ShoalError, Refused):
+                    job.compute()
+                    reporter.progress(Progress("writing", job.total, job.total, job.count_failed()))
+                    rows, dropped = job.rows(), job.count_dropped()
+                    if file:
+                        file.write_blocks(rows, counts, folder.draft, record)
+                    kept_rows = None if file else list(map(counts.add, rows.rows()))
+                if cache := job.listing.expander.cache:
+                    cache.drop_unused()
+            if file:
+                folder.keep_finished_rows(record)
+    seconds, prepared, reused = time.monotonic() - began, job.settings.model, job.planner.counts
     return RunResult(
-        total=status.total,
-        done=status.done,
-        failed=status.failed,
-        resumed=resumed,
+        total=job.total,
+        done=counts.rows,
+        failed=counts.failed,
+        resumed=reused["resumed"],
         seconds=seconds,
-        rate=(status.done - resumed) / seconds,
+        rate=(job.total - reused["resumed"]) / seconds,
         engine=prepared.engine,
         precision=prepared.precision,
         device=prepared.device,
-        workers=job.plan.workers,
+        workers=job.plan.workers if job.status else 0,
         calibration=_calibration(prepared),
         skipped=dict(job.listing.skipped),
         commonest_labels=counts.labels.most_common(COMMONEST_LABELS),
@@ -112,8 +112,40 @@ def run(
         kind=prepared.kind,
         revision=prepared.source.revision or None,
         detections=counts.detections if prepared.detector else None,
-        columns=[column.name for column in job.kind.columns()],
+        columns=[column.name for column in rows.columns],
+        new=reused["new"],
+        changed=reused["changed"],
+        retried=reused["retried"],
+        duplicates=job.status.duplicates if job.status else 0,
+        dropped=dropped,
+        _columns=tuple(rows.columns),
     )
+
+
+def _prepare(job: LocalJob, folder: RunFolder, fresh: bool, max_rows: int | None) -> None:
+    """Do all that comes before computing. `fresh` drops the rows only once nothing is amiss."""
+    if fresh:
+        folder.forget_listings()
+    with _naming_the_state(folder, ShoalError):
+        if not fresh:
+            save_unfinished_rows(folder)
+        job.list_inputs(folder, max_rows)
+        job.require_inputs()
+    with _naming_the_state(folder, FolderGone):
+        job.prepare_model(fresh)
+        if fresh:
+            folder.forget_rows()
+        job.find_earlier_rows()
+
+
+@contextmanager
+def _as_disk_error(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # a callback's own
+            raise
+        raise ShoalError(f"cannot use {error.filename or folder.path}: {error.strerror}") from error
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`FILE.shoal/`, where a run keeps its node's data until FILE is written."""
+"""`FILE.shoal/`, which keeps FILE's rows, so that the next run computes only what is new."""
 
 import fcntl
 import os
@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.actors.deployment.folders import DataFolder
-from shoal.bus.atomic_files import FORMAT_FILE, claim_folder
+from shoal.bus.atomic_files import FORMAT_FILE, claim_folder, publish, write_whole
 from shoal.client.errors import ShoalError
 from shoal.client.scratch import scratch_folder
 
-FORMAT = 1
+FORMAT = 2
+KIND = "Shoal run folder"
 LOCK_FILE = "lock"
+RECORD_FILE = "run.json"
+_FINISHED_ROWS = "finished.rows"
 
 
 @dataclass
@@ -35,10 +38,52 @@ class RunFolder:
         """
         return self.path / "output.partial"
 
+    @property
+    def rows_draft(self) -> Path:
+        return self.path / "rows.partial"
+
+    @property
+    def member_cache(self) -> Path:
+        return self.path / "members.sqlite"
+
+    @property
+    def calibration(self) -> Path:
+        """The sample on which int8 was calibrated."""
+        return self.path / "calibration"
+
+    def row_files(self) -> list[Path]:
+        return sorted(self.path.glob("*.rows"))
+
+    def keep_unfinished_rows(self, job: str) -> None:
+        publish(self.rows_draft, self.path / f"unfinished-{job}.rows")
+
+    def keep_finished_rows(self, record: bytes) -> None:
+        """Make the draft of the rows all that is kept. The node must have stopped."""
+        publish(self.rows_draft, self.path / _FINISHED_ROWS)
+        self.write(self.path / RECORD_FILE, record)
+        for path in self.row_files():
+            if path.name != _FINISHED_ROWS:
+                path.unlink()
+        DataFolder(self.node_data).erase()
+
+    def write(self, path: Path, content: bytes) -> None:
+        write_whole(path, content, path.with_suffix(".partial"))
+
+    def forget_rows(self) -> None:
+        DataFolder(self.node_data).erase()
+        for path in self.row_files():
+            path.unlink()
+
+    def forget_listings(self) -> None:
+        for path in self.path.glob(f"{self.member_cache.name}*"):
+            path.unlink()
+
     def remove(self) -> None:
         """Remove the folder, in an order that leaves it usable if this is cut short."""
-        DataFolder(self.node_data).erase()
-        for file in (self.draft, self.path / FORMAT_FILE, self.path / LOCK_FILE):
+        self.forget_rows()
+        self.forget_listings()
+        others = *self.path.glob("*.partial"), self.calibration
+        for file in (*others, self.path / FORMAT_FILE, self.path / LOCK_FILE):
             file.unlink(missing_ok=True)
         with suppress(OSError):  # the next run has moved in
             self.path.rmdir()
@@ -83,5 +128,8 @@ def _lock(path: Path, holding: ExitStack) -> RunFolder:
     if os.fstat(lock.fileno()).st_nlink == 0:
         return _lock(path, holding)  # its last holder finished and removed it just now
     is_resumed = (path / FORMAT_FILE).exists()
-    claim_folder(path, "Shoal run folder", FORMAT)
-    return RunFolder(path, worth_keeping=is_resumed)
+    claim_folder(path, KIND, FORMAT)
+    folder, mark = RunFolder(path, worth_keeping=is_resumed), f"{KIND} {FORMAT}\n".encode()
+    if (path / FORMAT_FILE).read_bytes() != mark:  # format 1 has only what format 2 has too
+        folder.write(path / FORMAT_FILE, mark)
+    return folder

@@ -7,8 +7,9 @@ the internet. The task itself only submits the job, waits without a slot, and wr
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import msgpack
 import msgspec
@@ -26,15 +27,17 @@ from shoal.bus import pack
 from shoal.client.errors import ShoalError, UsageError
 from shoal.client.folders import as_path, cluster_folder
 from shoal.client.inputs.filters import InputFilter
-from shoal.client.inputs.listing import STORE, Rooted
+from shoal.client.inputs.listing import STORE, Listing
+from shoal.client.inputs.sources import Rooted
 from shoal.client.jobs import export
 from shoal.client.jobs.capacity import StoreCapacity
 from shoal.client.jobs.input_uploader import InputUploader
-from shoal.client.jobs.pages import drafts
+from shoal.client.jobs.pages import PageBuilder, all_new
 from shoal.client.jobs.picture_check import checked_inputs
 from shoal.client.jobs.reader import require_done
 from shoal.client.jobs.spec import inference_job
 from shoal.client.jobs.stats import capabilities_of, list_workers
+from shoal.client.jobs.stored_inputs import StoredInputs, stored_input
 from shoal.client.jobs.wait import wait_for_end
 from shoal.client.models.added import find_registered
 from shoal.client.models.label_files import is_imagenet
@@ -52,6 +55,8 @@ from shoal.vision.loaders.repository import CONFIG_FILE
 from . import task_context
 from .task import Task
 
+_INPUT_OPTIONS = "path_column", "keep", "videos", "every", "sample", "seed"
+
 
 class InferenceStep(Versioned, frozen=True, array_like=True, rename={"bundle": "shipment"}):
     kind: str = ""
@@ -66,6 +71,10 @@ class InferenceStep(Versioned, frozen=True, array_like=True, rename={"bundle": "
     model_key: bytes = b""
     overwrite: bool = False
     exclude: tuple[str, ...] = ()
+    # The other options that choose the inputs.
+    input_options: dict[str, Any] = msgspec.field(default_factory=dict)
+    # Whether identical inputs get the same row.
+    finds_duplicates: bool = False
 
 
 class StepPackager:
@@ -93,9 +102,10 @@ class StepPackager:
         if key not in self._made:
             self._made[key] = self._prepare(model, options)
         packager, packaged = self._made[key]
+        preparation = packager.preparation
         needed = (*packaged.stored, *(upload_item.blob for upload_item in packaged.upload_items))
         order = InferenceStep(
-            kind=packager.preparation.kind.name,
+            kind=preparation.kind.name,
             model=packager.label,
             bundle=pack(packaged.bundle),
             blobs=tuple(dict.fromkeys(needed)),
@@ -106,6 +116,8 @@ class StepPackager:
             model_key=model_key_of(model),
             overwrite=bool(options.overwrite),
             exclude=tuple(options.exclude),
+            input_options={k: v for k, v in options.changed.items() if k in _INPUT_OPTIONS},
+            finds_duplicates=not (preparation.kind.makes_pictures or preparation.may_use_path),
         )
         arguments = msgpack.packb([[order.encode()], {}])
         return replace(
@@ -178,7 +190,10 @@ def _run(connection: Connection, inputs: list[NamedFile], step: InferenceStep) -
     lineage, reporter = task_context.lineage(connection), ProgressReporter(None, None)
     bundle = read_bundle(step.bundle)
     assert lineage
-    images = islice(_images(StoreSession(connection), inputs, step), step.limit)
+    options = Options(**step.input_options, exclude=step.exclude, limit=step.limit)
+    reads = StepReads(StoreSession(connection), inputs, step)
+    listing = Listing([STORE + name for name, _ in inputs], set(), options, reads)
+    images = listing.rooted()
     if not (first := next(images, None)):
         raise ShoalError(f"there are no images in {', '.join(name for name, _ in inputs[:3])}")
     files: Iterator[Rooted] = chain([first], images)
@@ -199,9 +214,13 @@ def _run(connection: Connection, inputs: list[NamedFile], step: InferenceStep) -
         if job.id == spec.id:
             slots = {node.node: node.slots for node in list_workers(connection) if node.slots}
             feeder = InputUploader(connection, job, 0, slots, reporter)
-            feeder.feed(
-                bundle, [], list(step.blobs), drafts(files, False), StoreCapacity(connection)
+            builder = PageBuilder(
+                listing.reader,
+                finds_duplicates=step.finds_duplicates,
+                kept_columns=lambda: listing.kept_columns,
             )
+            pages = builder.pages(all_new(files))
+            feeder.feed(bundle, [], list(step.blobs), pages, StoreCapacity(connection))
         job = wait_for_end(connection, job)
         require_done(job)
     path = Path(os.environ["SHOAL_SCRATCH"], step.output)
@@ -211,20 +230,28 @@ def _run(connection: Connection, inputs: list[NamedFile], step: InferenceStep) -
         raise ShoalError(f"every input failed; see `shoal job results {job.id} -o FILE.csv`")
 
 
-def _images(
-    session: StoreSession, inputs: list[NamedFile], step: InferenceStep
-) -> Iterator[Rooted]:
-    input_filter = InputFilter(step.exclude)
-    for name, content in inputs:
-        if not (content.is_folder or input_filter.excludes(f"{STORE}{name}")):
-            yield None, InputFile(f"{STORE}{name}".encode(), b"", content.blob)
-        wanted, pages = FileFilter(name, step.parts), [content.blob] if content.is_folder else []
+class StepReads(StoredInputs):
+    """The files that a step reads, as they were when its task became ready."""
+
+    # A folder that is read may have no images, as long as another has.
+    allows_empty = True
+
+    def __init__(self, session: StoreSession, inputs: list[NamedFile], step: InferenceStep) -> None:
+        super().__init__(session)
+        self._contents, self._parts = dict(inputs), step.parts
+
+    def list(self, argument: str, input_filter: InputFilter) -> Iterator[InputFile]:
+        session, name = self._session, argument.removeprefix(STORE)
+        content = self._contents[name]
+        if not (content.is_folder or input_filter.excludes(argument)):
+            yield stored_input(name, content.blob)
+        wanted, pages = FileFilter(name, self._parts), [content.blob] if content.is_folder else []
         while pages:
             reading = blobs.read_all(session.catalog_client, [pages.pop().digest], name)
             page = FolderPage.decode(session.run(reading)[0])
             pages += reversed(page.more)
             for file, blob in page.files:
                 is_visible = wanted.wants(file) and not input_filter.hides(f"/{file}", f"/{name}")
-                if is_visible and input_filter.accepts_image(file):
-                    yield None, InputFile(f"{STORE}{file}".encode(), b"", blob)
+                if is_visible and input_filter.accepts(file):
+                    yield stored_input(file, blob)
         wanted.require_all()

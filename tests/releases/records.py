@@ -38,7 +38,7 @@ STORED_TAGS = """
     ModelSaved ModelTokensSaved ModelTuned Order OrderDone OwnedVersionsSaved
     PagesAdded PilotAdded PilotChanged
     PilotRemoved PilotSaved PilotsSaved PlanSet RoundCommitted RowsSaved SettingChanged Shipment
-    ModelBundle NodeLeft NodeRejoined SiteInvited SiteRevoked
+    ModelBundle ShortcutsSaved NodeLeft NodeRejoined SiteInvited SiteRevoked
     TableSaved TaskPublished TasksAdded TasksEnded TasksSaved TokensSaved TrainingFinished Upload
     UploadBegun UploadEnded UploadsExpired
 """.split()  # noqa: SIM905

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from shoal.client import ShoalError
+from shoal.client import Options, ShoalError
 from shoal.client.inputs.listing import Listing
 from shoal.client.inputs.sources import sources_of
 
@@ -161,7 +161,7 @@ def test_skipped_files_are_counted_by_extension_within_a_limit():
     ],
 )
 def test_exclude(tmp_path, arguments, globs, gone):
-    listing = Listing([text.format(tmp_path) for text in arguments], set(), exclude=globs)
+    listing = Listing([text.format(tmp_path) for text in arguments], set(), Options(exclude=globs))
     names = {os.path.basename(os.fsdecode(file.path)) for file in listing}
     assert names == set(map(os.path.basename, EVERYTHING)) - set(gone.split())
     assert bool(listing.skipped["excluded"]) == bool(gone)
@@ -169,7 +169,7 @@ def test_exclude(tmp_path, arguments, globs, gone):
 
 def test_exclude_takes_whole_paths_and_spares_the_folders_above_the_one_searched(tmp_path):
     def count(argument, glob):
-        return len(list(Listing([argument], set(), exclude=[glob])))
+        return len(list(Listing([argument], set(), Options(exclude=[glob]))))
 
     assert count("p", f"{tmp_path}/p/a") == count(f"{tmp_path}/p", "./p/a") == 3
     assert count(f"{tmp_path}/p", tmp_path.name) == count("p/a/deep", "a") + 4 == 5

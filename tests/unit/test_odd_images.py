@@ -223,8 +223,8 @@ def tiff_with_thumbnail(**options):
     ],
     ids=["nef", "dng", "pef", "raf", "cr3"],
 )
-def test_a_raw_file_is_an_error_and_not_its_thumbnail(content):
-    with pytest.raises(BadImage, match="RAW files are not supported"):
+def test_a_raw_file_that_cannot_be_developed_is_an_error_and_not_its_thumbnail(content):
+    with pytest.raises(BadImage, match="cannot decode the image"):
         decode(content)
 
 

@@ -18,10 +18,11 @@ from shoal.actors.inference.formats import InputFile, InputPage
 from shoal.actors.inference.worker.decoding import Decoder
 from shoal.actors.replication.api.local_files import files_under
 from shoal.bus import Refused
-from shoal.client import UsageError
+from shoal.client import Options, UsageError
+from shoal.client.inputs.content import ContentReader
 from shoal.client.inputs.listing import Listing
-from shoal.client.inputs.sources import FolderGone, require_folders_of
-from shoal.client.jobs.pages import drafts
+from shoal.client.inputs.sources import FolderGone, require_folders_in
+from shoal.client.jobs.pages import PageBuilder, all_new
 from shoal.vision.images.inputs import Unreadable, open_input
 from tests.support.permissions import unreadable
 
@@ -39,6 +40,10 @@ def tree(tmp_path, monkeypatch):
         Path(name).write_text(name)
     Path("folders.txt").write_text("p/a\np/b\np/c\np/top.jpg\n")
     Path("files.txt").write_text("\n".join(FILES))
+
+
+def drafts(inputs, uploads, skip_missing=False):
+    return PageBuilder(ContentReader(), uploads, skip_missing).pages(all_new(inputs))
 
 
 def errors_of(files):
@@ -166,7 +171,7 @@ def test_a_folder_that_has_gone_gives_no_error_rows(tmp_path, argument, folder, 
     with pytest.raises(SourceGone, match=f"{tmp_path}/{folder}/: "):
         worker_errors(page)
     with pytest.raises(FolderGone, match=f"{tmp_path}/{folder}/: "):
-        require_folders_of([page])
+        require_folders_in(page)
     skipping = replace(page, roots=(), skips_missing=True)
     assert len(worker_errors(skipping)) == sum(name.startswith(folder) for name in FILES)
 
@@ -181,7 +186,7 @@ def test_a_dead_share_has_gone(monkeypatch, number):
         worker_errors(page_of("@files.txt"))
     with pytest.raises(FolderGone, match=f"p/b: {os.strerror(number)}"):
         page_of("p")
-    assert list(errors_of(Listing(["p"], set(), skip_missing=True))) == ["p/b"]
+    assert list(errors_of(Listing(["p"], set(), Options(skip_missing=True)))) == ["p/b"]
 
 
 def test_a_subfolder_that_hangs_has_gone(monkeypatch):
@@ -213,7 +218,7 @@ def test_a_deleted_file_gets_an_error_row_even_if_its_folder_is_left_empty(argum
     for name in deleted:
         os.unlink(name)
     assert worker_errors(page) == dict.fromkeys(deleted, "no such file")
-    require_folders_of([page])
+    require_folders_in(page)
 
 
 def test_links_to_a_drive_that_has_gone_give_no_error_rows():
@@ -227,7 +232,7 @@ def test_links_to_a_drive_that_has_gone_give_no_error_rows():
     listing = Listing(["links"], set())
     list(listing)
     with pytest.raises(FolderGone, match="p/b/: it is empty"):
-        require_folders_of([page], listing.covers, listing.has_missing_files)
+        require_folders_in(page, None, listing.covers, listing.has_missing_files)
 
 
 @pytest.mark.parametrize(

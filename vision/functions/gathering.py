@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from shoal.bus import Refused
 
 from .code import FunctionCode, ModuleSource
+from .parameters import callable_may_use_path, source_may_use_path
 
 PREFIX = "py:"
 MAX_SOURCE_BYTES = 16 << 20
@@ -32,6 +33,7 @@ class GatheredFunction(NamedTuple):
     content: bytes
     # Differs whenever the function's results could.
     digest: str
+    may_use_path: bool
 
 
 def gather_named(text: str) -> GatheredFunction:
@@ -56,7 +58,9 @@ def gather_named(text: str) -> GatheredFunction:
         elif root and (found := _find(root, module)) and found.is_file():
             installed = found.read_bytes()
     content = FunctionCode(collector.modules, os.getcwdb(), module, attribute).encode()
-    return GatheredFunction(content, hashlib.sha256(content + installed).hexdigest())
+    source = collector.modules[module].source if module in collector.modules else installed
+    digest = hashlib.sha256(content + installed).hexdigest()
+    return GatheredFunction(content, digest, source_may_use_path(source, attribute))
 
 
 def gather_callable(function: Callable[..., Any]) -> GatheredFunction:
@@ -71,7 +75,9 @@ def gather_callable(function: Callable[..., Any]) -> GatheredFunction:
     content = steady = code.encode()
     for random_id in pickled.random_ids:
         steady = steady.replace(random_id, b"")
-    return GatheredFunction(content, hashlib.sha256(steady).hexdigest())
+    return GatheredFunction(
+        content, hashlib.sha256(steady).hexdigest(), callable_may_use_path(function)
+    )
 
 
 class _Pickled(NamedTuple):

@@ -1,6 +1,5 @@
 """From a file to the picture that a viewer would show: upright, 8-bit RGB, on white."""
 
-import errno
 import os
 import struct
 import warnings
@@ -13,11 +12,13 @@ import pillow_heif
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from . import depth, jpeg, png, raw
-from .inputs import BadImage, Unreadable
+from .inputs import BadImage, Unreadable, is_read_error, over_pixel_limit
+from .jpeg_xl import JpegXlImage, is_jpeg_xl
 
 # Pillow knows others, and for some, such as EPS, would start another program. JPEG covers MPO.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
 _JPEG_FORMATS = "JPEG", "MPO"
+_NEVER_RAW = b"\xff\xd8", png.SIGNATURE
 MAX_HEIF_BOXES = 1000
 STRIP_PIXELS = 1 << 20
 # The peak memory for each pixel: two copies of the picture, as it is converted or turned upright.
@@ -26,7 +27,7 @@ COLOUR_PIXEL_BYTES = 8
 DEEP_PIXEL_BYTES = 18
 DEEP_COLOUR_PIXEL_BYTES = 28
 # What these formats' libraries take besides, for each pixel.
-_DECODER_PIXEL_BYTES = {"WEBP": 12, "AVIF": 10, "HEIF": 6, "TIFF": 4}
+_DECODER_PIXEL_BYTES = {"WEBP": 12, "AVIF": 10, "HEIF": 6, "TIFF": 4, "JPEG2000": 16}
 # For each row or column, which counts in a picture that is a few pixels wide or high.
 LINE_BYTES = 32
 
@@ -49,9 +50,17 @@ class EncodedImage:
     """An image of which only the header has been read. Raises `BadImage`, as its methods do."""
 
     def __init__(
-        self, file: BinaryIO, max_pixels: int, enough_px: int | None = None, bits: int | None = None
+        self,
+        file: BinaryIO,
+        max_pixels: int,
+        enough_px: int | None = None,
+        bits: int | None = None,
+        least_px: int | None = None,
     ) -> None:
-        """Read the header. A JPEG may later be decoded smaller, with no side under `enough_px`."""
+        """Read the header. A JPEG may later be decoded smaller, with no side under `enough_px`.
+
+        A RAW file's preview is used if it has no side under `least_px`.
+        """
         self._file, self._max_pixels = file, max_pixels
         self._enough_px, self._bits = enough_px, bits
         # Set by `decode` if it takes a depth of under 16 bits from the values.
@@ -64,11 +73,14 @@ class EncodedImage:
             start = file.read(len(png.SIGNATURE))
             if not start:
                 raise BadImage("the file is empty")
+            self._other = self._in_other_library(start, least_px or enough_px)
+            if self._other:
+                self._require_size(*self._other.size)
+                self.pixels = self._other.size[0] * self._other.size[1]
+                return
             try:
                 self._image = self._open()
             except (UnidentifiedImageError, ValueError):
-                if raw.is_raw(file):
-                    raise BadImage(raw.NOT_SUPPORTED) from None
                 if start != png.SIGNATURE:
                     raise
                 self._file = BytesIO(png.without_side_chunks(file))
@@ -78,6 +90,8 @@ class EncodedImage:
 
     def peak_bytes(self, keeps_grey: bool = False) -> int:
         """About the most memory that `decode` will take."""
+        if self._other:
+            return self._other.peak_bytes()
         image = self._image
         if self._has_deep_colour:
             pixel_bytes = DEEP_COLOUR_PIXEL_BYTES
@@ -100,9 +114,13 @@ class EncodedImage:
     def decode(self, keeps_grey: bool = False, as_stored: bool = False) -> Image.Image:
         """Decode the first frame, upright and in RGB. This can be called only once."""
         with _as_bad_image(self._max_pixels):
+            if self._other:
+                picture = self._other.decode()
+                self.full_size, self.assumed_bits = self._other.size, self._other.assumed_bits
+                return _as_shown(picture, keeps_grey)
             # No other reference is kept, so that each step frees the pixels of the step before.
             image = self._load()
-            turn = _turn(image)
+            turn = upright_turn(image)
             if not as_stored:
                 if depth.is_deep_grey(image):
                     image, self.assumed_bits = depth.scale_grey(image, self._file, self._bits)
@@ -115,17 +133,30 @@ class EncodedImage:
             self.full_size = (height, width) if turn in _SIDEWAYS else (width, height)
             return image if turn is None else image.transpose(turn)
 
+    def _in_other_library(
+        self, start: bytes, least_px: int | None
+    ) -> raw.RawPhoto | JpegXlImage | None:
+        """Open the file if its format is one that Pillow does not read."""
+        if is_jpeg_xl(start):
+            return JpegXlImage(self._file, self._bits)
+        if not start.startswith(_NEVER_RAW) and raw.is_raw(self._file):
+            return raw.RawPhoto(self._file, least_px, self._enough_px)
+        return None
+
+    def _require_size(self, width: int, height: int) -> None:
+        if width * height > self._max_pixels:
+            raise BadImage(f"{width} x {height} pixels is {over_pixel_limit(self._max_pixels)}")
+
     def _open(self) -> ImageFile.ImageFile:
         image = Image.open(self._file, formats=FORMATS)
         if isinstance(image, TiffImagePlugin.TiffImageFile):
-            if raw.is_raw(self._file):
-                raise BadImage(raw.NOT_SUPPORTED)
             if raw.is_thumbnail(image.tag_v2) and image.is_animated:
                 image.seek(1)
             depth.mend_planes(image)
+        elif image.format == "PPM" and image.mode == "I" and image.tile[0].codec_name == "ppm":
+            image.info[depth.IS_RESCALED] = True
         self._stored_pixels = image.width * image.height
-        if self._stored_pixels > self._max_pixels:
-            raise BadImage(f"{image.width} x {image.height} pixels is {_over(self._max_pixels)}")
+        self._require_size(*image.size)
         self._undrafted_size: tuple[int, int] | None = None
         if self._enough_px and image.format in _JPEG_FORMATS:
             self._undrafted_size = image.size
@@ -139,7 +170,7 @@ class EncodedImage:
         try:
             image.load()
         except (OSError, ValueError, SyntaxError) as error:
-            if format not in (*_JPEG_FORMATS, "PNG") or _is_read_error(error):
+            if format not in (*_JPEG_FORMATS, "PNG") or is_read_error(error):
                 raise
         else:
             if format == "HEIF" and _is_cut_short(self._file):
@@ -162,17 +193,13 @@ class EncodedImage:
 
 def forget_orientation(image: Image.Image) -> None:
     """Remove the orientation from a decoded image's metadata, so that nobody turns it again."""
-    if _turn(image) is not None:
+    if upright_turn(image) is not None:
         exif = image.getexif()
         del exif[ExifTags.Base.Orientation]
         for key in ("exif", "xmp", "XML:com.adobe.xmp"):
             image.info.pop(key, None)
         with suppress(Exception):  # many cameras write tags that Pillow cannot write back
             image.info["exif"] = exif.tobytes()
-
-
-def _over(max_pixels: int) -> str:
-    return f"over the limit of {max_pixels / 1e6:g} MP; --max-megapixels raises it"
 
 
 @contextmanager
@@ -182,19 +209,16 @@ def _as_bad_image(max_pixels: int) -> Iterator[None]:
     except BadImage:
         raise
     except Image.DecompressionBombError:
-        raise BadImage(f"the picture is far {_over(max_pixels)}") from None
+        raise BadImage(f"the picture is far {over_pixel_limit(max_pixels)}") from None
     except UnidentifiedImageError:
         raise BadImage("not an image in a supported format, or its header is damaged") from None
     except Exception as error:  # decoders raise nearly anything on damaged data
-        if isinstance(error, OSError) and _is_read_error(error):
+        if isinstance(error, OSError) and is_read_error(error):
             raise Unreadable(f"cannot read the file: {error.strerror}") from None
-        reason = str(error).strip() or type(error).__name__
+        cause = error.args[0] if error.args else ""  # rawpy's is bytes
+        text = cause.decode(errors="replace") if isinstance(cause, bytes) else str(error)
+        reason = text.strip() or type(error).__name__
         raise BadImage(f"cannot decode the image: {reason}") from None
-
-
-def _is_read_error(error: Exception) -> bool:
-    """Whether the disk is at fault. A damaged file can only make a decoder seek out of range."""
-    return getattr(error, "errno", None) not in (None, errno.EINVAL)
 
 
 def _is_cut_short(file: BinaryIO) -> bool:
@@ -209,7 +233,7 @@ def _is_cut_short(file: BinaryIO) -> bool:
     return False
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def upright_turn(image: Image.Image) -> Image.Transpose | None:
     # ImageOps.exif_transpose also rewrites the EXIF block, which fails on many cameras' files.
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))

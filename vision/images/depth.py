@@ -19,6 +19,9 @@ USUAL_BITS = 10, 12, 14, 16
 # Resampling and sharpening make 32-bit values overshoot their scale, by up to this share.
 OVERSHOOT = 0.25
 
+# A key of `Image.info`.
+IS_RESCALED = "shoal.is_rescaled"
+
 _WHITE_IS_ZERO = 0
 _SEPARATE_PLANES = 2
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -116,8 +119,24 @@ def scale_colour(
     return Scaled(scaled, assumed_bits)
 
 
+def from_array(pixels: np.ndarray, bits: int | None = None) -> Scaled:
+    """Make an 8-bit image of rows, columns and 1 to 4 channels. In floating point, white is 1."""
+    assumed_bits = None
+    if pixels.dtype != np.uint8:
+        colours = pixels[..., : 1 if pixels.shape[2] < 3 else 3]
+        if pixels.dtype.kind in "fb":
+            white = 1
+        else:
+            assumed_bits = None if bits else _smallest_depth(float(colours.max()))
+            white = 2 ** (bits or assumed_bits or 16) - 1
+        pixels = _to_bytes(np.nan_to_num(pixels.astype(np.float32), copy=False), 0, white)
+    return Scaled(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), assumed_bits)
+
+
 def _declared_bits(image: Image.Image, file: BinaryIO, values: np.ndarray) -> int | None:
     """The depth that the file declares, as far as the values bear it out."""
+    if image.format == "JPEG2000" or image.info.get(IS_RESCALED):
+        return 16  # Pillow has scaled its values up from the depth that it declares
     if image.format == "PNG":
         bits = png.significant_bits(file)
         if bits is None:

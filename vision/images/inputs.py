@@ -1,18 +1,29 @@
 """Opening an input, whether it is a local file or a URL."""
 
 import errno
+import hashlib
 import io
 import os
 import re
 import stat
-from typing import BinaryIO
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO, cast
 
 from shoal.vision.records import Result
 
+RAW_SUFFIXES = (
+    *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".sr2", ".srf", ".raf", ".orf"),
+    *(".rw2", ".rwl", ".pef", ".srw", ".3fr", ".iiq", ".erf", ".mrw", ".kdc", ".dcr", ".mef"),
+)
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif"),
-    *(".tif", ".tiff", ".bmp", ".avif", ".heic", ".heif", ".hif"),
+    *(".tif", ".tiff", ".bmp", ".avif", ".heic", ".heif", ".hif", ".jxl"),
+    *(".jp2", ".j2k", ".j2c", ".jpf", ".jpx", ".pbm", ".pgm", ".ppm", ".pnm"),
+    *RAW_SUFFIXES,
 )
+# Of SHA-256, in what stands for an input's content.
+DIGEST_BYTES = 16
 MAX_ERROR_CHARS = 300
 MAX_DOWNLOAD_BYTES = 1 << 30
 TOO_LARGE = f"the file is over {MAX_DOWNLOAD_BYTES >> 30} GiB"
@@ -53,13 +64,41 @@ def locate(base: bytes, path: bytes) -> bytes:
     return path.removesuffix(container) + os.path.join(base, container)
 
 
+def content_digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:DIGEST_BYTES]
+
+
+def file_content_digest(file: BinaryIO) -> bytes:
+    """Hash a whole file, and leave it at its start."""
+    file.seek(0)
+    digest = hashlib.file_digest(cast(io.BufferedIOBase, file), "sha256").digest()
+    file.seek(0)
+    return digest[:DIGEST_BYTES]
+
+
+def over_pixel_limit(max_pixels: int) -> str:
+    return f"over the limit of {max_pixels / 1e6:g} MP; --max-megapixels raises it"
+
+
+def is_read_error(error: Exception) -> bool:
+    """Whether the disk is at fault. A damaged file can only make a decoder seek out of range."""
+    return getattr(error, "errno", None) not in (None, errno.EINVAL)
+
+
 def open_input(location: bytes) -> BinaryIO:
-    try:
+    with as_unreadable(location):
         if is_web(location):
             from .web import download  # slow to import, and most runs have no URL
 
             return download(os.fsdecode(location))
         return _download(os.fsdecode(location)) if is_url(location) else _open_local(location)
+
+
+@contextmanager
+def as_unreadable(location: bytes) -> Iterator[None]:
+    """Turn whatever reading from the location raises into a `BadImage`."""
+    try:
+        yield
     except FileNotFoundError:
         dangling = os.path.islink(location)
         raise Unreadable("the link's target is missing" if dangling else "no such file") from None
@@ -71,17 +110,6 @@ def open_input(location: bytes) -> BinaryIO:
         raise
     except Exception as error:  # each kind of URL has errors of its own
         raise Unreadable(f"cannot read the file: {str(error) or type(error).__name__}") from None
-
-
-def read_input(location: bytes) -> bytes:
-    with open_input(location) as file:
-        try:
-            content = file.read(MAX_DOWNLOAD_BYTES + 1)
-        except OSError as error:
-            raise Unreadable(f"cannot read the file: {error.strerror or error}") from None
-    if len(content) > MAX_DOWNLOAD_BYTES:
-        raise BadImage(TOO_LARGE)
-    return content
 
 
 def _open_local(path: bytes) -> BinaryIO:

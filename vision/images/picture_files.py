@@ -61,6 +61,22 @@ def has_mark(content: bytes, key: bytes | None) -> bool:
     return key is not None and content[-_TAIL_BYTES:] == _tail(content[:-_TAIL_BYTES], key)
 
 
+def mark_of(content: bytes) -> bytes:
+    """Return the hash in a picture's mark, or b"" if it has none. Its last bytes are enough."""
+    tail = content[-_TAIL_BYTES:]
+    return tail[9 : 9 + _HASH_BYTES] if tail[4:8] == _MARK_TYPE else b""
+
+
+def is_still_there(path: str, mark: bytes) -> bool:
+    """Whether the picture exists, and no other run has replaced it. The user may have edited it."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            return mark_of(file.read()) in (mark, b"")
+    except OSError:
+        return False
+
+
 def is_own_picture(path: Path, key: bytes | None) -> bool:
     """Whether the file has the mark of this key. A link or a file that cannot be read has none."""
     with suppress(OSError):

@@ -7,7 +7,7 @@ and first reduces a much larger picture cheaply.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BytesIO
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -27,28 +27,36 @@ REDUCE_MARGIN = 3.0
 MAX_SCALED_PIXELS = 16_000_000
 
 
-# A path or a URL; or the content of a request.
-Input = bytes | BytesIO
+# A path or a URL; or an open file, which is closed after use.
+Input = bytes | BinaryIO
 
 
 @contextmanager
 def open_image(
-    source: Input, max_pixels: int, enough_px: int | None = None, bits: int | None = None
+    source: Input,
+    max_pixels: int,
+    enough_px: int | None = None,
+    bits: int | None = None,
+    least_px: int | None = None,
 ) -> Iterator[EncodedImage]:
     """Open an image without decoding it. Raises `BadImage`.
 
     Reserve its memory from the `DecodeBudget` before decoding it.
     """
-    with source if isinstance(source, BytesIO) else open_input(source) as file:
-        yield EncodedImage(file, max_pixels, enough_px, bits)
+    with open_input(source) if isinstance(source, bytes) else source as file:
+        yield EncodedImage(file, max_pixels, enough_px, bits, least_px)
 
 
 def load_picture(
-    source: Input, max_pixels: int, enough_px: int | None = None, bits: int | None = None
+    source: Input,
+    max_pixels: int,
+    enough_px: int | None = None,
+    bits: int | None = None,
+    least_px: int | None = None,
 ) -> Image.Image:
     """Decode a whole image as RGB. Raises `BadImage`."""
     with (
-        open_image(source, max_pixels, enough_px, bits) as image,
+        open_image(source, max_pixels, enough_px, bits, least_px) as image,
         process_budget().reserve(image.peak_bytes()),
     ):
         return image.decode()
@@ -59,11 +67,10 @@ def open_for_model(
     source: Input, preprocess_config: PreprocessConfig, decoding: DecodeConfig
 ) -> Iterator[EncodedImage]:
     """Open an image that will be scaled for a model, and reserve the memory to decode it."""
-    resize, keeps_aspect = preprocess_config.resize, preprocess_config.fit in ("aspect", "whole")
-    needed_px = resize[0] if keeps_aspect else max(resize)
+    needed_px = preprocess_config.needed_px
     enough_px = None if decoding.exact else JPEG_MARGIN * needed_px
     with (
-        open_image(source, decoding.max_pixels, enough_px, decoding.bits) as image,
+        open_image(source, decoding.max_pixels, enough_px, decoding.bits, needed_px) as image,
         process_budget().reserve(image.peak_bytes(keeps_grey=True)),
     ):
         yield image

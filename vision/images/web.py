@@ -1,4 +1,4 @@
-"""Downloading a file over HTTP with one GET, through the proxy that the environment names.
+"""Reading a file over HTTP, whole with one GET or in parts, through the environment's proxy.
 
 The URL is sent as it was given, since a signed one fails if its query is encoded anew.
 """
@@ -7,6 +7,7 @@ import asyncio
 import atexit
 import os
 import ssl
+from contextlib import suppress
 from functools import cache
 from io import BytesIO
 from urllib.parse import quote, urljoin, urlsplit
@@ -22,6 +23,10 @@ BUSY_STATUSES = 429, 502, 503, 504
 RETRY_PAUSES_S = 0.25, 1.0, 2.0
 MAX_PAUSE_S = 4.0
 MAX_REDIRECTS = 10
+# To go further forwards in a file than this, a new request is quicker than reading on.
+MAX_SKIPPED_BYTES = 4 << 20
+# An archive may take hours, so only silence is limited.
+_STREAMING_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)
 # Only what cannot be in a URL at all is encoded, such as a space or an accent.
 _UNCHANGED_CHARACTERS = "".join(map(chr, range(0x21, 0x7F)))
 
@@ -35,14 +40,81 @@ def download(url: str) -> BytesIO:
     return content
 
 
+class WebFile:
+    """A file that is read in parts. One response serves for as long as the reads go forwards.
+
+    Its methods block, and raise `BadImage`.
+    """
+
+    def __init__(self, url: str) -> None:
+        self._url, self._position = url, 0
+        self._response: aiohttp.ClientResponse = sync(get_loop(), self._request, 0)
+        self.size_bytes = self._response.content_length
+        self._has_ranges = self._response.headers.get("Accept-Ranges") == "bytes"
+
+    def read(self, offset: int, size_bytes: int) -> bytes:
+        content: bytes = sync(get_loop(), self._read, offset, size_bytes)
+        return content
+
+    def close(self) -> None:
+        get_loop().call_soon_threadsafe(self._response.close)
+
+    async def _request(self, offset: int) -> aiohttp.ClientResponse:
+        headers = {"Accept-Encoding": "identity"} | (
+            {"Range": f"bytes={offset}-"} if offset else {}
+        )
+        response = await _get(self._url, headers, _STREAMING_TIMEOUT, auto_decompress=False)
+        self._position = offset if response.status == 206 else 0
+        return response
+
+    async def _read(self, offset: int, size_bytes: int) -> bytes:
+        is_far = self._has_ranges and offset > self._position + MAX_SKIPPED_BYTES
+        if offset >= self._position and not is_far:
+            # A server may have closed the connection while the reader was waiting for workers.
+            with suppress(aiohttp.ClientError, OSError):
+                return await self._read_on(offset, size_bytes)
+        self._response.close()
+        self._response = await self._request(offset)
+        try:
+            return await self._read_on(offset, size_bytes)
+        except (aiohttp.ClientError, OSError) as error:
+            raise Unreadable(_describe(error)) from None
+
+    async def _read_on(self, offset: int, size_bytes: int) -> bytes:
+        while True:
+            to_skip = offset - self._position
+            chunk = await self._response.content.read(min(to_skip or size_bytes, MAX_SKIPPED_BYTES))
+            self._position += len(chunk)
+            if not (to_skip and chunk):
+                return chunk
+
+
 async def _download(url: str) -> BytesIO:
+    try:
+        async with await _get(url, {}, _session().timeout) as response:
+            return await _read(response)
+    except (aiohttp.ClientError, OSError) as error:
+        raise Unreadable(_describe(error)) from None
+
+
+async def _get(
+    url: str, headers: dict[str, str], limits: aiohttp.ClientTimeout, auto_decompress: bool = True
+) -> aiohttp.ClientResponse:
+    """Return a successful response, whose content is yet to be read."""
     pauses_s, redirects = iter(RETRY_PAUSES_S), 0
     while True:
         try:
             # aiohttp would follow a redirect either encoded anew, or with its spaces as they are.
-            async with _session().get(_as_given(url), allow_redirects=False) as response:
-                if response.status < 300:
-                    return await _read(response)
+            response = await _session().get(
+                _as_given(url),
+                headers=headers,
+                allow_redirects=False,
+                timeout=limits,
+                auto_decompress=auto_decompress,
+            )
+            if response.status < 300:
+                return response
+            response.release()
             if response.status < 400 and "Location" in response.headers:
                 url, redirects = urljoin(url, response.headers["Location"]), redirects + 1
                 if redirects > MAX_REDIRECTS:

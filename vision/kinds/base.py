@@ -31,9 +31,9 @@ PayloadT = TypeVar("PayloadT", bound=Record)
 
 # "numbers" is a list of 32-bit floats, and "predictions" a list of `Prediction`s, best first.
 # "detections" is a list of `Detection`s. "json" is any JSON value, and in a CSV or Parquet file the
-# keys of an object become columns.
+# keys of an object become columns. "kept" is a column of the user's table, and is not for kinds.
 ColumnType = Literal[
-    "text", "path", "integer", "number", "numbers", "predictions", "detections", "json"
+    "text", "path", "integer", "number", "numbers", "predictions", "detections", "json", "kept"
 ]
 _TENSOR_TYPES = {"text": "BYTES", "integer": "INT64", "number": "FP32", "numbers": "FP32"}
 
@@ -82,6 +82,8 @@ class OutputColumn(NamedTuple):
     # For "predictions": the most that a row can have.
     length: int = 0
     in_csv: bool = True
+    # For "kept": a serialized Arrow schema with its type, or else the `Shape` of its values.
+    kept_type: Any = None
 
 
 class OutputTensor(NamedTuple):
@@ -173,6 +175,13 @@ class Kind(ABC, Generic[ParamsT, PayloadT]):
     def fields(self, payload: PayloadT) -> dict[str, Any]:
         """Return a row's values by column. By default they are the payload's fields."""
         return msgspec.structs.asdict(payload)
+
+    def arrow_columns(self, payloads: Sequence[PayloadT | None]) -> dict[str, Any] | None:
+        """Return `fields` for many rows as Arrow arrays, with nulls where there is no payload.
+
+        A kind may leave this out. It only makes writing Parquet several times faster.
+        """
+        return None
 
     def http_body(self, payload: PayloadT) -> dict[str, Any]:
         """Return the JSON object with which `/predictions/MODEL` answers."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
@@ -70,7 +71,7 @@ class ClassifyParams(Record, frozen=True):
     ] = False
 
 
-class Ranking(Record, frozen=True, array_like=True, omit_defaults=True):
+class Ranking(Record, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """An image's best classes, best first."""
 
     classes: tuple[int, ...]
@@ -166,6 +167,23 @@ class Classify(BatchedKind[ClassifyParams, Ranking]):
         if payload.embedding is not None:
             fields["embedding"] = array("f", payload.embedding).tolist()
         return fields
+
+    def arrow_columns(self, payloads: Sequence[Ranking | None]) -> dict[str, Any]:
+        from .arrow_arrays import embedding_array, ranking_arrays
+
+        classes = [payload.classes if payload else () for payload in payloads]
+        scores = [payload.scores if payload else () for payload in payloads]
+        is_null = [payload is None for payload in payloads]
+        columns = ranking_arrays(classes, scores, is_null, self._arrow_labels)
+        if self.params.embeddings:
+            columns["embedding"] = embedding_array([p.embedding if p else None for p in payloads])
+        return columns
+
+    @cached_property
+    def _arrow_labels(self) -> Any:
+        import pyarrow as pa
+
+        return pa.array(self.labels, pa.string())
 
     def http_body(self, payload: Ranking) -> dict[str, Any]:
         """Map labels to scores, as TorchServe does. A label that repeats gets its index."""

@@ -40,3 +40,8 @@ class Embed(BatchedKind[NoParams, Embedding]):
 
     def fields(self, payload: Embedding) -> dict[str, Any]:
         return {"embedding": array("f", payload.values).tolist()}
+
+    def arrow_columns(self, payloads: Sequence[Embedding | None]) -> dict[str, Any]:
+        from .arrow_arrays import embedding_array
+
+        return {"embedding": embedding_array([one.values if one else None for one in payloads])}

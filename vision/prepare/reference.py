@@ -50,8 +50,9 @@ def run_reference(
 def _tensor(
     network: TorchNetwork, location: bytes, decoding: DecodeConfig
 ) -> torch.Tensor | Result:
+    least_px = network.preprocess_config.needed_px
     try:
-        image = load_picture(location, decoding.max_pixels, bits=decoding.bits)
+        image = load_picture(location, decoding.max_pixels, None, decoding.bits, least_px)
     except BadImage as error:
         return error_result(error)
     is_sliver = max(image.size) > 100 * min(image.size)  # the transform would fill the memory

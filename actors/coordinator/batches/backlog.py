@@ -19,9 +19,9 @@ class Backlog:
     def __init__(self, job: InferenceJob) -> None:
         self.job, self.attempt = job, job.attempt
         self.cost = CostEstimate()
-        self._returned, self._fresh = RangeSet(), job.missing.copy()
+        self._returned, self._fresh = RangeSet(), RangeSet()
         self._homes: defaultdict[str, deque[range]] = defaultdict(deque)
-        self._pages, self._total = 0, job.total
+        self._pages, self._total, self._released = 0, 0, len(job.released)
         self.sync()
 
     @property
@@ -29,9 +29,15 @@ class Backlog:
         return self._returned.size + self._fresh.size
 
     def sync(self) -> None:
-        """Take in the pages that have been added to the job."""
-        job = self.job
-        self._fresh.add(range(self._total, job.total))
+        """Take in the job's new pages, and the duplicates that must be computed after all."""
+        job, added = self.job, range(self._total, self.job.total)
+        for span in job.missing.within(added):
+            self._fresh.add(span)
+        for span in job.waiting.within(added):
+            self._fresh.remove(span)
+        for index in job.released[self._released :]:
+            self._fresh.add(range(index, index + 1))
+        self._released = len(job.released)
         for number in range(self._pages, len(job.pages)):
             start = job.page_starts[number]
             for node, count in job.pages[number].homes:

@@ -47,7 +47,8 @@ class BatchHandlers(HandlerGroup):
                 > MAX_INPUTS
             ):
                 raise Refused(f"a job takes at most {MAX_INPUTS:,} inputs; split them into several")
-            await self._state.replica.record(PagesAdded(job.id, after, pages, request.is_last))
+            entry = PagesAdded(job.id, after, pages, request.is_last, request.shortcuts)
+            await self._state.replica.record(entry)
             if tuple(job.pages[after : after + len(pages)]) != pages:
                 raise Refused(f"another submit has taken over job {job.name}")
         return self._state.status(job)

@@ -4,10 +4,12 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from shoal.actors.coordinator.entries import PagesAdded, RowsSaved
+from msgspec.structs import replace
+
+from shoal.actors.coordinator.entries import PagesAdded, RowsSaved, ShortcutsSaved
 from shoal.actors.coordinator.job import BaseJob
 from shoal.actors.coordinator.messages.batches import Batch
-from shoal.actors.coordinator.messages.jobs import MAX_INPUTS, JobSpec, Page
+from shoal.actors.coordinator.messages.jobs import MAX_INPUTS, JobSpec, Page, Shortcuts
 from shoal.actors.coordinator.messages.rows import RowRange, RowSegment
 from shoal.actors.replication.messages import Digest
 from shoal.bus import Message
@@ -31,6 +33,11 @@ class InferenceJob(BaseJob):
         # The segments in the order of their commits. `freed` counts them.
         self.history: list[RowSegment] = []
         self._segments: list[RowSegment] = []
+        # By an input without a row: the identical inputs that wait for it; and all of those.
+        self._duplicates: dict[int, list[int]] = {}
+        self.waiting = RangeSet()
+        # Those that have stopped waiting because the other input failed. It is not saved.
+        self.released: list[int] = []
         self.add_pages(spec.pages)
 
     @property
@@ -70,7 +77,42 @@ class InferenceJob(BaseJob):
                 RowSegment(part.start, len(part), digest, run.offset + part.start - run.first)
             )
             self._fail(index for index in run.failed if index in part)
+        if self._duplicates:
+            originals = (index for part in parts for index in part if index in self._duplicates)
+            self._settle([(copy, i) for i in originals for copy in self._duplicates.pop(i)])
         return sum(map(len, parts))
+
+    def take_shortcuts(self, shortcuts: Shortcuts) -> None:
+        offset = 0
+        for first, count in shortcuts.reused:
+            assert shortcuts.reused_block
+            self.resumed += self.commit(shortcuts.reused_block, RowRange(first, count, offset))
+            offset += count
+        self._wait(pair for pair in shortcuts.duplicates if pair[1] in self.missing)
+        self._settle([pair for pair in shortcuts.duplicates if pair[1] not in self.missing])
+
+    def _wait(self, duplicates: Iterable[tuple[int, int]]) -> None:
+        for copy, original in duplicates:
+            self._duplicates.setdefault(original, []).append(copy)
+            self.waiting.add(range(copy, copy + 1))
+
+    def _settle(self, duplicates: list[tuple[int, int]]) -> None:
+        """Give duplicates the rows of their originals, in as few segments as possible."""
+        segments: list[RowSegment] = []
+        for copy, original in sorted(duplicates):
+            self.waiting.remove(range(copy, copy + 1))
+            if original in self.failures:  # the cause may be its own, such as a missing file
+                self.released.append(copy)
+            elif self.missing.remove(range(copy, copy + 1)):
+                (source,) = self.segments(range(original, original + 1), 1)
+                own = RowSegment(copy, 1, source.digest, source.offset + original - source.first)
+                if segments and _continues(segments[-1], own):
+                    segments[-1] = replace(segments[-1], count=segments[-1].count + 1)
+                else:
+                    segments.append(own)
+                self.shared += 1
+        for segment in segments:
+            self._keep(segment)
 
     def retry(self) -> None:
         segments, self._segments, self.history = self._segments, [], []
@@ -81,6 +123,7 @@ class InferenceJob(BaseJob):
         for span in self.failures:
             self.missing.add(span)
         self.failures, self.freed, self.skips_missing = RangeSet(), 0, False
+        self.released = []
         super().retry()
 
     def successes(self, segment: RowSegment) -> RangeSet:
@@ -116,6 +159,14 @@ class InferenceJob(BaseJob):
         for start in range(0, max(len(self.history), self.failures.size), SAVED_PER_ENTRY):
             segments = tuple(self.history[start : start + SAVED_PER_ENTRY])
             yield RowsSaved(self.id, segments, tuple(islice(failed, SAVED_PER_ENTRY)))
+        waiting = [(copy, i) for i, copies in self._duplicates.items() for copy in copies]
+        for start in range(0, len(waiting) or bool(self.resumed or self.shared), SAVED_PER_ENTRY):
+            some = tuple(waiting[start : start + SAVED_PER_ENTRY])
+            yield ShortcutsSaved(self.id, self.resumed, self.shared, some)
+
+    def restore_shortcuts(self, saved: ShortcutsSaved) -> None:
+        self.resumed, self.shared = saved.resumed, saved.shared
+        self._wait(saved.waiting)
 
     def restore_rows(self, rows: RowsSaved) -> None:
         for segment in rows.segments:
@@ -130,6 +181,11 @@ class InferenceJob(BaseJob):
     def _fail(self, indexes: Iterable[int]) -> None:
         for index in indexes:
             self.failures.add(range(index, index + 1))
+
+
+def _continues(segment: RowSegment, following: RowSegment) -> bool:
+    ends = segment.first + segment.count, segment.digest, segment.offset + segment.count
+    return ends == (following.first, following.digest, following.offset)
 
 
 def _start(segment: RowSegment) -> int:

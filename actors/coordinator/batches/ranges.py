@@ -13,6 +13,9 @@ class RangeSet:
     def __iter__(self) -> Iterator[range]:
         return (range(*self._edges[start : start + 2]) for start in range(0, len(self._edges), 2))
 
+    def __contains__(self, index: int) -> bool:
+        return bool(bisect_right(self._edges, index) % 2)
+
     def first_from(self, index: int) -> int | None:
         position = bisect_right(self._edges, index)
         return index if position % 2 else next(iter(self._edges[position : position + 1]), None)
@@ -39,8 +42,3 @@ class RangeSet:
             self._edges[low:high] = [span.start] * (low % 2) + [span.stop] * (high % 2)
             self.size -= sum(map(len, removed))
         return removed
-
-    def copy(self) -> "RangeSet":
-        duplicate = RangeSet()
-        duplicate._edges, duplicate.size = list(self._edges), self.size
-        return duplicate

@@ -61,6 +61,17 @@ class Page(Record, frozen=True, array_like=True, omit_defaults=True):
     homes: tuple[tuple[str, Count], ...] = ()
 
 
+class Shortcuts(Record, frozen=True):
+    """The inputs of a newly added page that no worker needs to compute, by their indexes."""
+
+    # A block of rows from an earlier job, and the ranges that it has rows for: (first, count).
+    reused_block: Digest | None = None
+    reused: tuple[tuple[Index, Count], ...] = ()
+    # Each input that is identical to another, with that other. It gets the other's row, and is
+    # computed only if the other fails.
+    duplicates: tuple[tuple[Index, Index], ...] = ()
+
+
 class ParentTask(Record, frozen=True):
     """The run of a task that submitted a job."""
 
@@ -129,6 +140,9 @@ class JobStatus(Message, frozen=True):
     parent: str | None = None
     # Sentences for the user about where its tasks' files went.
     notes: tuple[str, ...] = ()
+    # How many of its rows come from an earlier job, and how many from identical inputs.
+    resumed: int = 0
+    duplicates: int = 0
 
 
 class SubmitJob(Request[JobStatus], frozen=True):
@@ -145,6 +159,7 @@ class AddPages(Request[JobStatus], frozen=True):
     after: Index = 0
     pages: tuple[Page, ...] = ()
     is_last: bool = False
+    shortcuts: Shortcuts | None = None
 
 
 class RetryJob(Request[JobStatus], frozen=True):

@@ -56,7 +56,7 @@ class SourceCheck:
         page = self._page
         first_by_root: dict[bytes | None, InputFile] = {}
         for file in page.files:
-            if file.version_tag != MISSING and not (file.error or is_url(file.path)):
+            if file.version_tag != MISSING and not (file.error or file.held or is_url(file.path)):
                 first_by_root.setdefault(self._root(file), file)
         for file in first_by_root.values():
             self._require(file, require_folder_of)
@@ -88,7 +88,7 @@ class SourceCheck:
 
     def _require(self, file: InputFile, check_folder: Callable[[bytes, bool], None]) -> None:
         page, root = self._page, self._root(file)
-        if page.skips_missing and root is None:
+        if file.held or (page.skips_missing and root is None):
             return
         location = container_of(locate(page.base, file.path))
         folder = _folder_of(location)

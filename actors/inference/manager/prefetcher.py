@@ -14,9 +14,11 @@ from shoal.actors.inference.formats import MISSING, InputFile, InputPage, Varian
 from shoal.actors.replication.messages import (
     CATALOG,
     STORE,
+    BlobRef,
     GetBlob,
     LocateBlobs,
     StageBlobs,
+    Staged,
     Unstage,
 )
 from shoal.bus import Context, Refused, Request
@@ -50,9 +52,11 @@ class Prefetcher:
         # The folders of those that the store has released.
         self._released: set[str] = set()
         self._staged: set[Batch] = set()
+        # By folder, the latest last: the job and the batches that each container was staged for.
+        self._containers: dict[str, tuple[str, set[Batch]]] = {}
 
     async def clear(self) -> None:
-        for folders in ("batch-*", "model-*"):
+        for folders in ("batch-*", "container-*", "model-*"):
             await self._ask_store(Unstage(folders))
 
     async def fetch_model(self, job_context: JobContext) -> None:
@@ -87,31 +91,51 @@ class Prefetcher:
             local = [file.path for file in whole.files if _is_local(file)]
             some = local[:: max(1, len(local) // PROBE_PATHS)]
             page = replace(page, probe_paths=tuple(locate(page.base, path) for path in some))
-        files = {file.blob.digest.hex(): file.blob for file in page.files if file.blob}
+        return await self._with_blobs(job_context, batch, page)
+
+    async def _with_blobs(
+        self, job_context: JobContext, batch: Batch, page: InputPage
+    ) -> InputPage:
+        """Stage the page's blobs, and give its files the paths of those copies."""
+        containers = {file.blob for file in page.files if file.blob and _is_in_container(file)}
+        images = {file.blob for file in page.files if file.blob and not _is_in_container(file)}
         needs_outbox = job_context.settings and job_context.settings.store_prefix is not None
-        if not (files or needs_outbox):
+        if not (containers or images or needs_outbox):
             return page
+        staged: dict[BlobRef, Staged] = {}
         async with self._batch_limit:
             try:
-                staged = await self._ask_store(StageBlobs(_folder(batch), tuple(files.items())))
+                for blob in sorted(containers, key=lambda blob: blob.digest):
+                    staged[blob] = await self._container(blob, batch)
+                own = await self._ask_store(StageBlobs(_folder(batch), _by_digest(images)))
             finally:
                 self._staged.add(batch)
-        page = replace(page, outbox=staged.path) if needs_outbox else page
-        if not files:
-            return page
-        folder, lost = os.path.join(staged.path, b""), dict(staged.lost)
+        page = replace(page, outbox=own.path) if needs_outbox else page
 
         def as_staged(file: InputFile) -> InputFile:
             if not file.blob:
                 return file
-            why = lost.get(file.blob.digest)
-            path = folder + file.blob.digest.hex().encode()
-            error = why and f"cannot read the file: {why}"
+            place = staged[file.blob] if _is_in_container(file) else own
+            why = dict(place.lost).get(file.blob.digest)
             return replace(
-                file, path=path, version_tag=b"", blob=None, error=error, listed_path=file.path
+                file,
+                path=os.path.join(place.path, file.blob.digest.hex().encode()),
+                version_tag=b"",
+                blob=None,
+                error=why and f"cannot read the file: {why}",
+                listed_path=file.row_path,
+                member=None if file.is_extracted else file.member,
             )
 
-        return replace(page, files=tuple(map(as_staged, page.files)), roots=(*page.roots, folder))
+        folders = [os.path.join(one.path, b"") for one in (own, *staged.values())]
+        return replace(page, files=tuple(map(as_staged, page.files)), roots=(*page.roots, *folders))
+
+    async def _container(self, blob: BlobRef, batch: Batch) -> Staged:
+        """Stage an archive or a video, which stays for the job's later batches."""
+        folder = f"container-{blob.digest.hex()[:32]}"
+        self._containers[folder] = batch.job, {*self._containers.pop(folder, ("", ()))[1], batch}
+        async with self._locks["container"]:
+            return await self._ask_store(StageBlobs(folder, _by_digest([blob])))
 
     async def keep_checking_models(self) -> None:
         """Find the staged models that nothing in the store needs, for `keep_only` to remove."""
@@ -158,14 +182,28 @@ class Prefetcher:
             del self._models[folder]
         for key in [k for k in self._locks if isinstance(k, JobContext) and k not in job_contexts]:
             del self._locks[key]
-        if done or spare:
-            self._ctx.start_task(self._unstage([*map(_folder, done), *spare]))
+        containers = self._unused_containers(batches, {one.job for one in job_job_contexts})
+        if done or spare or containers:
+            self._ctx.start_task(self._unstage([*map(_folder, done), *spare, *containers]))
         return not self._released.isdisjoint(spare)
+
+    def _unused_containers(self, batches: Collection[Batch], recent_jobs: set[str]) -> list[str]:
+        """Forget the containers that no batch needs, but for a recent job's latest."""
+        latest = {job: folder for folder, (job, _) in self._containers.items()}
+        unused = []
+        for folder, (job, users) in self._containers.items():
+            users.intersection_update(batches)
+            if not (users or (job in recent_jobs and latest[job] == folder)):
+                unused.append(folder)
+        for folder in unused:
+            del self._containers[folder]
+        return unused
 
     async def _unstage(self, folders: Iterable[str]) -> None:
         for folder in folders:
-            async with self._locks[folder if folder.startswith("model") else ""]:
-                if folder not in self._models:
+            kind = folder.partition("-")[0]
+            async with self._locks[folder if kind == "model" else kind]:
+                if folder not in self._models and folder not in self._containers:
                     await self._ask_store(Unstage(folder))
 
     async def _model(self, variant: Variant) -> bytes:
@@ -187,7 +225,9 @@ class Prefetcher:
                 if digest not in self._pages:
                     blob = await self._ask_store(GetBlob(digest))
                     page = decode_page(blob.content.data)
-                    self._pages[digest] = replace(page, only_files=only_files(page.files))
+                    # Workers have no use for the user's columns, which may be large.
+                    files = tuple(replace(f, kept=b"") if f.kept else f for f in page.files)
+                    self._pages[digest] = replace(page, files=files, only_files=only_files(files))
         page = self._pages[digest] = self._pages.pop(digest)
         if len(self._pages) > CACHED_PAGES:
             del self._pages[next(iter(self._pages))]
@@ -199,6 +239,14 @@ class Prefetcher:
 
 def _is_local(file: InputFile) -> bool:
     return not (file.blob or file.error or file.version_tag == MISSING or is_url(file.path))
+
+
+def _is_in_container(file: InputFile) -> bool:
+    return file.member is not None and not file.is_extracted
+
+
+def _by_digest(blobs: Iterable[BlobRef]) -> tuple[tuple[str, BlobRef], ...]:
+    return tuple(sorted(((blob.digest.hex(), blob) for blob in blobs), key=lambda pair: pair[0]))
 
 
 def _folder(batch: Batch) -> str:

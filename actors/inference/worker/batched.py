@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice, repeat
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from shoal.actors.inference.formats import InferenceConfig, InputPage
 from shoal.actors.serving.messages import OnlineImage
 from shoal.vision.engines import Engine, Pending, Tensors
-from shoal.vision.images.preprocess import Input, open_for_model
+from shoal.vision.images.preprocess import open_for_model
 from shoal.vision.kinds.base import BatchedKind
 from shoal.vision.records import Result
 
@@ -26,6 +26,7 @@ class Preprocessed(NamedTuple):
     inputs: Tensors
     geometry: Any
     assumed_bits: int | None
+    digest: bytes
 
 
 class BatchedPipeline:
@@ -34,7 +35,7 @@ class BatchedPipeline:
     ) -> None:
         self._kind, self._decoding = kind, config.decoding
         self._engine, self._threads = engine, threads
-        self._decoder = Decoder(self._preprocess, threads, config.waits)
+        self._decoder = Decoder(self._preprocess, threads, config)
 
     def warm_up(self) -> float:
         """Run one step. Returns how long a step may take, beyond the time for one image."""
@@ -56,10 +57,10 @@ class BatchedPipeline:
         kinds = (self._kind.from_packed(image.params, self._kind.model) for image in images)
         return self._steps(decoded, kinds)
 
-    def _preprocess(self, source: Input) -> Preprocessed:
+    def _preprocess(self, source: BinaryIO, digest: bytes) -> Preprocessed:
         with open_for_model(source, self._kind.model.preprocess_config, self._decoding) as image:
             inputs, geometry = self._kind.preprocess(image, self._decoding.exact)
-            return Preprocessed(inputs, geometry, image.assumed_bits)
+            return Preprocessed(inputs, geometry, image.assumed_bits, digest)
 
     def _steps(
         self, decoded: Iterator[Preprocessed | Result], kinds: Iterator[BatchedKind[Any, Any]]
@@ -73,7 +74,8 @@ class BatchedPipeline:
                     results.append(preprocessed)
                 else:
                     result = kind.result_of(next(outputs), preprocessed.geometry)
-                    results.append(replace(result, assumed_bits=preprocessed.assumed_bits))
+                    bits, digest = preprocessed.assumed_bits, preprocessed.digest
+                    results.append(replace(result, assumed_bits=bits, digest=digest))
             return results
 
         steps: deque[tuple[list[Preprocessed | Result], Pending | None]] = deque()

@@ -5,20 +5,21 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from io import BytesIO
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import BinaryIO, Generic, TypeVar
 
 from shoal.actors.inference.api.source_check import SourceCheck
-from shoal.actors.inference.formats import MISSING, InputFile, InputPage
+from shoal.actors.inference.formats import MISSING, InferenceConfig, InputFile, InputPage
+from shoal.vision.containers.reader import MemberReader
 from shoal.vision.images.inputs import (
     BadImage,
     ServerBusy,
     Unreadable,
     error_result,
     is_url,
-    locate,
 )
-from shoal.vision.images.preprocess import Input
 from shoal.vision.records import Result
+
+from .reading import open_with_digest
 
 SLOW_DECODE_S = 1.0
 # Downloads that are under way at once, so that the engine does not wait for a server.
@@ -28,9 +29,15 @@ T = TypeVar("T")
 
 
 class Decoder(Generic[T]):
-    def __init__(self, load: Callable[[Input], T], threads: int, waits: bool) -> None:
-        """With `waits`, a busy server raises `SourceGone`, like a source that has gone."""
-        self._load, self._threads, self._waits = load, threads, waits
+    def __init__(
+        self, load: Callable[[BinaryIO, bytes], T], threads: int, config: InferenceConfig
+    ) -> None:
+        """`load` takes an open file, which it closes, and the digest of its content.
+
+        In a job that waits, a busy server raises `SourceGone`, like a source that has gone.
+        """
+        self._load, self._threads, self._waits = load, threads, config.waits
+        self._members = MemberReader(config.decoding.max_pixels)
         # Threads start only when they are needed.
         self._decoders = ThreadPoolExecutor(threads, "decode")
         self._downloaders = ThreadPoolExecutor(max(threads, URL_THREADS), "download")
@@ -41,8 +48,10 @@ class Decoder(Generic[T]):
         return self._decoders.map(self._content, images)
 
     def files(self, page: InputPage, least_ahead: int) -> Iterator[T | Result]:
-        presence, has_urls = SourceCheck(page), any(is_url(file.path) for file in page.files)
-        if self._threads == 1 and not has_urls:
+        presence = SourceCheck(page)
+        has_urls = any(is_url(file.path) and not file.held for file in page.files)
+        # Frames that were decoded out of order would each start again from their keyframe.
+        if (self._threads == 1 and not has_urls) or any(file.frame for file in page.files):
             yield from (self._file(page, file, presence) for file in page.files)
             return
         pool = self._downloaders if has_urls else self._decoders
@@ -62,22 +71,25 @@ class Decoder(Generic[T]):
 
     def _content(self, image: bytes) -> T | Result:
         try:
-            return self._load(BytesIO(image))
+            return self._load(BytesIO(image), b"")
         except BadImage as error:
             return error_result(error)
 
     def _file(self, page: InputPage, file: InputFile, presence: SourceCheck) -> T | Result:
         if file.error:
             return Result(file.error)
-        location = locate(page.base, file.path)
+
+        def load() -> T:
+            return self._load(*open_with_digest(self._members, page.base, file))
+
         try:
             try:
-                return self._load(location)
+                return load()
             except Unreadable:
                 if file.version_tag == MISSING:
                     raise
             presence.require(file)
-            return self._load(location)  # its source may have come back just now
+            return load()  # its source may have come back just now
         except BadImage as error:
             if self._waits and isinstance(error, ServerBusy):
                 presence.blame_source(file, str(error))

@@ -27,6 +27,6 @@ class FunctionPipeline(WholeImagePipeline[Function]):
 
     def _compute(self, kind: Function, decoded: Decoded, file: InputFile | None) -> Result:
         forget_orientation(decoded.picture)
-        path = os.fsdecode(file.listed_path or file.path) if file else None
+        path = os.fsdecode(file.row_path) if file and file.row_path else None
         value = self._function(decoded.picture, path=path, content=decoded.content)
         return Result(None, msgspec.msgpack.encode(ReturnedValue(value)))

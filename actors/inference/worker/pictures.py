@@ -16,8 +16,14 @@ from shoal.actors.inference.api.source_check import SourceGone
 from shoal.actors.inference.formats import InferenceConfig, InputFile, InputPage
 from shoal.vision.engines import Engine, Tensors
 from shoal.vision.engines.batches import require_finite
-from shoal.vision.images.inputs import BadImage, error_result
-from shoal.vision.images.picture_files import NameTaken, name_taken, with_mark, write_picture
+from shoal.vision.images.inputs import BadImage, content_digest, error_result
+from shoal.vision.images.picture_files import (
+    NameTaken,
+    mark_of,
+    name_taken,
+    with_mark,
+    write_picture,
+)
 from shoal.vision.kinds.base import PictureKind
 from shoal.vision.records import Result
 
@@ -93,4 +99,6 @@ class PicturePipeline(WholeImagePipeline[PictureKind[Any]]):
             if error.errno in _FAULTS_OF_A_NAME:
                 return error_result(BadImage(f"cannot write {target}: {error.strerror}"))
             raise SourceGone(folder, error.strerror or str(error), "write in") from error
-        return replace(result, files=())
+        # The store lists each file's digest. In a folder, the mark is quickest to read.
+        picture_id = content_digest(content) if page.outbox else mark_of(content)
+        return replace(result, files=(), picture_id=picture_id)

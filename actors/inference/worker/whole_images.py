@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from io import BytesIO
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 from PIL import Image
@@ -15,8 +15,15 @@ from shoal.actors.inference.formats import InferenceConfig, InputFile, InputPage
 from shoal.actors.serving.messages import OnlineImage
 from shoal.vision.images.decode import EncodedImage
 from shoal.vision.images.decode_budget import process_budget
-from shoal.vision.images.inputs import BadImage, Unreadable, error_result, read_input
-from shoal.vision.images.preprocess import Input, open_image
+from shoal.vision.images.inputs import (
+    MAX_DOWNLOAD_BYTES,
+    TOO_LARGE,
+    BadImage,
+    Unreadable,
+    as_unreadable,
+    error_result,
+)
+from shoal.vision.images.preprocess import open_image
 from shoal.vision.kinds.base import Kind
 from shoal.vision.records import Result
 
@@ -36,6 +43,7 @@ class LargeImage(NamedTuple):
     image: EncodedImage
     open_file: ExitStack
     content: bytes | None
+    digest: bytes
 
 
 class Decoded(NamedTuple):
@@ -44,6 +52,7 @@ class Decoded(NamedTuple):
     assumed_bits: int | None
     # The file's bytes, if the pipeline keeps them.
     content: bytes | None
+    digest: bytes
 
 
 class WholeImagePipeline(ABC, Generic[KindT]):
@@ -52,7 +61,7 @@ class WholeImagePipeline(ABC, Generic[KindT]):
     ) -> None:
         self._kind, self._config, self._keeps_content = kind, config, keeps_content
         # Whole pictures are large, and decoding is the least of the work.
-        self._decoder = Decoder(self._load_ahead, min(threads, 2), config.waits)
+        self._decoder = Decoder(self._load_ahead, min(threads, 2), config)
 
     @abstractmethod
     def _compute(self, kind: KindT, decoded: Decoded, file: InputFile | None) -> Result:
@@ -69,18 +78,21 @@ class WholeImagePipeline(ABC, Generic[KindT]):
             kind = self._kind.from_packed(image.params, self._kind.model)
             yield [self._result(kind, loaded, None, lambda: None)]
 
-    def _load_ahead(self, source: Input) -> Decoded | LargeImage:
+    def _load_ahead(self, source: BinaryIO, digest: bytes) -> Decoded | LargeImage:
         decoding, content = self._config.decoding, None
         if self._keeps_content:
-            content = source.getvalue() if isinstance(source, BytesIO) else read_input(source)
+            with source, as_unreadable(b""):
+                content = source.read(MAX_DOWNLOAD_BYTES + 1)
+            if len(content) > MAX_DOWNLOAD_BYTES:
+                raise BadImage(TOO_LARGE)
             source = BytesIO(content)
         with ExitStack() as open_file:
             opening = open_image(source, decoding.max_pixels, bits=decoding.bits)
             image = open_file.enter_context(opening)
             if image.pixels > MAX_PIXELS_AHEAD:
-                return LargeImage(image, open_file.pop_all(), content)
+                return LargeImage(image, open_file.pop_all(), content, digest)
             with process_budget().reserve(image.peak_bytes()):
-                return Decoded(image.decode(), image.assumed_bits, content)
+                return Decoded(image.decode(), image.assumed_bits, content, digest)
 
     def _result(
         self,
@@ -99,8 +111,10 @@ class WholeImagePipeline(ABC, Generic[KindT]):
                     held.enter_context(loaded.open_file)
                     size_bytes = image.peak_bytes() + image.pixels * WORKING_PIXEL_BYTES
                     held.enter_context(process_budget().reserve(size_bytes))
-                    loaded = Decoded(image.decode(), image.assumed_bits, loaded.content)
-                return replace(self._compute(kind, loaded, file), assumed_bits=loaded.assumed_bits)
+                    picture = image.decode()
+                    loaded = Decoded(picture, image.assumed_bits, loaded.content, loaded.digest)
+                result = self._compute(kind, loaded, file)
+                return replace(result, assumed_bits=loaded.assumed_bits, digest=loaded.digest)
         except BadImage as error:
             if isinstance(error, Unreadable):
                 require_source()

@@ -1,4 +1,4 @@
-"""Reading blobs from their replicas. Nothing is kept unless it matches its digest."""
+"""Reading blobs from their replicas. No blob is kept unless it matches its digest."""
 
 import asyncio
 from collections import defaultdict, deque
@@ -179,6 +179,22 @@ async def download(
         if wanted:
             await catalog.wait_before_retry()
     return missed
+
+
+async def read_chunk(catalog: CatalogClient, blob: BlobRef, offset: int) -> bytes:
+    """Read part of a blob from any holder. A part cannot be checked. Raises `Refused`."""
+    why, silent = REMOVED, catalog.blob_client.silent()
+    holders = (await catalog.locate([blob.digest])).get(blob, ())
+    for holder in sorted(holders, key=silent.__contains__):
+        try:
+            reply = await catalog.blob_client.transfer(holder, ReadChunk(holder, blob, offset))
+        except Refused as error:
+            why = str(error)
+            continue
+        if len(reply.content.data) == min(CHUNK_BYTES, blob.size_bytes - offset):
+            return reply.content.data
+        why = "no replica is intact"
+    raise Refused(why)
 
 
 def _in_turn(

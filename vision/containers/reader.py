@@ -1,0 +1,94 @@
+"""Reading any input's bytes: a whole file, or a member of a container."""
+
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from functools import partial
+from io import BytesIO
+from typing import Any, BinaryIO, TypeVar
+
+from shoal.vision.images.inputs import Unreadable, as_unreadable, is_web, open_input
+from shoal.vision.images.ranges import open_seekable, read_range
+from shoal.vision.images.video import FrameReader
+
+from .members import Member, ParquetRow, TarMember, VideoFrame, ZipMember, is_read_in_sequence
+from .parquet_files import ParquetImages
+from .tar_files import TarStream, read_tar_member
+from .zip_files import read_zip_member
+
+T = TypeVar("T")
+OpenContainer = Callable[[], BinaryIO]
+
+
+class MemberReader:
+    """Keeps its place in the last container, so that members in order cost one pass over it.
+
+    Several threads may use it. Only members that can be read by offset are read in parallel.
+    """
+
+    def __init__(self, max_pixels: int) -> None:
+        self._max_pixels = max_pixels
+        self._lock, self._open_file = threading.Lock(), ExitStack()
+        self._key: Hashable = None
+        self._cursor: Any = None
+
+    def close(self) -> None:
+        self._key = self._cursor = None
+        self._open_file.close()
+
+    def open(
+        self,
+        location: bytes,
+        member: Member | None,
+        version: Hashable = None,
+        open_container: OpenContainer | None = None,
+    ) -> BinaryIO:
+        """Open an input. Raises `BadImage`. A video's frame is given as a PPM file.
+
+        `version` differs whenever the file at the location may. `open_container` is for a file
+        that cannot be opened by its location.
+        """
+        if member is None:
+            return open_container() if open_container else open_input(location)
+        with as_unreadable(location):
+            if not (open_container or is_web(location) or is_read_in_sequence(member)):
+                if isinstance(member, ZipMember):
+                    return BytesIO(read_zip_member(partial(read_range, location), member, True))
+                if isinstance(member, TarMember):
+                    return BytesIO(read_tar_member(partial(read_range, location), member))
+            with self._lock:
+                opening = open_container or partial(open_seekable, location)
+                try:
+                    return BytesIO(self._read_at_cursor((location, version), member, opening))
+                except (OSError, Unreadable):
+                    self.close()  # its file may be stale, as after a share was mounted again
+                    raise
+
+    def _read_at_cursor(self, key: Hashable, member: Member, opening: OpenContainer) -> bytes:
+        def cursor(make: Callable[[BinaryIO], T]) -> T:
+            if self._key != (key, type(member)):
+                self.close()
+                self._cursor = make(self._open_file.enter_context(opening()))
+                self._key = key, type(member)
+            made: T = self._cursor
+            return made
+
+        if isinstance(member, VideoFrame):
+            return cursor(self._frame_reader).read(member)
+        if isinstance(member, ParquetRow):
+            return cursor(ParquetImages).read(member)
+        if isinstance(member, ZipMember):
+            return read_zip_member(partial(_read_from, cursor(lambda file: file)), member, False)
+        if cursor(TarStream).position > member.offset:
+            self.close()
+        return read_tar_member(cursor(TarStream).read_range, member)
+
+    def _frame_reader(self, file: BinaryIO) -> FrameReader:
+        reader = FrameReader(file, self._max_pixels)
+        self._open_file.callback(reader.close)
+        return reader
+
+
+def _read_from(file: BinaryIO, offset: int, size_bytes: int) -> bytes:
+    file.seek(offset)
+    return file.read(size_bytes)
