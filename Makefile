@@ -7,7 +7,7 @@ SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
 # Through the environment, so that the shell takes any folder name as it is.
 export PHOTOS
 
-.PHONY: demo test test-slow test-hosts soak soak-cluster reference lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator benchmark-pilots benchmark-federation benchmark-peers benchmark-kinds
+.PHONY: demo test test-slow test-hosts soak soak-cluster reference lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator benchmark-pilots benchmark-federation benchmark-peers benchmark-kinds benchmark-collection
 
 demo: .venv/installed
 	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
@@ -53,6 +53,9 @@ benchmark-peers: .venv/installed
 # Or, say, make benchmark-kinds KINDS='--only detr --rounds 1'.
 benchmark-kinds: .venv/installed
 	$(BIN)/python -m benchmarks.model_kinds $(KINDS)
+
+benchmark-collection: .venv/installed
+	$(BIN)/python -m benchmarks.collection
 
 benchmark-cluster: .venv/installed
 	$(BIN)/python -m benchmarks.cluster

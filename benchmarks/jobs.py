@@ -166,7 +166,7 @@ def against_run(report):
         shoal("job", "results", "a", "-o", output)
 
     output, alone, ours = Path(scratch.name, "rows.csv"), [], []
-    command = [SHOAL, "run", "resnet50", photos(), "-o", output]
+    command = [SHOAL, "run", "resnet50", photos(), "-o", output, "--fresh"]
     run([*command, "--limit", 1])
     for _ in range(ROUNDS):
         alone.append(seconds(command))
@@ -236,9 +236,9 @@ def million(report):
                     os.link(photo, folder / photo.name)
         with planted("trivial_engine"), cluster_with("resnet18") as cluster:
             began = time.perf_counter()
-            with psutil.Popen(
-                [SHOAL, "job", "submit", "resnet18", root, "--cluster", cluster.folder], **QUIET
-            ):
+            # With --count, the links to one photo are all computed.
+            options = "--count", str(count), "--cluster", cluster.folder
+            with psutil.Popen([SHOAL, "job", "submit", "resnet18", root, *options], **QUIET):
                 while not any(cluster.rows().values()):
                     time.sleep(0.05)
                 first_s = time.perf_counter() - began

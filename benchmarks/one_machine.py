@@ -40,7 +40,7 @@ class Benchmark:
     def shoal(self, photos, precision="auto", *more):
         output = self.folder / f"{precision}.csv"
         options = "--precision", precision, "--device", "cpu", *more
-        return [SHOAL, "run", "resnet50", photos, "-o", output, *options]
+        return [SHOAL, "run", "resnet50", photos, "-o", output, "--fresh", *options]
 
     def best_loop(self, photos):
         size, loaders = run([*LOOP, photos]).split()

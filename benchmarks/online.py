@@ -83,7 +83,7 @@ def throughput(report):
 
     def batch():
         """The rate that it reports, which leaves out the start of its interpreter."""
-        output = "-o", Path(scratch.name, "rows.csv")
+        output = "-o", Path(scratch.name, "rows.csv"), "--fresh"
         return json.loads(run([SHOAL, "run", "resnet50", photos(), *output, "--json"]))["rate"]
 
     def peer(engine, workers, batch_size, count=COUNT):

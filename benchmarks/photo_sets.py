@@ -41,11 +41,17 @@ def make_large(source: Path, folder: Path) -> Path:
     return folder
 
 
+def write_distinct(photo: Path, copy: Path, number: int) -> None:
+    """Copy a JPEG with a comment in it, since Shoal would compute identical files only once."""
+    content, comment = photo.read_bytes(), b"%d" % number * (1 + number % 97)
+    copy.write_bytes(b"\xff\xd8\xff\xfe" + (len(comment) + 2).to_bytes(2) + comment + content[2:])
+
+
 def make_repeated(source: Path, folder: Path, times: int) -> Path:
     for number in range(times):
         (folder / str(number)).mkdir(parents=True)
         for path in source.iterdir():
-            (folder / str(number) / path.name).hardlink_to(path)
+            write_distinct(path, folder / str(number) / path.name, number)
     return folder
 
 
@@ -53,5 +59,5 @@ def make_counted(source: Path, folder: Path, count: int) -> Path:
     """Exactly so many, going round the source again if it has fewer."""
     folder.mkdir()
     for number, path in zip(range(count), cycle(sorted(source.iterdir()))):
-        (folder / f"{number:06}{path.suffix}").hardlink_to(path)
+        write_distinct(path, folder / f"{number:06}{path.suffix}", number)
     return folder

@@ -67,7 +67,7 @@ class Bench:
         return folder
 
     def ours(self, model, *options, photos=None):
-        output = "-o", self.folder / "ours.jsonl"
+        output = "-o", self.folder / "ours.jsonl", "--fresh"
         return *ISOLATED, SHOAL, "run", model, photos or self.photos, *options, *output
 
     def theirs(self, program, *arguments, photos=None, packages=None):

@@ -36,7 +36,7 @@ STORE = "store://"
 _STAMP = struct.Struct("<QQqq")
 
 
-class Store(Protocol):
+class InputStore(Protocol):
     """A cluster's store, as a source of inputs."""
 
     # Whether an argument may match no image.
@@ -53,7 +53,7 @@ class Listing:
         inputs: Inputs,
         own_files: set[str],
         options: Options | None = None,
-        store: Store | None = None,
+        store: InputStore | None = None,
     ) -> None:
         """`own_files` are the run's output and state, which may lie among the photos.
 

@@ -81,7 +81,7 @@ def compare(
             job = LocalJob(model, arguments, options, reporter, set(), preparation)
             held.callback(job.close)
             job.list_inputs(state)
-            job.require_inputs()
+            job.check_inputs()
             job.prepare_model()
             job.change_params(**_revealing_params(job.kind))
             job.find_earlier_rows()

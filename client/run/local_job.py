@@ -100,11 +100,16 @@ class LocalJob:
         self._held.callback(self.manifest.close)
         self.manifest.list_ahead()
 
-    def require_inputs(self) -> None:
+    def check_inputs(self, fresh: bool = False) -> None:
+        """Refuse what can be refused before the model is prepared."""
         if not self.manifest.total:
             if earlier := self._open_earlier(""):
                 self._require_earlier_folders(earlier)
             raise self.listing.emptiness()
+        self._may_overwrite = bool(self.destination and self.destination.has_files())
+        if self._may_overwrite and (fresh or not self._folder.row_files()):
+            for page in self.manifest.listed():
+                self._require_free(page)
 
     def prepare_model(self, fresh: bool = False) -> None:
         preparation = self._preparation
@@ -154,8 +159,7 @@ class LocalJob:
         if self._earlier and self._earlier.has_other_settings:
             self._reporter.note("Starting afresh: the model or the options have changed.")
         self.planner = self._new_planner()
-        self._may_overwrite = bool(self.destination and self.destination.has_files())
-        for page in self.manifest.listed() if self.destination else ():
+        for page in self.manifest.listed() if self.destination and self._earlier else ():
             self._require_free(page)
 
     def compute(self, finds_duplicates: bool = True) -> None:

@@ -126,11 +126,11 @@ def _prepare(job: LocalJob, folder: RunFolder, fresh: bool, max_rows: int | None
     """Do all that comes before computing. `fresh` drops the rows only once nothing is amiss."""
     if fresh:
         folder.forget_listings()
-    with _naming_the_state(folder, ShoalError):
+    with _naming_the_state(folder, ShoalError, Refused):
         if not fresh:
             save_unfinished_rows(folder)
         job.list_inputs(folder, max_rows)
-        job.require_inputs()
+        job.check_inputs(fresh)
     with _naming_the_state(folder, FolderGone):
         job.prepare_model(fresh)
         if fresh:

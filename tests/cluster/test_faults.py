@@ -72,7 +72,8 @@ def test_a_killed_run_leaves_no_child_and_resumes(
         assert "resumes" in json.loads(stdout)["error"] and "Traceback" not in stderr
     summary = shoal_json(*arguments)
     assert 0 < summary["resumed"] < summary["done"] == len(undisturbed)
-    assert read_jsonl(output) == undisturbed and os.listdir(output.parent) == [output.name]
+    assert read_jsonl(output) == undisturbed
+    assert sorted(os.listdir(output.parent)) == [output.name, f"{output.name}.shoal"]
 
 
 @pytest.mark.slow
@@ -94,7 +95,7 @@ def test_a_second_run_is_refused_and_killed_workers_are_replaced(
 def poisoned(tmp_path):
     photos, diary = write_crops(tmp_path / "p", 24), tmp_path / "diary"
     for name in ("0005_poison_crash.jpg", "0012_poison_hang.jpg"):
-        shutil.copy(photos / "0000.jpg", photos / name)
+        (photos / name).write_bytes((photos / "0000.jpg").read_bytes() + name.encode())
     shutil.copy(poison.__file__, tmp_path / "sitecustomize.py")
     return photos, diary, {"PYTHONPATH": str(tmp_path), "POISON_DIARY": str(diary)}
 
@@ -130,7 +131,7 @@ def test_only_files_that_have_changed_are_done_again(resnet18, undisturbed, tmp_
     shutil.copy(photos / "0001.jpg", photos / "0000.jpg")
     (photos / "0007.jpg").unlink()
     shutil.copy(photos / "0002.jpg", photos / "0020_new.jpg")
-    assert client.run(resnet18, photos, output).resumed == 28
+    assert client.run(resnet18, photos, output).resumed == 30
     sources = [1, *range(1, 7), *range(8, 21), 2, *range(21, 30)]
     assert [row["top"] for row in read_jsonl(output)] == [undisturbed[n]["top"] for n in sources]
 
@@ -201,7 +202,7 @@ def test_a_mistyped_command_does_not_cost_an_interrupted_run_its_rows(resnet18, 
 def test_state_from_a_newer_release_is_refused_and_left_alone(resnet18, samples, output):
     interrupt(resnet18, samples, output, after_rows=4)
     mark = Path(f"{output}.shoal/format")
-    mark.write_text("Shoal run folder 2\n")
+    mark.write_text("Shoal run folder 3\n")
     with pytest.raises(client.ShoalError, match="newer Shoal"):
         client.run(resnet18, samples, output)
     mark.write_text("Shoal run folder 1\n")

@@ -28,8 +28,8 @@ def under_ulimit(flags, *arguments):
 def test_a_run_under_a_low_hard_limit_fails_at_once_and_says_why(tiny, swatches, limit):
     command = under_ulimit(f"-n {limit}", "run", tiny, swatches)
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
-    assert done.returncode == 1 and len(done.stderr.splitlines()) == 1
-    assert f"the limit of {limit} open files is too low" in done.stderr
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert f"the limit of {limit} open files is too low" in done.stderr.splitlines()[-1]
 
 
 def test_a_run_under_a_low_soft_limit_works(tiny, swatches, expected):

@@ -112,7 +112,8 @@ def test_run_replaces_only_its_own_pictures_unless_it_may_overwrite(model, album
     assert run().failed == 1
     edited = edit(out / "é/b.png")
     with pytest.raises(client.ShoalError, match=r"é/b\.png is in the way"):
-        run(tmp_path / "rows.csv")
+        run(tmp_path / "rows.csv", fresh=True)
+    assert run(tmp_path / "rows.csv").resumed
     assert (out / "é/b.png").read_bytes() == edited
 
 

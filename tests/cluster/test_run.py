@@ -40,7 +40,7 @@ def test_resnet50_labels_real_photos(samples, tmp_path):
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
     assert rows[0]["label"] in CATS and rows[1]["label"] in {"espresso", "cup"}
     assert float(rows[0]["score"]) > float(rows[0]["score_2"]) > float(rows[0]["score_5"]) > 0
-    assert os.listdir(tmp_path) == ["out.csv"]
+    assert sorted(os.listdir(tmp_path)) == ["out.csv", "out.csv.shoal"]
 
 
 def test_without_an_output_a_plain_table_is_printed(resnet18, samples):

@@ -12,6 +12,7 @@ import pytest
 
 from tests.hosts.network import Namespace, network_of
 from tests.support.clusters import local_cluster
+from tests.support.containers import write_data_set, write_tar, write_video, write_zip
 from tests.support.files import write_tree
 from tests.support.pictures import write_swatches
 from tests.support.processes import SHOAL, read_jsonl, wait_for
@@ -86,6 +87,39 @@ def s3_server(namespace, folder):
         server.wait()
 
 
+def assert_archives_and_updates(user, namespace, model, photos, rows, folder):
+    def on_s3(call):
+        namespace.run(sys.executable, "-c", f"import s3fs; s3fs.S3FileSystem().{call}")
+
+    def update(job, *inputs):
+        done = user("job", "submit", model, *inputs, *job, "--wait")
+        user("job", "results", done["id"], "-o", folder / "rows.jsonl")
+        return done, [row["top"] for row in read_jsonl(folder / "rows.jsonl")]
+
+    tops, paths = [row.as_dict()["top"] for row in rows], sorted(photos.iterdir())
+    forms = {
+        "a.zip": write_zip,
+        "b.tar": write_tar,
+        "c.tar.gz": write_tar,
+        "d.parquet": write_data_set,
+    }
+    for number, (name, write) in enumerate(forms.items()):
+        write(folder / name, {path.name: path.read_bytes() for path in paths[10 * number :][:10]})
+        on_s3(f"put('{folder / name}', 'photos/shards/{name}')")
+    on_s3(f"put('{write_video(folder / 'e.mp4')}', 'photos/e.mp4')")
+    ran = user("run", model, "s3://photos/shards/*", "s3://photos/e.mp4")["rows"]
+    assert [row["top"] for row in ran[:40]] == tops[:40]
+    assert [(row["frame"], row["status"]) for row in ran[40:]] == [(25 * n, "ok") for n in range(4)]
+    first, got = update([], "s3://photos/shards/*")
+    assert got == tops[:40]
+    second, got = update(["--update", first["id"]], "s3://photos/2026")
+    assert (second["resumed"], got) == (40, tops)
+    on_s3("copy('photos/2026/0000.png', 'photos/2026/copy.png')")
+    third, got = update(["--update", second["id"]], "s3://photos/2026")
+    assert (third["resumed"], got) == (101, tops + tops[:1])
+    on_s3("rm_file('photos/2026/copy.png')")
+
+
 @pytest.mark.skipif(not shutil.which("weed"), reason="SeaweedFS's `weed` is not on the PATH")
 def test_workers_read_s3_and_wait_while_it_is_down(tiny, swatches, expected, tmp_path, monkeypatch):
     photos, rows = swatches, expected
@@ -103,6 +137,7 @@ def test_workers_read_s3_and_wait_while_it_is_down(tiny, swatches, expected, tmp
             ran = user("run", tiny, "s3://photos/2026/00[0-4]*")["rows"]
             assert [row["top"] for row in ran] == [row.as_dict()["top"] for row in rows[:50]]
             user("up", "--nodes", "2")
+            assert_archives_and_updates(user, namespace, tiny, photos, rows, tmp_path)
             job = user("job", "submit", tiny, "s3://photos/2026", "--count", COUNT)["id"]
             wait_for(lambda: user("job", "show", job)["done"])
         wait_for(lambda: "s3://photos/2026/" in (user("job", "show", job)["waiting_on"] or ""))

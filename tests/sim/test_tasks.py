@@ -173,6 +173,7 @@ async def test_a_wide_task_does_not_wait_for_the_one_node_that_has_a_long_task()
 async def test_tasks_that_wait_are_limited_in_number_and_keep_no_other_job_out():
     async with shopping(0, 1) as shop:
         await shop.submit_graph("gate", [task("first"), task("second", after="first")])
+        await shop.cluster.until(lambda: shop.starts, 5)
         await shop.change("gate", is_paused=True)
         await shop.submit_graph("g", many(30, 0, awaits="gate"))
         await shop.cluster.pass_time(20)

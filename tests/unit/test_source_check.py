@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -23,7 +24,7 @@ from shoal.client.inputs.content import ContentReader
 from shoal.client.inputs.listing import Listing
 from shoal.client.inputs.sources import FolderGone, require_folders_in
 from shoal.client.jobs.pages import PageBuilder, all_new
-from shoal.vision.images.inputs import Unreadable, open_input
+from shoal.vision.records import DecodeConfig
 from tests.support.permissions import unreadable
 
 FILES = ["p/a/1.jpg", "p/a/2.jpg", "p/b/1.jpg", "p/b/2.jpg", "p/c/only.jpg", "p/top.jpg"]
@@ -57,18 +58,11 @@ def page_of(*arguments):
     return InputPage(os.getcwdb(), files, roots, only_files=only_files(files))
 
 
-def read(location):
-    with open_input(location) as file:
-        try:
-            return file.read(1)
-        except OSError as error:
-            raise Unreadable(error.strerror) from None
-
-
 def worker_errors(page):
     """What a worker of `shoal run` makes of the page: each error row's reason, by path."""
     SourceCheck(page).require_folders()
-    answers = Decoder(read, 1, waits=False).files(page, 0)
+    config = SimpleNamespace(waits=False, decoding=DecodeConfig())
+    answers = Decoder(lambda file, digest: file.read(1), 1, config).files(page, 0)
     pairs = zip(page.files, answers, strict=True)
     return {os.fsdecode(f.path): answer.error for f, answer in pairs if type(answer) is not bytes}
 
