@@ -22,7 +22,9 @@ def with_shoal(task: Task):
 
     noted, model = 0, f"timm:{task.model}"
     options = {"precision": task.precision, "device": task.device}
-    client.run(model, task.photos, task.rows / "all.parquet", on_progress=note, **options)
+    client.run(
+        model, task.photos, task.rows / "all.parquet", fresh=True, on_progress=note, **options
+    )
 
 
 def with_loop(task: Task):

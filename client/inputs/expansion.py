@@ -46,7 +46,7 @@ from .tables import arrow_rows
 SEPARATOR = "::"
 # How many containers' members are remembered, for a list that names single members.
 REMEMBERED_CONTAINERS = 8
-_SUFFIXES = tuple(suffix.encode() for suffix in CONTAINER_SUFFIXES)
+_IMAGE_ENDINGS = {end[-4:].encode() for one in IMAGE_SUFFIXES for end in (one, one.upper())}
 _MEMBER_PATH = re.compile(
     rf"(.*?(?:{'|'.join(map(re.escape, CONTAINER_SUFFIXES))})){SEPARATOR}(.+)", re.I | re.S
 )
@@ -81,12 +81,12 @@ class Expander:
         table's columns are not for a data set in the cell of another table.
         """
         for file in files:
-            path = _without_query(file.path) if b"?" in file.path else file.path
-            if not path.lower().endswith(_SUFFIXES) or file.error or file.version_tag == MISSING:
+            # Only a URL that was named has no size, and it may end in a query.
+            is_plain = file.size_bytes is not None and file.path[-4:] in _IMAGE_ENDINGS
+            found = None if is_plain else container_type(os.fsdecode(_without_query(file.path)))
+            if not found or file.error or file.version_tag == MISSING:
                 yield file
             else:
-                found = container_type(os.fsdecode(path))
-                assert found
                 yield from self._members(file, found, os.fsdecode(file.path) == named, is_cell)
 
     def one_member(self, container: InputFile, name: str) -> InputFile:

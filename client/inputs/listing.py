@@ -3,8 +3,9 @@
 import glob
 import os
 import struct
-from collections.abc import Iterator
-from itertools import islice, repeat, takewhile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice, repeat, takewhile
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -30,10 +31,10 @@ from .table_inputs import memory_input, table_inputs
 from .tables import TABLE_SUFFIXES, IsDataSet, IsPlainList, UserTable, memory_table, open_table
 from .text_files import read_lines
 from .urls import list_url, unknown_version_tag
-from .walk import UnreadableFolder, Walker
+from .walk import PlainImages, UnreadableFolder, Walked, Walker
 
 STORE = "store://"
-_STAMP = struct.Struct("<QQqq")
+_STAMP, _64_BITS = struct.Struct("<4Q"), 2**64 - 1
 
 
 class InputStore(Protocol):
@@ -154,7 +155,7 @@ class Listing:
             fixed = takewhile(lambda part: not glob.has_magic(part), Path(path).parts)
             root = os.path.join("", *fixed, "")
             self._searched.add(os.path.abspath(os.fsencode(root)))
-            return root, self._at_least_one(argument, map(self._input, self._walker.matches(path)))
+            return root, self._at_least_one(argument, self._stamped(self._walker.matches(path)))
         try:
             os.lstat(path)
         except OSError as error:
@@ -193,7 +194,27 @@ class Listing:
         if not is_folder:
             return map(_with_table_hint, map(self._input, [path]))
         self._searched.add(os.path.abspath(os.fsencode(path)))
-        return map(self._input, self._walker.images_in(path))
+        return self._stamped(self._walker.images_in(path))
+
+    def _stamped(self, found: Iterator[Walked]) -> Iterator[InputFile]:
+        return chain.from_iterable(
+            self._plain_inputs(one) if isinstance(one, PlainImages) else [self._input(one)]
+            for one in found
+        )
+
+    def _plain_inputs(self, images: PlainImages) -> Iterable[InputFile]:
+        """Do what `_input` does for each, and leave it to that if anything is unusual."""
+        prefix, names = os.fsencode(images.prefix), os.fsencode("/".join(images.names)).split(b"/")
+        with suppress(OSError):
+            folder = os.open(prefix or b".", os.O_PATH)
+            try:
+                files = [os.stat(name, dir_fd=folder) for name in names]
+            finally:
+                os.close(folder)
+            if {inode for _, inode in self._outputs}.isdisjoint([file.st_ino for file in files]):
+                self._last_found = images.prefix + images.names[-1]
+                return list(map(_stamped_input, [prefix + name for name in names], files))
+        return (self._input(images.prefix + name) for name in images.names)
 
     def _input(self, path: str | UnreadableFolder) -> InputFile:
         if isinstance(path, UnreadableFolder):
@@ -207,9 +228,7 @@ class Listing:
         if self._outputs and (file.st_dev, file.st_ino) in self._outputs:
             raise UsageError(f"{path} is both an input and the output")
         self._last_found = path
-        # Copying can keep a file's size and its modification time, but not its change time.
-        stamp = _STAMP.pack(file.st_size, file.st_ino, file.st_mtime_ns % 2**63, file.st_ctime_ns)
-        return InputFile(os.fsencode(path), stamp, size_bytes=file.st_size)
+        return _stamped_input(os.fsencode(path), file)
 
     def _unreadable_file(self, path: str, error: OSError) -> InputFile:
         self._require_last_folder()
@@ -297,6 +316,12 @@ class Listing:
             if otherwise is None:
                 raise ShoalError(f"no image matches {argument}")
             yield otherwise
+
+
+def _stamped_input(path: bytes, file: os.stat_result) -> InputFile:
+    # Copying can keep a file's size and its modification time, but not its change time.
+    times = file.st_mtime_ns & _64_BITS, file.st_ctime_ns & _64_BITS
+    return InputFile(path, _STAMP.pack(file.st_size, file.st_ino, *times), size_bytes=file.st_size)
 
 
 def _with_table_hint(file: InputFile) -> InputFile:

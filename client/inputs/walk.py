@@ -5,7 +5,7 @@ import glob
 import os
 import stat
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from shoal.vision.images.inputs import IMAGE_SUFFIXES
 from .filters import HIDDEN, REPEATED, InputFilter
 
 _FILE, _FOLDER, _LINK = "file", "folder", "link"
+
+MAX_RUN_FILES = 250
 
 Identity = tuple[int, int]
 # A path, how much of the glob it matches, and whether it is a file, a folder or a link.
@@ -33,16 +35,27 @@ class UnreadableFolder(NamedTuple):
         return InputFile(os.fsencode(self.path), MISSING, error=reason)
 
 
+class PlainImages(NamedTuple):
+    """Neighbouring files in one folder, which are stamped together because that is faster."""
+
+    # The folder, with its slash.
+    prefix: str
+    names: list[str]
+
+
+Walked = str | PlainImages | UnreadableFolder
+
+
 class Walker:
     def __init__(self, input_filter: InputFilter, own_files: set[str]) -> None:
         self._filter = input_filter
         self._own_files = own_files
         self._own_names = {os.path.basename(path) for path in own_files}
 
-    def images_in(self, folder: str) -> Iterator[str | UnreadableFolder]:
+    def images_in(self, folder: str) -> Iterator[Walked]:
         return self._search(folder, GlobPattern([]))
 
-    def matches(self, pattern: str) -> Iterator[str | UnreadableFolder]:
+    def matches(self, pattern: str) -> Iterator[Walked]:
         """Expand a glob as a shell would, and search each folder that matches."""
         parts = [*Path(pattern).parts, *(["**"] if pattern.endswith("/") else [])]
         fixed = list(takewhile(lambda part: not glob.has_magic(part), parts))
@@ -55,9 +68,7 @@ class Walker:
             return iter([UnreadableFolder(root or ".", error)])
         return self._search(root, GlobPattern(parts[len(fixed) :]), pattern)
 
-    def _search(
-        self, root: str, pattern: GlobPattern, text: str = ""
-    ) -> Iterator[str | UnreadableFolder]:
+    def _search(self, root: str, pattern: GlobPattern, text: str = "") -> Iterator[Walked]:
         """Search depth first. Unlike the standard library's glob, this enters no folder twice.
 
         `text` is the glob as the user gave it.
@@ -65,14 +76,13 @@ class Walker:
         real, skipped = Path(os.path.realpath(root)), self._filter.skipped
         # A link to a folder above would bring in everything beside the one that was asked for.
         seen = {_identity(folder) for folder in real.parents}
-        stack: list[Iterator[str | Found]] = [iter([(root, {0}, _FOLDER)])]
+        stack: list[Iterator[PlainImages | Found]] = [iter([(root, {0}, _FOLDER)])]
         while stack:
-            for entry in stack[-1]:
-                if not isinstance(entry, str):
-                    break
-                yield entry
-            else:
+            if (entry := next(stack[-1], None)) is None:
                 stack.pop()
+                continue
+            if isinstance(entry, PlainImages):
+                yield entry
                 continue
             path, places, kind = entry
             try:
@@ -90,22 +100,35 @@ class Walker:
 
     def _entries(
         self, root: str, folder: str, kinds: dict[str, str], pattern: GlobPattern, places: set[int]
-    ) -> Iterator[str | Found]:
-        """Yield the path of a file that is plainly an image, and what must be looked at further."""
-        prefix = os.path.join(folder, "")
+    ) -> Iterator[PlainImages | Found]:
+        """Yield the files that are plainly images in runs, and the other entries one by one."""
+        prefix, names = os.path.join(folder, ""), sorted(kinds)
         takes_all = pattern.end in places and not self._filter.has_exclusions
-        for name in sorted(kinds):
-            path, kind = prefix + name, kinds[name]
-            is_plain = takes_all and kind is _FILE and name[0] != "."
-            if is_plain and name.lower().endswith(IMAGE_SUFFIXES):
-                yield path
-            elif self._is_own(folder, name) or (kind is _FOLDER and _is_run_folder(path)):
-                continue
-            elif reached := pattern.step(places, name):
-                if not self._filter.excludes(path, root):
-                    yield path, reached, kind
-            elif is_hidden(name) and pattern.would_match(places, name):
-                self._filter.skipped[HIDDEN] += 1
+        are_plain = [
+            takes_all and kinds[n] is _FILE and n[0] != "." and n.lower().endswith(IMAGE_SUFFIXES)
+            for n in names
+        ]
+        start = 0
+        for is_plain, run in groupby(are_plain):
+            some = names[start : (start := start + len(list(run)))]
+            if is_plain:
+                for first in range(0, len(some), MAX_RUN_FILES):
+                    yield PlainImages(prefix, some[first : first + MAX_RUN_FILES])
+            else:
+                for name in (name for name in some if not self._is_own(folder, name)):
+                    yield from self._other(root, prefix + name, kinds[name], pattern, places)
+
+    def _other(
+        self, root: str, path: str, kind: str, pattern: GlobPattern, places: set[int]
+    ) -> Iterator[Found]:
+        name = os.path.basename(path)
+        if kind is _FOLDER and _is_run_folder(path):
+            return
+        if reached := pattern.step(places, name):
+            if not self._filter.excludes(path, root):
+                yield path, reached, kind
+        elif is_hidden(name) and pattern.would_match(places, name):
+            self._filter.skipped[HIDDEN] += 1
 
     def _is_own(self, folder: str, name: str) -> bool:
         return (

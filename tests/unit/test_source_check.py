@@ -199,7 +199,9 @@ def test_one_bad_sector_is_an_error_row_and_a_drive_that_fails_for_all_has_gone(
     page, real_open = page_of("p"), open
     monkeypatch.setattr("builtins.open", failing_open)
     failing = b"b/1.jpg", b"c/only.jpg"
-    assert worker_errors(page) == dict.fromkeys(["p/b/1.jpg", FILES[4]], "Input/output error")
+    assert worker_errors(page) == dict.fromkeys(
+        ["p/b/1.jpg", FILES[4]], "cannot read the file: Input/output error"
+    )
     failing = b"b/1.jpg", b"b/2.jpg"
     with pytest.raises(SourceGone, match="p/b/: Input/output error"):
         worker_errors(page)
