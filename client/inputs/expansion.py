@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
-from itertools import repeat
+from itertools import filterfalse, repeat
 from typing import BinaryIO
 
 from msgspec.structs import replace
@@ -87,7 +87,8 @@ class Expander:
             if not found or file.error or file.version_tag == MISSING:
                 yield file
             else:
-                yield from self._members(file, found, os.fsdecode(file.path) == named, is_cell)
+                members = self._members(file, found, os.fsdecode(file.path) == named, is_cell)
+                yield from filterfalse(self._filter.excludes_member, members)
 
     def one_member(self, container: InputFile, name: str) -> InputFile:
         path = container.row_path + os.fsencode(SEPARATOR + name)
@@ -224,7 +225,8 @@ class Expander:
             return repeat(b"")
         for key, column in kept.items():
             self._on_kept(declared_column(key, parquet.schema.field(column).type))
-        batches = parquet.file.iter_batches(1024, columns=[*dict.fromkeys(kept.values())])
+        columns = [*dict.fromkeys(kept.values())]
+        batches = parquet.file.iter_batches(1024, columns=columns, use_threads=False)
         return (
             pack_kept({key: row[column] for key, column in kept.items()}, f"row {n:,} of {name}")
             for n, row in enumerate(arrow_rows(batches, name))

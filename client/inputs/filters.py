@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from shoal.actors.inference.formats import InputFile
 from shoal.actors.replication.api.globs import GlobPattern, is_hidden
 from shoal.vision.containers.members import ContainerType, container_type
 from shoal.vision.images.inputs import IMAGE_SUFFIXES, is_url
@@ -33,6 +34,7 @@ class InputFilter:
     def __init__(self, exclude: Sequence[str] = (), videos: bool = False) -> None:
         self.skipped: Counter[str] = Counter()
         self._excluded = [_pattern_of(text) for text in exclude if text]
+        self._excluded_members = [_pattern_of(text) for text in exclude if "::" in text]
         self._videos, self.has_exclusions = videos, bool(self._excluded)
 
     def accepts(self, path: str, pattern: str = "") -> bool:
@@ -51,6 +53,15 @@ class InputFilter:
         if self.hides("/" + "/".join(names), "/"):
             return False
         return name.lower().endswith(IMAGE_SUFFIXES) or self._skip(name, is_member=True)
+
+    def excludes_member(self, file: InputFile) -> bool:
+        """Whether a glob with :: in it matches the end of the path that a member's row has."""
+        if not (self._excluded_members and file.listed_path):
+            return False
+        names = _names(os.path.abspath(os.fsdecode(file.listed_path)))
+        is_excluded = any(_matches_below(pattern, names, 0) for pattern in self._excluded_members)
+        self.skipped.update([EXCLUDED] * is_excluded)
+        return is_excluded
 
     def _skip(self, name: str, is_member: bool = False) -> bool:
         stem, extension = os.path.splitext(name.lower())

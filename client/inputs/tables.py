@@ -128,7 +128,9 @@ def _parquet_table(parquet: ParquetImages, path: str, named: Sequence[str]) -> U
     if parquet.can_hold_images(named[0]) if named[0] else parquet.image_columns():
         raise IsDataSet
     return _arrow_table(
-        path, parquet.schema, lambda names: parquet.file.iter_batches(_BATCH_ROWS, columns=names)
+        path,
+        parquet.schema,
+        lambda names: parquet.file.iter_batches(_BATCH_ROWS, None, names, use_threads=False),
     )
 
 

@@ -71,6 +71,8 @@ def test_each_image_of_an_archive_is_an_input(tmp_path, name):
     assert contents(name, exclude="00[1-9].png") == expected(name)[:1]
     url = f"file://{tmp_path}/{name}"
     assert contents(url) == expected(url)
+    for given in name, url:
+        assert contents(given, exclude=f"{given}::dir/000.png") == expected(given)[1:]
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
