@@ -58,7 +58,8 @@ class InputFilter:
         """Whether a glob with :: in it matches the end of the path that a member's row has."""
         if not (self._excluded_members and file.listed_path):
             return False
-        names = _names(os.path.abspath(os.fsdecode(file.listed_path)))
+        path = os.fsdecode(file.listed_path)
+        names = _names(path.partition("://")[2] if is_url(file.path) else os.path.abspath(path))
         is_excluded = any(_matches_below(pattern, names, 0) for pattern in self._excluded_members)
         self.skipped.update([EXCLUDED] * is_excluded)
         return is_excluded

@@ -43,6 +43,8 @@ def table_inputs(
 ) -> Iterator[InputFile]:
     """`folder` holds the table. `list_cell` takes a path, and the cell that it is from."""
     if not table.sample:
+        for name in options.keep:
+            on_kept(KeptColumn(name))
         return
     if options.path_column:
         column = named_column(table.columns, options.path_column, table.name)

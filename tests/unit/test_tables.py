@@ -142,6 +142,7 @@ def test_other_faults_of_tables_are_named():
     ]:
         with pytest.raises(ShoalError, match=said):
             listed(table, **options)
+    assert listed(saved("id,path\n", "empty.csv"), keep="id") == []
     assert "put @ before it" in listed("1.csv")[0].error
     two = saved("left,right\np/a.jpg,p/c.jpg")
     assert rows_of(two, path_column="RIGHT") == [("p/c.jpg", {})]
