@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from itertools import filterfalse, repeat
 from typing import BinaryIO
 
@@ -29,23 +29,24 @@ from shoal.vision.images.inputs import (
     BadImage,
     Unreadable,
     as_unreadable,
+    container_of,
     error_result,
     is_url,
     is_web,
 )
 from shoal.vision.images.ranges import open_seekable
-from shoal.vision.images.video import list_frames
+from shoal.vision.images.video_listing import list_frames
 
 from .content import OpenBlob, require_source
 from .filters import InputFilter
 from .kept import declared_column, pack_kept
 from .member_cache import MemberCache
+from .member_index import MemberIndex
 from .table_columns import in_words, named_column
 from .tables import arrow_rows
+from .urls import unknown_version_tag
 
 SEPARATOR = "::"
-# How many containers' members are remembered, for a list that names single members.
-REMEMBERED_CONTAINERS = 8
 _IMAGE_ENDINGS = {end[-4:].encode() for one in IMAGE_SUFFIXES for end in (one, one.upper())}
 _MEMBER_PATH = re.compile(
     rf"(.*?(?:{'|'.join(map(re.escape, CONTAINER_SUFFIXES))})){SEPARATOR}(.+)", re.I | re.S
@@ -70,7 +71,7 @@ class Expander:
         self._options, self._filter = options, input_filter
         self._open_blob, self._on_kept = open_blob, on_kept
         self.cache: MemberCache | None = None
-        self._members_by_path = lru_cache(REMEMBERED_CONTAINERS)(self._all_members)
+        self._index, self._url_tag = MemberIndex(), unknown_version_tag()
 
     def expand(
         self, files: Iterable[InputFile], named: str | None = None, is_cell: bool = False
@@ -83,7 +84,7 @@ class Expander:
         for file in files:
             # Only a URL that was named has no size, and it may end in a query.
             is_plain = file.size_bytes is not None and file.path[-4:] in _IMAGE_ENDINGS
-            found = None if is_plain else container_type(os.fsdecode(_without_query(file.path)))
+            found = None if is_plain else _type_of(file.path)
             if not found or file.error or file.version_tag == MISSING:
                 yield file
             else:
@@ -94,18 +95,17 @@ class Expander:
         path = container.row_path + os.fsencode(SEPARATOR + name)
         # A listed URL has a new tag each time that it is named.
         known = replace(container, version_tag=b"") if is_url(container.path) else container
-        members = self._members_by_path(replace(known, kept=b""))
-        if member := members.get(path):
-            return replace(member, version_tag=container.version_tag)
-        fault = members.get(container.row_path)
+        find = self._index.members_of(replace(known, kept=b""), self._all_members)
+        if member := find(path):
+            return replace(member, version_tag=known.version_tag or self._url_tag)
+        fault = find(container.row_path)
         why = fault.error if fault else None
         if container.version_tag == MISSING:
             why = "no such file"
         return InputFile(container.path, MISSING, error=why or "no such member", listed_path=path)
 
-    def _all_members(self, container: InputFile) -> dict[bytes, InputFile]:
-        members = self.expand([container], os.fsdecode(container.path), is_cell=True)
-        return {file.row_path: replace(file, content=None) for file in members}
+    def _all_members(self, container: InputFile) -> Iterator[InputFile]:
+        return self.expand([container], os.fsdecode(container.path), is_cell=True)
 
     def _members(
         self, file: InputFile, found: ContainerType, is_named: bool, is_cell: bool
@@ -186,6 +186,8 @@ class Expander:
             if not columns and not is_named:
                 self._filter.skipped[".parquet"] += 1
                 return
+            if len(columns) > 1 and not (is_named or self._options.path_column):
+                raise BadImage(f"name its column of images with --path-column: {in_words(columns)}")
             column = self._image_column(parquet, columns, name, is_cell)
             if parquet.rows > MAX_MEMBERS:
                 raise BadImage(f"the data set has over {MAX_MEMBERS:,} rows; split it")
@@ -237,5 +239,7 @@ def _is_image(name: bytes) -> bool:
     return os.fsdecode(name).lower().endswith(IMAGE_SUFFIXES)
 
 
-def _without_query(path: bytes) -> bytes:
-    return path.partition(b"?")[0] if is_web(path) else path
+def _type_of(path: bytes) -> ContainerType | None:
+    if container_of(path) != path:  # fsspec's own form, such as zip://x.jpg::a.zip
+        return None
+    return container_type(os.fsdecode(path.partition(b"?")[0] if is_web(path) else path))

@@ -38,7 +38,13 @@ def arrow_values(column: Any) -> list[Any]:
     """Return an Arrow column's values. Times and decimals become text, which loses no digit."""
     import pyarrow as pa
 
-    values: list[Any] = (column.cast(pa.string()) if _is_text(column.type) else column).to_pylist()
+    try:
+        if _is_text(column.type):
+            column, own_type = column.cast(pa.string()), column.type
+            column.cast(own_type)  # as the output will, which must not fail
+        values: list[Any] = column.to_pylist()
+    except (pa.ArrowInvalid, OverflowError) as error:
+        raise ShoalError(f"a column of the table has a value out of range: {error}") from None
     return values
 
 

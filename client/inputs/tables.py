@@ -1,11 +1,11 @@
 """Tables of inputs: CSV, TSV, JSON Lines and Parquet files, and pandas and Arrow tables."""
 
+import dataclasses
 import io
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import Any, BinaryIO
@@ -18,6 +18,7 @@ from shoal.vision.images.ranges import open_seekable
 
 from .csv_tables import read_csv
 from .kept import arrow_values, declared_column
+from .table_columns import PATH_HEADINGS, heading, looks_like_input, named_column
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"
 MAX_LINE_CHARS = 1 << 20
@@ -30,7 +31,7 @@ _BATCH_ROWS = 256
 TableRow = tuple[int, dict[str, Any]]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class UserTable:
     # For messages.
     name: str
@@ -105,14 +106,18 @@ def memory_table(table: Any) -> UserTable:
 def _arrow_table(
     name: str, schema: Any, batches: Callable[[Sequence[str]], Iterator[Any]]
 ) -> UserTable:
+    import pyarrow as pa
+
     def rows(names: Sequence[str]) -> Iterator[TableRow]:
         return enumerate(arrow_rows(batches(names), name))
 
     def describe(column: str, kept_name: str) -> KeptColumn:
         return declared_column(kept_name, schema.field(column).type)
 
-    unique = [column for column in schema.names if schema.names.count(column) == 1]
-    sample = [row for _, row in islice(rows(unique), SAMPLE_ROWS)]
+    # The sample is for finding the inputs, which no number or time can be.
+    unique = [field for field in schema if schema.names.count(field.name) == 1]
+    possible = [field.name for field in unique if not pa.types.is_primitive(field.type)]
+    sample = [row for _, row in islice(rows(possible or schema.names[:1]), SAMPLE_ROWS)]
     return UserTable(name, schema.names, sample, rows, describe)
 
 
@@ -124,27 +129,39 @@ def arrow_rows(batches: Iterator[Any], table: str) -> Iterator[dict[str, Any]]:
 
 
 def _parquet_table(parquet: ParquetImages, path: str, named: Sequence[str]) -> UserTable:
-    """The first of `named` is `--path-column`, or is empty."""
-    if parquet.can_hold_images(named[0]) if named[0] else parquet.image_columns():
-        raise IsDataSet
-    return _arrow_table(
+    """The first of `named` is `--path-column`, or is empty. Paths go before images."""
+    table = _arrow_table(
         path,
         parquet.schema,
         lambda names: parquet.file.iter_batches(_BATCH_ROWS, None, names, use_threads=False),
     )
+    columns = [named_column(table.columns, named[0], path)] if named[0] else table.columns
+    without_images = [
+        {name: row[name] for name in columns if name in row and not _has_bytes(row[name])}
+        for row in table.sample
+    ]
+    has_paths = any(looks_like_input(value) for row in without_images for value in row.values())
+    if not has_paths and any(map(parquet.can_hold_images, columns)):
+        raise IsDataSet
+    return dataclasses.replace(table, sample=without_images)
+
+
+def _has_bytes(value: Any) -> bool:
+    return isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes)
 
 
 def _text_table(lines: Iterator[str], path: str, named: Sequence[str]) -> UserTable:
+    first = next(lines, "")
+    if not any(named) and _is_whole_path(first.strip()):
+        raise IsPlainList
     rows: Iterator[TableRow]
+    lines = chain([first], lines)
     if path.lower().endswith((".jsonl", ".ndjson")):
         rows = _json_rows(lines, path)
         start = list(islice(rows, KEY_SAMPLE_LINES))
         columns = list(dict.fromkeys(key for _, row in start for key in row))
     else:
-        first = next(lines, "")
-        if not any(named) and _is_whole_path(first.strip()):
-            raise IsPlainList
-        columns, rows = read_csv(chain([first], lines), path, named)
+        columns, rows = read_csv(lines, path, named)
         start = list(islice(rows, SAMPLE_ROWS))
     sample = [row for _, row in start[:SAMPLE_ROWS]]
     return UserTable(path, columns, sample, lambda _: chain(start, rows), row_noun="line")
@@ -154,7 +171,7 @@ def _is_whole_path(line: str) -> bool:
     """A list's paths may have commas, with no quotes around them."""
     if is_url(os.fsencode(line)):
         return line.lower().endswith(IMAGE_SUFFIXES) and line.count("://") == 1
-    return os.path.isfile(line) or ("/" in line and os.path.isdir(line))
+    return os.path.isfile(line) or (os.path.isdir(line) and heading(line) not in PATH_HEADINGS)
 
 
 def _json_rows(lines: Iterator[str], path: str) -> Iterator[TableRow]:

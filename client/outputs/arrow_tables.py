@@ -59,6 +59,18 @@ def table_of_file(path: Path, columns: Columns) -> Any:
         raise ShoalError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
+def data_frame_of(table: Any) -> Any:
+    """Integers with nulls among them stay integers, since floats would round a large id."""
+    import pandas
+
+    frame = table.to_pandas()
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        if column.null_count and pa.types.is_integer(column.type):
+            dtype = str(column.type).replace("uint", "UInt").replace("int", "Int")
+            frame[name] = pandas.array(column.to_pylist(), dtype)
+    return frame
+
+
 @contextmanager
 def tables_of(
     rows: Iterable[Row], columns: Columns, folder: Path

@@ -146,7 +146,9 @@ class RunResult:
 
     def to_pandas(self) -> Any:
         """Return the rows as a `pandas.DataFrame`, which needs pandas to be installed."""
-        return self.to_arrow().to_pandas()
+        from shoal.client.outputs.arrow_tables import data_frame_of
+
+        return data_frame_of(self.to_arrow())
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,9 @@ DENIED = "cannot read the folder: Permission denied"
 @pytest.fixture
 def photos(tmp_path):
     for name in "abc":
-        write_swatches(tmp_path / "photos" / name, 20)
+        # A copy would get its original's row, and never be read.
+        for path in write_swatches(tmp_path / "photos" / name, 20).iterdir():
+            path.write_bytes(path.read_bytes() + name.encode())
     return tmp_path / "photos"
 
 

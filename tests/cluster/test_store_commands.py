@@ -162,7 +162,7 @@ def test_mistakes_are_refused_and_say_what_there_is(trio, tmp_path):
 @pytest.mark.slow
 def test_an_interrupted_transfer_leaves_nothing_and_harms_nothing(trio, tmp_path, number):
     def interrupt(*arguments, once):
-        with running("store", *arguments, "--cluster", trio.folder) as process:
+        with running("store", *arguments, "--cluster", trio.folder, env=slowly) as process:
             wait_for(lambda: once(process))
             process.send_signal(number)
             assert process.wait() == (130 if number == signal.SIGINT else -number)
@@ -174,6 +174,13 @@ def test_an_interrupted_transfer_leaves_nothing_and_harms_nothing(trio, tmp_path
         links = f"/proc/{process.pid}/fd"
         return any(f"{out}/" in os.path.realpath(f"{links}/{fd}") for fd in os.listdir(links))
 
+    # At full speed, the get could finish between being seen at work and being signalled.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import time\n"
+        "from shoal.actors.replication.api.blob_writer import VerifyingWriter as Writer\n"
+        "Writer.add = lambda *given, add=Writer.add: (time.sleep(0.5), add(*given))[1]\n"
+    )
+    slowly = {"PYTHONPATH": str(tmp_path)}
     write_tree(tmp_path, {"large": 80_000_000}, seed=number)
     before, name, out = drafts(), f"large{number}", tmp_path / "out"
     interrupt("put", tmp_path / "large", name, once=lambda _: drafts() - before)

@@ -83,7 +83,9 @@ def number_in(image):
     return sum(1 << bit for bit, level in enumerate(stripes) if level > 128)
 
 
-def write_video(path, frames=100, codec="libx264", times_ms=None, rotation=0, **options):
+def write_video(
+    path, frames=100, codec="libx264", times_ms=None, rotation=0, hflip=False, **options
+):
     """At 25 frames a second, unless `times_ms` gives each frame's time."""
     # In MPEG, only a frame that begins a packet has a timestamp, and these frames are tiny.
     muxing = {".mp4": {"movflags": "faststart"}, ".mpg": {"packetsize": "64"}}.get(path.suffix, {})
@@ -92,8 +94,8 @@ def write_video(path, frames=100, codec="libx264", times_ms=None, rotation=0, **
         (stream.width, stream.height), stream.pix_fmt = FRAME_SIZE, "yuv420p"
         if times_ms:
             stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or hflip:
+            stream.set_display_rotation(rotation, hflip=hflip)
         for number in range(len(times_ms) if times_ms else frames):
             frame = av.VideoFrame.from_ndarray(numbered_frame(number), format="rgb24")
             if times_ms:

@@ -19,7 +19,7 @@ from shoal.client.inputs.listing import Listing
 from shoal.client.inputs.member_cache import MemberCache
 from shoal.client.outputs.pictures import PictureDestination
 from shoal.vision.containers import members as limits
-from shoal.vision.containers import zip_files
+from shoal.vision.containers import tar_files, zip_files
 from shoal.vision.images.inputs import BadImage
 from tests.support.containers import (
     contents,
@@ -132,6 +132,30 @@ def test_an_archive_that_is_cut_gives_what_it_has_and_an_error(tmp_path, name):
     assert rows[:5] == good(rows) == expected(name, members)[:5]
     assert [row[0] for row in rows[5:]] == [f"{name}::dir/005.png", name]
     assert "cut short" in rows[-1][1]
+
+
+def test_a_list_in_any_order_does_not_read_a_compressed_tar_for_each_member(tmp_path, monkeypatch):
+    rows, opened, start = [], [], tar_files.TarStream.__init__
+    for number in range(12):
+        write(tmp_path, name := f"{number}.tar.gz", members := some_images(20, first=20 * number))
+        rows += expected(name, members)
+    Random(0).shuffle(rows)
+    (tmp_path / "list").write_text("\n".join(path for path, _ in rows))
+    monkeypatch.setattr(tar_files.TarStream, "__init__", lambda *a: opened.append(start(*a)))
+    assert contents("@list") == rows and len(opened) <= 5 * 12
+
+
+def test_fsspecs_own_form_for_a_member_is_read(tmp_path):
+    write(tmp_path, "a.zip")
+    assert [content for _, content in contents("zip://dir/*.png::a.zip")] == [*IMAGES.values()]
+
+
+def test_a_cut_zip_is_not_taken_for_a_zip_within_it(tmp_path):
+    inner = write(tmp_path, "inner.zip", some_images(2, first=90)).read_bytes()
+    path = write_zip(tmp_path / "a.zip", IMAGES | {"inner.zip": inner}, zipfile.ZIP_STORED)
+    path.write_bytes(path.read_bytes()[:-100])
+    *rows, (_, error) = contents("a.zip")
+    assert rows == expected("a.zip") and "cut short" in error
 
 
 def test_damage_in_the_middle_costs_only_that_member(tmp_path):
@@ -285,6 +309,7 @@ def test_the_image_column_of_a_data_set_may_be_plain_bytes_and_must_be_clear(tmp
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     with pytest.raises(UsageError, match=r"--path-column: 'photo', 'mask'$"):
         listed("a.parquet")
+    assert "--path-column" in listed(".")[0].error
     (_, first), (_, second) = contents("a.parquet", path_column="Photo")
     assert first == images[0] and second == "the row has no image in the column photo"
 

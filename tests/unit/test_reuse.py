@@ -1,5 +1,7 @@
 """Row files, the index of earlier rows, finding duplicates, and the coordinator's part in both."""
 
+import subprocess
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -17,6 +19,7 @@ from shoal.actors.inference.formats import InputFile, InputPage, encode_page
 from shoal.bus import pack, unpack
 from shoal.bus.atomic_files import UnreadableFormat
 from shoal.client.inputs.content import ContentReader
+from shoal.client.outputs.arrow_tables import data_frame_of
 from shoal.client.outputs.files import Output
 from shoal.client.results.rows import RowBlock, RowBlocks, RowCounts
 from shoal.client.reuse.duplicates import DuplicateFinder
@@ -225,3 +228,22 @@ def test_parquet_is_the_same_by_columns_as_by_rows(tmp_path):
     Output(tmp_path / "slow.parquet").write(map(slow.add, blocks().rows()), kind.columns())
     tables = [pyarrow.parquet.read_table(tmp_path / f"{n}.parquet") for n in ("fast", "slow")]
     assert tables[0].equals(tables[1]) and vars(fast) == vars(slow) and fast.failed == 2
+
+
+def test_a_function_with_a_set_has_the_same_digest_in_every_process():
+    program = (
+        "from shoal.vision.functions.gathering import gather_callable\n"
+        "NAMES = {*'abcdefgh', %r}\n"
+        "print(gather_callable(lambda image: image.mode in {'L', 'P', 'RGB'} and NAMES).digest)"
+    )
+    first, second, other = (
+        subprocess.check_output(
+            [sys.executable, "-c", program % name], env={"PYTHONHASHSEED": seed}
+        )
+        for name, seed in (("x", "1"), ("x", "2"), ("y", "1"))
+    )
+    assert first == second != other
+
+
+def test_a_large_id_beside_a_null_is_not_rounded_for_pandas():
+    assert data_frame_of(pyarrow.table({"id": [2**60 + 1, None]}))["id"][0] == 2**60 + 1

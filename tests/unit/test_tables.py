@@ -90,6 +90,7 @@ def test_a_table_is_read_however_it_was_saved(text):
         ("t.csv", 'My photos\n\nwhere\np/a.jpg\n"p/b, é.jpg"\np/c.jpg'),
         ("t.TSV", "".join(f"{path}\t1\n" for path in PATHS)),
         ("t.jsonl", "\n\n".join(json.dumps({"label": "p", "f": path}) for path in PATHS)),
+        ("t.jsonl", "\n".join(PATHS)),
         ("t.jsonl", "\n".join(map(json.dumps, PATHS))),
     ],
 )
@@ -104,6 +105,38 @@ def test_a_rows_path_is_the_cell_wherever_the_file_is_found():
     table = saved("".join(f'"{cell}"\n' for cell in ["file_name", *cells]), "p/metadata.csv")
     found = [*(path.encode() for path in PATHS), b"x", "no such file"]
     assert contents(table) == [*zip(cells, found, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "text, count",
+    [
+        ("1,\n2,p/a.jpg\n3,p/c.jpg", 3),
+        ("1,,x\n2,p/a.jpg,y\n3,p/c.jpg,z", 3),
+        ("scan\nTODO\nN/A\np/a.jpg\np/c.jpg", 4),
+        ('path\tcaption\np/a.jpg\t"Hello" she said\np/c.jpg\t12"', 2),
+        ("p\np/a.jpg", 4),
+    ],
+)
+def test_no_row_of_a_table_is_lost(text, count):
+    assert len(listed(saved(text))) == count
+
+
+def test_a_parquet_table_gives_its_paths_even_if_it_has_images_too():
+    tables = [
+        {
+            "path": PATHS,
+            "thumbnail": [as_png(cat())] * 3,
+            "age": pa.array([2**62] * 3, "duration[s]"),
+        },
+        {
+            "image": pa.array(
+                [{"path": p} for p in PATHS], pa.struct({"bytes": pa.binary(), "path": pa.string()})
+            )
+        },
+    ]
+    for columns in tables:
+        pyarrow.parquet.write_table(pa.table(columns), "t.parquet")
+        assert contents("@t.parquet") == [(path, path.encode()) for path in PATHS]
 
 
 def test_a_row_without_a_path_gets_an_error_row_with_its_columns():
@@ -121,6 +154,7 @@ def test_a_row_without_a_path_gets_an_error_row_with_its_columns():
         ("path,id,id\np/a.jpg,1,2", {"keep": "id"}, "2 columns called 'id'"),
         ("id,path\n1,p/a.jpg\n2,p/b, é.jpg", {}, "line 3 of t.csv has more cells"),
         ('id,path\n1,p/a.jpg\n"2,p/c.jpg\n3,p/c.jpg', {}, "line 3 of t.csv is not valid CSV"),
+        ('path\tx\np/a.jpg\t"Hello\np/c.jpg\t12"', {}, "line 2 of t.csv opens a quote"),
         ("path\n" + "x" * (1 << 20), {}, "line 2 of t.csv has over a million"),
         ("path,x\np/a.jpg," + "x" * 70_000, {"keep": "x"}, "take over 64 KiB"),
     ],

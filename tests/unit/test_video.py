@@ -7,12 +7,12 @@ from random import Random
 import av
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from shoal.client import Options, UsageError
 from shoal.client.inputs.filters import skipped_in_words
 from shoal.client.inputs.listing import Listing
-from shoal.vision.images import video
+from shoal.vision.images import video_listing
 from tests.support.containers import contents, listed, number_in, numbered_frame, write_video
 from tests.support.pictures import distance
 from tests.support.web import web_server
@@ -69,11 +69,26 @@ def test_a_variable_frame_rate_gives_true_times_and_pyavs_pixels(tmp_path, name)
         assert np.array_equal(picture(content), theirs[number])
 
 
-@pytest.mark.parametrize("rotation", [90, 180, -90])
-def test_a_phones_video_is_upright(tmp_path, rotation):
-    path = write_video(tmp_path / "a.mp4", 5, rotation=rotation)
+def test_frames_are_not_taken_for_each_other_when_only_the_timestamps_differ(tmp_path):
+    paths = [write_video(tmp_path / "plain.mp4"), tmp_path / "trimmed.mp4"]
+    with av.open(paths[0]) as source, av.open(paths[1], "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in (packet for packet in source.demux() if packet.size):
+            second = int(1 / packet.time_base)
+            packet.pts, packet.dts, packet.stream = packet.pts - second, packet.dts - second, stream
+            target.mux(packet)
+    assert shown(paths[1]) == [25, 50, 75]
+    assert len({file.digest for file in listed(*paths)}) == 7
+
+
+@pytest.mark.parametrize(
+    "rotation, hflip", [(90, False), (180, False), (-90, False), (0, True), (90, True)]
+)
+def test_a_phones_video_is_upright(tmp_path, rotation, hflip):
+    path = write_video(tmp_path / "a.mp4", 5, rotation=rotation, hflip=hflip)
     ((_, content),) = contents(path)
     upright = Image.fromarray(numbered_frame(0)).rotate(rotation, expand=True)
+    upright = ImageOps.mirror(upright) if hflip else upright
     assert distance(picture(content), upright) < 5
     assert listed(path)[0].digest != listed(write_video(tmp_path / "b.mp4", 5))[0].digest
 
@@ -90,7 +105,15 @@ def test_videos_in_a_folder_take_an_option(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name, codec", [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.avi", "mpeg4")]
+    "name, codec",
+    [
+        ("a.mp4", "libx264"),
+        ("a.mkv", "libx264"),
+        ("a.avi", "mpeg4"),
+        ("a.ts", "libx264"),
+        ("a.mpg", "mpeg2video"),
+        ("a.wmv", "wmv2"),
+    ],
 )
 def test_a_video_that_is_cut_gives_its_frames_and_an_error(tmp_path, name, codec):
     path = write_video(tmp_path / name, 500, codec)
@@ -140,5 +163,5 @@ def test_a_playlist_opens_no_other_file_and_no_url(tmp_path):
 def test_too_many_frames_and_too_many_pixels_are_refused(tmp_path, monkeypatch):
     path = write_video(tmp_path / "a.mp4", 30)
     assert all("--max-megapixels" in error for error in shown(path, max_megapixels=0.001))
-    monkeypatch.setattr(video, "MAX_FRAMES", 29)
+    monkeypatch.setattr(video_listing, "MAX_FRAMES", 29)
     assert shown(path) == ["the video has over 29 frames; split it"]

@@ -1,22 +1,36 @@
 """Reading any input's bytes: a whole file, or a member of a container."""
 
+import os
+import tempfile
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
 from io import BytesIO
 from typing import Any, BinaryIO, TypeVar
 
-from shoal.vision.images.inputs import Unreadable, as_unreadable, is_web, open_input
+from shoal.vision.images.inputs import BadImage, Unreadable, as_unreadable, is_web, open_input
 from shoal.vision.images.ranges import open_seekable, read_range
-from shoal.vision.images.video import FrameReader
+from shoal.vision.images.video_frames import FrameReader
 
-from .members import Member, ParquetRow, TarMember, VideoFrame, ZipMember, is_read_in_sequence
+from .members import (
+    Member,
+    ParquetRow,
+    ReadRange,
+    TarMember,
+    VideoFrame,
+    ZipMember,
+    is_read_in_sequence,
+)
 from .parquet_files import ParquetImages
-from .tar_files import TarStream, read_tar_member
+from .tar_files import BLOCK_BYTES, TarStream, read_tar_member
 from .zip_files import read_zip_member
 
 T = TypeVar("T")
+# A list may name a compressed tar's members out of order, and each step back starts it again.
+# After this many starts it is decompressed to a temporary file, or the time would be quadratic.
+MAX_PASSES = 3
 OpenContainer = Callable[[], BinaryIO]
 
 
@@ -31,8 +45,18 @@ class MemberReader:
         self._lock, self._open_file = threading.Lock(), ExitStack()
         self._key: Hashable = None
         self._cursor: Any = None
+        # By compressed tar: how often it has been started, and where it lies in the temporary file.
+        self._passes: Counter[Hashable] = Counter()
+        self._spool: BinaryIO | None = None
+        self._spooled: dict[Hashable, int] = {}
 
     def close(self) -> None:
+        self._close_cursor()
+        if self._spool:
+            self._spool.close()
+        self._spool, self._spooled = None, {}
+
+    def _close_cursor(self) -> None:
         self._key = self._cursor = None
         self._open_file.close()
 
@@ -61,13 +85,13 @@ class MemberReader:
                 try:
                     return BytesIO(self._read_at_cursor((location, version), member, opening))
                 except (OSError, Unreadable):
-                    self.close()  # its file may be stale, as after a share was mounted again
+                    self._close_cursor()  # its file is stale if a share was mounted again
                     raise
 
     def _read_at_cursor(self, key: Hashable, member: Member, opening: OpenContainer) -> bytes:
         def cursor(make: Callable[[BinaryIO], T]) -> T:
             if self._key != (key, type(member)):
-                self.close()
+                self._close_cursor()
                 self._cursor = make(self._open_file.enter_context(opening()))
                 self._key = key, type(member)
             made: T = self._cursor
@@ -79,9 +103,31 @@ class MemberReader:
             return cursor(ParquetImages).read(member)
         if isinstance(member, ZipMember):
             return read_zip_member(partial(_read_from, cursor(lambda file: file)), member, False)
-        if cursor(TarStream).position > member.offset:
-            self.close()
+        if self._key != (key, TarMember) or self._cursor.position > member.offset:
+            self._close_cursor()
+            self._passes[key] += member.is_compressed
+        if self._passes[key] > MAX_PASSES:
+            return read_tar_member(self._unpacked(key, opening), member)
         return read_tar_member(cursor(TarStream).read_range, member)
+
+    def _unpacked(self, key: Hashable, opening: OpenContainer) -> ReadRange:
+        """Decompress a tar into a temporary file, unless that has been done."""
+        if self._spool is None:
+            self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        spool = self._spool
+        if key not in self._spooled:
+            start = spool.seek(0, os.SEEK_END)
+            with opening() as file:
+                try:
+                    # A read that meets damage gives nothing, so each is small.
+                    spool.writelines(iter(partial(TarStream(file).read, BLOCK_BYTES), b""))
+                except Unreadable:
+                    raise
+                except BadImage:
+                    pass  # the members before the damage are still good
+            self._spooled[key] = start
+        start = self._spooled[key]
+        return lambda offset, size_bytes: _read_from(spool, start + offset, size_bytes)
 
     def _frame_reader(self, file: BinaryIO) -> FrameReader:
         reader = FrameReader(file, self._max_pixels)

@@ -179,6 +179,11 @@ def _find_directory(file: BinaryIO, archive_bytes: int) -> tuple[int, int, int]:
     start = tail_start + end - size_bytes
     if start < 0:
         raise _BadDirectory
+    if start != offset:
+        # In an archive that was cut short, this may be the directory of a zip that is a member.
+        file.seek(0)
+        if file.read(len(_LOCAL)) == _LOCAL:
+            raise _BadDirectory
     if count > MAX_MEMBERS:
         raise BadImage(TOO_MANY_MEMBERS)
     return start, tail_start + end, start - offset

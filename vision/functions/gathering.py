@@ -19,6 +19,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from shoal.bus import Refused
 
 from .code import FunctionCode, ModuleSource
@@ -73,6 +75,8 @@ def gather_callable(function: Callable[..., Any]) -> GatheredFunction:
     python = sysconfig.get_python_version()
     code = FunctionCode(collector.modules, os.getcwdb(), pickled=pickled.content, python=python)
     content = steady = code.encode()
+    if pickled.has_sets:
+        steady = replace(code, pickled=_pickle(function, sorts_sets=True).content).encode()
     for random_id in pickled.random_ids:
         steady = steady.replace(random_id, b"")
     return GatheredFunction(
@@ -86,14 +90,25 @@ class _Pickled(NamedTuple):
     module_names: set[str]
     imported_later: set[str]
     random_ids: set[bytes]
+    has_sets: bool
 
 
-def _pickle(function: Callable[..., Any]) -> _Pickled:
+def _pickle(function: Callable[..., Any], sorts_sets: bool = False) -> _Pickled:
+    """A set's order differs in each process. `sorts_sets` gives a pickle that is only to hash."""
     import cloudpickle
 
     module_names, imported_later, random_ids = set[str](), set[str](), set[bytes]()
 
     class NotingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+        has_sets = False
+
+        def persistent_id(self, value: Any) -> list[str] | None:
+            is_set = type(value) in (set, frozenset) and all(map(_is_plain, value))
+            self.has_sets |= is_set
+            return (
+                [type(value).__name__, *sorted(map(repr, value))] if is_set and sorts_sets else None
+            )
+
         def reducer_override(self, value: Any) -> Any:
             reduced = super().reducer_override(value)
             if isinstance(value, ModuleType):
@@ -111,7 +126,7 @@ def _pickle(function: Callable[..., Any]) -> _Pickled:
 
     stream = io.BytesIO()
     try:
-        NotingPickler(stream).dump(function)
+        (pickler := NotingPickler(stream)).dump(function)
     except Exception as error:
         raise Refused(
             f"the function cannot be sent to the workers: {error}.\n"
@@ -119,7 +134,14 @@ def _pickle(function: Callable[..., Any]) -> _Pickled:
         ) from error
     if stream.tell() > MAX_PICKLE_BYTES:
         raise Refused("the function holds over 1 GiB of data; load that in a class's __init__")
-    return _Pickled(stream.getvalue(), module_names, imported_later, random_ids)
+    return _Pickled(stream.getvalue(), module_names, imported_later, random_ids, pickler.has_sets)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether its `repr` shows all of it."""
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (str, bytes, int, float, bool)
 
 
 class _Collector:
