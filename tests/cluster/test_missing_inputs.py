@@ -39,7 +39,7 @@ class Drive:
 def once_listed(action):
     """A progress callback that acts when the inputs have been listed, and none has been read."""
     pending = [action]
-    return lambda progress: pending and pending.pop()()
+    return lambda progress: progress.stage != "preparing" and pending and pending.pop()()
 
 
 def test_an_unreadable_subfolder_gets_an_error_row_and_exit_code_3(tiny, photos):

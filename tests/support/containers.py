@@ -89,8 +89,10 @@ def write_video(
     """At 25 frames a second, unless `times_ms` gives each frame's time."""
     # In MPEG, only a frame that begins a packet has a timestamp, and these frames are tiny.
     muxing = {".mp4": {"movflags": "faststart"}, ".mpg": {"packetsize": "64"}}.get(path.suffix, {})
+    if codec == "libx264":  # with its assembly code, the bytes differ from run to run
+        options["x264-params"] = ":".join(filter(None, ["asm=0", options.get("x264-params")]))
     with av.open(path, "w", options=muxing) as container:
-        stream = container.add_stream(codec, 25, options={"g": "30", **options})
+        stream = container.add_stream(codec, 25, options={"g": "30", "threads": "1", **options})
         (stream.width, stream.height), stream.pix_fmt = FRAME_SIZE, "yuv420p"
         if times_ms:
             stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)

@@ -117,11 +117,14 @@ def test_videos_in_a_folder_take_an_option(tmp_path):
 )
 def test_a_video_that_is_cut_gives_its_frames_and_an_error(tmp_path, name, codec):
     path = write_video(tmp_path / name, 500, codec)
-    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * 0.7)])
-    *frames, error = shown(path)
-    assert "cut short" in error and 5 < len(frames) < 19
-    assert frames[:-1] == [*range(0, 25 * len(frames) - 25, 25)]
-    assert frames[-1] in (25 * len(frames) - 25, "the video is damaged at this frame")
+    whole = path.read_bytes()
+    # An odd size is never at the end of an MPEG packet.
+    for size_bytes in (int(len(whole) * 0.6) + 102 * step | 1 for step in range(25)):
+        path.write_bytes(whole[:size_bytes])
+        *frames, error = shown(path)
+        assert "cut short" in error and 5 < len(frames) < 19
+        assert frames[:-1] == [*range(0, 25 * len(frames) - 25, 25)]
+        assert frames[-1] in (25 * len(frames) - 25, "the video is damaged at this frame")
 
 
 def test_damage_costs_the_frames_up_to_the_next_keyframe(tmp_path):

@@ -93,4 +93,4 @@ def _ends_within_packet(pack: bytes) -> bool:
     # Codes above that of a pack begin packets, which have their length next.
     while pack.startswith(_START_CODE, position) and pack[position + 3 : position + 4] > b"\xba":
         position += 6 + int.from_bytes(pack[position + 4 : position + 6])
-    return position > len(pack)
+    return position > len(pack) or pack[position:] in (b"\0\0\1", b"\0\0", b"\0")

@@ -41,6 +41,9 @@ def list_frames(file: BinaryIO, every_s: float) -> Iterator[Entry]:
         raise BadImage(packets.damage or "the video has no frames")
     pts, keys = np.sort(packets.pts), np.array(packets.key_pts)
     pts = pts[pts >= keys[0]]
+    if packets.damage and packets.last_dts is not None:
+        # A later frame may have come before others that are lost, so its number is unknown.
+        pts = pts[pts <= max(packets.last_dts, keys[0])]
     times_s = ((pts - packets.origin_pts) * packets.tick_s).round(6).clip(0)
     # A little is added, or 0.3 / 0.1 would fall short of 3.
     periods = np.floor(times_s / every_s + 1e-6) if every_s else np.arange(len(pts))
@@ -64,6 +67,7 @@ class _PacketIndex:
         self.tick_s = float(self._stream.time_base or 1)
         self.pts, self.key_pts, self.key_dts = array("q"), array("q"), array("q")
         self.damage: str | None = None
+        self.last_dts: int | None = None
         self._hash = hashlib.sha256(self._stream.codec_context.extradata or b"")
         self._count, self._end_s = 0, 0.0
         try:
@@ -103,6 +107,7 @@ class _PacketIndex:
             self.key_dts.append(pts if packet.dts is None else packet.dts)
         if not packet.is_discard:  # an editor has trimmed it off
             self.pts.append(pts)
+        self.last_dts = packet.dts
         return True
 
     def _is_cut_short(self) -> bool:
