@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import zlib
+from unittest.mock import patch
 
 import av
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 from PIL import Image
 
 from shoal import client
+from shoal.client.jobs.pages import PageBuilder
 from tests.support.containers import (
     noise_png,
     some_images,
@@ -189,6 +191,23 @@ def test_an_update_uploads_only_what_it_computes(trio, probe, tmp_path, monkeypa
     probe.calls()
     counted, _ = finished(trio, probe.model, "p/twin.png", count=5)
     assert counted.duplicates == 0 and probe.calls() >= 5
+
+
+@pytest.mark.slow
+def test_a_submit_that_is_cut_short_within_an_archive_resumes(trio, probe, tmp_path):
+    def only_first_page(builder, *arguments):
+        yield next(pages(builder, *arguments))
+        wait_for(lambda: trio.client.jobs.ls()[-1].total)
+        raise KeyboardInterrupt
+
+    expected, order = write_containers(tmp_path, probe, each=40), CONTAINERS[2:]
+    pages = PageBuilder.pages
+    with patch.object(PageBuilder, "pages", only_first_page), pytest.raises(KeyboardInterrupt):
+        trio.client.jobs.submit(probe.model, order, in_place=False)
+    begun = trio.client.jobs.ls()[-1]
+    assert begun.is_listing and 0 < begun.total < 120
+    job, rows = finished(trio, probe.model, order, in_place=False)
+    assert job.id == begun.id and pairs(rows) == expected[80:]
 
 
 def test_jobs_graphs_and_requests_take_tables_and_images_in_memory(trio, probe, tmp_path):

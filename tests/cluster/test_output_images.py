@@ -1,6 +1,7 @@
 """An image-to-image model in `run`, in a job and in `predict`."""
 
 import csv
+import os
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image
 
 from shoal import client
+from tests.support.containers import some_images, write_tar, write_video
 from tests.support.models import Enlarger, save_export, through
 from tests.support.pictures import cat, levels_apart, write_swatches
 from tests.support.processes import commits, read_jsonl, running, shoal, wait_for
@@ -223,3 +225,20 @@ def test_a_file_put_in_the_store_after_the_check_gets_an_error_row(painting, alb
     assert "store://late/a.png is in the way" in errors[0] and job.failed == 2
     assert read(painting, "store://late/a.png", tmp_path) == b"mine"
     assert len(painting.store.ls("late")) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["{}/updated", "store://updated"])
+def test_an_update_makes_only_the_pictures_that_are_new_or_gone(painting, tmp_path, place):
+    place = place.format(tmp_path)
+    inputs = [write_tar(tmp_path / "a.tar.gz", some_images(3)), write_video(tmp_path / "b.mp4", 30)]
+    first = by_job(painting, inputs, place)
+    names = [*(f"a/dir/00{number}.png" for number in range(3)), "b/000000.png", "b/000025.png"]
+    outputs = [row.output for row in painting.jobs.rows(first)]
+    assert outputs == [f"{place}/{name}" for name in names]
+    before = read(painting, outputs[1], tmp_path)
+    (painting.store.rm if place.startswith("store://") else os.remove)(outputs[1])
+    write_tar(tmp_path / "a.tar.gz", some_images(4))
+    second = by_job(painting, inputs, place, update=first)
+    assert (second.done, second.failed, second.resumed) == (6, 0, 4)
+    assert read(painting, outputs[1], tmp_path) == before

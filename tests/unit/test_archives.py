@@ -221,6 +221,10 @@ def test_an_archive_that_expands_too_much_is_refused(tmp_path, monkeypatch):
     members = {f"{number}.png": bytes(1 << 20) for number in range(20)}
     write(tmp_path, "a.zip", members), write(tmp_path, "a.tar.xz", members)
     assert contents("a.zip") == [("a.zip", limits.EXPANDS_TOO_MUCH)]
+    (tmp_path / "empty.tgz").write_bytes(gzip.compress(tarfile.TarInfo("a.png").tobuf() * 1000))
+    assert (
+        len(listed("empty.tgz")) < 200 and listed("empty.tgz")[-1].error == limits.EXPANDS_TOO_MUCH
+    )
     rows = contents("a.tar.xz")
     assert len(rows) <= 3 and rows[-1] == ("a.tar.xz", limits.EXPANDS_TOO_MUCH)
 

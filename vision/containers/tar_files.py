@@ -30,6 +30,8 @@ from .members import (
 
 BLOCK_BYTES = 512
 MAX_EXTENDED_HEADER_BYTES = 1 << 20
+# Each member counts as this much more expansion, as a small file can hold millions of empty ones.
+MEMBER_COST_BYTES = 8 << 10
 _SKIP_BYTES = 1 << 20
 _ZEROS = bytes(BLOCK_BYTES)
 _EXTENDED_TYPES = b"L", b"K", b"x", b"X", b"g"
@@ -43,13 +45,14 @@ class TarStream:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._stream = file, _decompressing(file)
         self.is_compressed = self._stream is not file
-        self.position = 0
+        self.position = self.members = 0
 
     def read(self, size_bytes: int) -> bytes:
         with _as_damage():
             content = self._stream.read(size_bytes)
         self.position += len(content)
-        if self.is_compressed and expands_too_much(self.position, self._file.tell()):
+        expanded_bytes = self.position + self.members * MEMBER_COST_BYTES
+        if self.is_compressed and expands_too_much(expanded_bytes, self._file.tell()):
             raise BadImage(EXPANDS_TOO_MUCH)
         return content
 
@@ -77,6 +80,7 @@ def list_tar(
             yield header
             continue
         name, info, block = header
+        stream.members += 1
         offset, end = stream.position - BLOCK_BYTES, stream.position + info.size
         member = TarMember(offset, info.size, zlib.crc32(block), stream.is_compressed)
         entry = Entry(name, member)
