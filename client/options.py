@@ -52,6 +52,10 @@ class Options(CommonOptions):
     def __repr__(self) -> str:
         return f"Options({', '.join(f'{k}={v!r}' for k, v in sorted(self.given.items()))})"
 
+    @property
+    def max_pixels(self) -> int:
+        return round(self.max_megapixels * 1e6)
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Options":
         """Fill in the options that a model was added with, where these do not change them."""
         return Options(**{**self.given, **defaults, **self.changed})

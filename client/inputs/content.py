@@ -48,6 +48,11 @@ def is_handed_over(file: InputFile) -> bool:
     return file.content is not None or is_read_in_sequence(file.member) or is_web(file.path)
 
 
+def without_rereadable_content(file: InputFile) -> InputFile:
+    """Drop a member's bytes, which can be read again. An image from memory keeps its own."""
+    return replace(file, content=None) if file.member else file
+
+
 def known_digest(file: InputFile) -> bytes:
     """Return the digest of the input's content, or b"" if it would have to be read."""
     if file.blob and not file.digest and (file.member is None or file.is_extracted):
@@ -67,7 +72,7 @@ def require_source(file: InputFile, error: Exception) -> None:
 
 
 class ContentReader:
-    """Its methods raise `BadImage`. Members are quickest to read in their order."""
+    """Reads inputs' bytes, members fastest in their order. Its methods raise `BadImage`."""
 
     def __init__(
         self,

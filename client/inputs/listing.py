@@ -68,9 +68,8 @@ class Listing:
         self._skip_missing = self._options.skip_missing
         open_blob = store.open if store else None
         self.expander = Expander(self._options, self._filter, open_blob, self._add_kept)
-        max_pixels = round(self._options.max_megapixels * 1e6)
         # For the bytes of what is listed. Whoever uses it closes it.
-        self.reader = ContentReader(open_blob, self._skip_missing, max_pixels)
+        self.reader = ContentReader(open_blob, self._skip_missing, self._options.max_pixels)
         # The user's columns, of the tables that have been reached so far.
         self.kept_columns: tuple[KeptColumn, ...] = ()
         self._outputs = {_file_identity(path) for path in own_files if os.path.isfile(path)}
@@ -203,7 +202,7 @@ class Listing:
         )
 
     def _plain_inputs(self, images: PlainImages) -> Iterable[InputFile]:
-        """Do what `_input` does for each, and leave it to that if anything is unusual."""
+        """Stamp neighbouring files together. If one fails or is the output, go one at a time."""
         prefix, names = os.fsencode(images.prefix), os.fsencode("/".join(images.names)).split(b"/")
         with suppress(OSError):
             folder = os.open(prefix or b".", os.O_PATH)

@@ -8,8 +8,7 @@ import hashlib
 import heapq
 from collections.abc import Iterable, Iterator
 
-from msgspec.structs import replace
-
+from .content import without_rereadable_content
 from .sources import Rooted
 
 
@@ -20,8 +19,7 @@ def sampled(inputs: Iterable[Rooted], count: int, seed: int) -> Iterator[Rooted]
         for index, (root, file) in enumerate(inputs):
             name = b"%s %d" % (file.row_path, file.frame.number) if file.frame else file.row_path
             rank = hashlib.blake2b(b"%d %s" % (seed, name or b"%d" % index), digest_size=8).digest()
-            # A member's bytes can be read again, which is better than holding thousands.
-            yield rank, index, (root, replace(file, content=None) if file.member else file)
+            yield rank, index, (root, without_rereadable_content(file))
 
     chosen = heapq.nsmallest(count, ranked())
     yield from (rooted for _, _, rooted in sorted(chosen, key=lambda item: item[1]))

@@ -13,7 +13,7 @@ from shoal.actors.inference.api.source_check import require_readable_folder_of
 from shoal.actors.inference.formats import MISSING, RESULT_BYTES, InputFile, KeptColumn
 from shoal.actors.replication.api.upload import UploadItem
 from shoal.actors.replication.messages import MAX_BATCH_FILES
-from shoal.client.inputs.content import ContentReader, is_handed_over
+from shoal.client.inputs.content import ContentReader, is_handed_over, without_rereadable_content
 from shoal.client.inputs.sources import FolderGone, Rooted, as_folder_gone, sources_of
 from shoal.client.reuse.duplicates import DuplicateFinder
 from shoal.client.run.manifest import PAGE_CONTENT_BYTES, PAGE_SIZE
@@ -171,7 +171,7 @@ def repeated(first: Iterator[Rooted], again: Callable[[], Iterator[Rooted]]) -> 
         seen: list[Rooted] = []
         for root, file in inputs:
             if len(seen) <= REMEMBERED:
-                seen.append((root, replace(file, content=None) if file.member else file))
+                seen.append((root, without_rereadable_content(file)))
             yield root, file
         if len(seen) <= REMEMBERED:
             yield from cycle(seen)

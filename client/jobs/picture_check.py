@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 import msgspec
-from msgspec.structs import replace
 
 from shoal.actors.inference.formats import InputFile
 from shoal.actors.replication.api.bundles import bundles
 from shoal.actors.replication.messages import Listed
 from shoal.client.errors import ShoalError
+from shoal.client.inputs.content import without_rereadable_content
 from shoal.client.inputs.listing import STORE
 from shoal.client.inputs.sources import Rooted
 from shoal.client.outputs.pictures import PictureDestination
@@ -57,8 +57,7 @@ def checked_inputs(
                 keys.update((f"{stored.prefix}{file.target}", file.picture_key) for file in files)
             else:
                 destination.require_free(files)
-            # A member's bytes can be read again, and so need not be written to disk.
-            yield [(root, replace(f, content=None) if f.member else f) for root, f in page]
+            yield [(root, without_rereadable_content(file)) for root, file in page]
         if destination.is_store:
             _require_own_in_store(session, stored, keys)
 

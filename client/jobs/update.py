@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from functools import cached_property
 
-from shoal.actors.inference.formats import InputFile, ModelBundle, encode_page
+from shoal.actors.inference.formats import InputFile, encode_page
 from shoal.client.inputs.listing import STORE, Listing
 from shoal.client.inputs.sources import Rooted
 from shoal.client.outputs.pictures import PictureDestination
@@ -37,16 +36,12 @@ class JobUpdate:
                 j for j in all_jobs(connection) if j.name == status.name and j.unfed_s is None
             ]
             status = others[-1] if others else status
-        self.id, self._name, self._reporter = status.id, status.name, reporter
+        self._name, self._reporter = status.name, reporter
         self._reader, self._session = JobReader(connection, status.id), StoreSession(connection)
-        self._held = ExitStack()
+        self.bundle, self._held = self._reader.bundle, ExitStack()
 
     def close(self) -> None:
         self._held.close()
-
-    @cached_property
-    def bundle(self) -> ModelBundle:
-        return self._reader.bundle
 
     def load(
         self,
@@ -72,8 +67,7 @@ class JobUpdate:
     def to_compute(self, files: list[InputFile]) -> list[InputFile]:
         """Return those of the inputs that will not get an earlier row."""
         _, unknown = ReusePlanner(self._rows, self._listing.reader, self._has_picture).plan(files)
-        places = [place for place, _ in unknown]
-        return [files[place] for place in places]
+        return [files[place] for place, _ in unknown]
 
     def planned(self, inputs: Iterable[Rooted], skip_missing: bool) -> Iterator[Planned]:
         """Pair each input with its earlier row. Raises `FolderGone` at the end."""

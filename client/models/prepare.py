@@ -73,7 +73,6 @@ class ModelPreparation:
         # The classifier of `--then`; see `attach`.
         self.then: ModelPreparation | None = None
         self._then_ready: ModelReady | None = None
-        self._max_pixels = round(options.max_megapixels * 1e6)
         self._names = ClassNames(options, added_labels, self.kind is Classify)
         self._prompts = self._zero_shot_prompts()
         for option in ("weights", "labels"):
@@ -225,7 +224,9 @@ class ModelPreparation:
         return InferenceConfig(
             model=model,
             params=msgspec.msgpack.encode(params),
-            decoding=DecodeConfig(options.precision == "fp32", self._max_pixels, options.bits),
+            decoding=DecodeConfig(
+                options.precision == "fp32", self.options.max_pixels, options.bits
+            ),
             pictures=os.fsencode(pictures),
             image_timeout_s=options.image_timeout_s,
             batch_size=options.batch_size,
@@ -302,7 +303,7 @@ class ModelPreparation:
             message = PrepareModel(
                 with_file(),
                 image_timeout_s=self.options.image_timeout_s,
-                max_pixels=self._max_pixels,
+                max_pixels=self.options.max_pixels,
                 fetched_sample=Bulk(sample) if sample else None,
                 prompts=Bulk(encode_labels(self._prompts)) if request.prompts_digest else None,
             )

@@ -79,7 +79,7 @@ class Output(WholeFile):
     def write_blocks(
         self, blocks: RowBlocks, counts: RowCounts, draft: Path | None = None, record: bytes = b""
     ) -> None:
-        """Do what `write` does, a column at a time where that is possible."""
+        """Write and count rows. Parquet is built a column at a time, if the kind can do that."""
         if not self._write_text:
             from .parquet import has_fast_path, write_blocks
 

@@ -16,9 +16,9 @@ from shoal.actors.inference.formats import MISSING, InputFile, InputPage
 from shoal.vision.images.inputs import DIGEST_BYTES
 from shoal.vision.records import Result
 
+from .planner import TO_COMPUTE
 from .row_file import FAILED, NO_DIGEST, NO_ROW, SUCCEEDED, RowFile, StoredBlock
 
-NOT_FOUND = -1
 # What a row depends on besides its input's content, such as the name of its picture.
 RowContext = Callable[[InputFile], object]
 Reason = Literal["new", "changed", "retried"]
@@ -41,11 +41,11 @@ class HashIndex:
 
     def first_of_each(self, hashes: np.ndarray) -> np.ndarray:
         if not len(self._rows):
-            return np.full(len(hashes), NOT_FOUND, np.int32)
+            return np.full(len(hashes), TO_COMPUTE, np.int32)
         # Searching in order keeps more of the index in the CPU's cache.
         order, places = hashes.argsort(), np.empty(len(hashes), np.intp)
         places[order] = self._hashes.searchsorted(hashes[order]).clip(max=len(self._rows) - 1)
-        return np.where(self._hashes[places] == hashes, self._rows[places], NOT_FOUND)
+        return np.where(self._hashes[places] == hashes, self._rows[places], TO_COMPUTE)
 
     def all_of(self, value: int) -> np.ndarray:
         start, stop = (self._hashes.searchsorted(value, side) for side in ("left", "right"))
@@ -53,7 +53,7 @@ class HashIndex:
 
 
 class EarlierRows:
-    """Its methods raise `OSError`. A row is known by its number here."""
+    """Finds the rows of some row files, and numbers them. Its methods raise `OSError`."""
 
     def __init__(
         self, files: Sequence[RowFile], settings_key: str, context: RowContext | None
@@ -77,12 +77,12 @@ class EarlierRows:
         self._by_stamp = HashIndex(self._rows["stamp"], self._is_reusable)
 
     def by_stamp(self, files: Sequence[InputFile], base: bytes) -> np.ndarray:
-        """Find the row of each input that has the same name and stamp, or `NOT_FOUND`."""
+        """Find the row of each input that has the same name and stamp, or `TO_COMPUTE`."""
         names, stamps = self._hashes(files, base)
         rows = self._by_stamp.first_of_each(stamps)
         if len(self._rows):
-            rows[self._rows["name"][rows] != names] = NOT_FOUND
-        self._is_seen[rows[rows != NOT_FOUND]] = True
+            rows[self._rows["name"][rows] != names] = TO_COMPUTE
+        self._is_seen[rows[rows != TO_COMPUTE]] = True
         return rows
 
     def may_have_content(self, file: InputFile, base: bytes) -> bool:
@@ -95,7 +95,7 @@ class EarlierRows:
         rows = self._by_content.all_of(self._content_hash(file, digest))
         if len(rows) and not self._is_seen[rows[-1]]:
             self._is_seen[rows] = True
-        return int(rows[0]) if len(rows) else NOT_FOUND
+        return int(rows[0]) if len(rows) else TO_COMPUTE
 
     def reasons(self, files: Sequence[InputFile], base: bytes) -> list[Reason]:
         """Say why each of these inputs would be computed, and note that its name is in use."""

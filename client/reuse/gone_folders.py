@@ -36,7 +36,7 @@ def require_earlier_folders(
 
 
 def _was_deleted(folder: bytes) -> bool:
-    """Whether it is missing from a folder that has other things in it."""
+    """Whether the folder is missing, and the nearest one above it that exists is not empty."""
     above = folder
     while not os.path.lexists(above):
         above = os.path.dirname(above)

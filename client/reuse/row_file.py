@@ -49,7 +49,7 @@ class StoredBlock(NamedTuple):
 
 
 class RowFileWriter:
-    """Its methods raise `OSError`. Blocks are compressed and written on another thread."""
+    """Writes a row file, compressing its blocks on another thread. Its methods raise `OSError`."""
 
     def __init__(self, path: Path, settings_key: str, is_finished: bool) -> None:
         self._file = path.open("wb")

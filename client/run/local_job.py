@@ -144,7 +144,7 @@ class LocalJob:
 
     @property
     def status(self) -> JobStatus | None:
-        """That of the job for the inputs without an earlier row, if there are any."""
+        """The status of the job that computes the run's inputs, or None if none needs computing."""
         return self._job.status if self._job else None
 
     def change_params(self, **changes: Any) -> None:

@@ -81,7 +81,7 @@ class InputManifest:
             yield self._with_content.get(number) or decode_page(self._read(number))
 
     def take_listed(self) -> Iterator[InputPage]:
-        """Do what `listed` does, and let go of the pages' content."""
+        """Yield the pages that have been listed so far, and stop holding their content."""
         for number, page in enumerate(self.listed()):
             self._with_content.pop(number, None)
             yield page

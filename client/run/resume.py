@@ -6,6 +6,7 @@ finds its earlier rows in one way.
 
 import os
 from collections import Counter
+from contextlib import closing
 
 from msgspec.structs import replace
 
@@ -25,18 +26,19 @@ KEPT_FOR_EACH_FOLDER = 2
 
 
 def save_unfinished_rows(folder: RunFolder) -> None:
-    """Raises `OSError`. If it is cut short, the next call does it again."""
+    """Move an interrupted run's rows from its node to a row file. Raises `OSError`.
+
+    If this is cut short, the next call does it again.
+    """
     if not folder.node_data.exists():
         return
     with embedded_node(folder.node_data) as node:
         for job in _jobs(node):
             # A job's id is the key of its settings, a hyphen, and more.
-            writer = RowFileWriter(folder.rows_draft, job.id.partition("-")[0], is_finished=False)
-            try:
+            key = job.id.partition("-")[0]
+            with closing(RowFileWriter(folder.rows_draft, key, is_finished=False)) as writer:
                 for page, results in pages_with_results(node, job.id):
                     _add(writer, page, results)
-            finally:
-                writer.close()
             folder.keep_unfinished_rows(job.id)
     DataFolder(folder.node_data).erase()
 

@@ -20,7 +20,7 @@ WHOLE_BYTES = 16 << 20
 
 
 def open_blob(session: StoreSession, blob: BlobRef) -> BinaryIO:
-    """Raises `Unreadable`, as the file's reads do."""
+    """Open a blob as a seekable file. Raises `Unreadable`, as the file's reads do."""
     catalog = session.catalog_client
     if blob.size_bytes <= WHOLE_BYTES:
         try:

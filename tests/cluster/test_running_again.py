@@ -1,4 +1,4 @@
-"""The same `shoal run` on a collection that changes: it computes only what it must."""
+"""Repeating `shoal run` after files have changed computes only the inputs that need it."""
 
 import json
 import os

@@ -27,7 +27,10 @@ def _open(members: MemberReader, base: bytes, file: InputFile) -> BinaryIO:
 
 
 def open_with_digest(members: MemberReader, base: bytes, file: InputFile) -> tuple[BinaryIO, bytes]:
-    """Also return the digest of the content, which a huge file does without. Raises `BadImage`."""
+    """Open an input, and return it with the digest of its content. Raises `BadImage`.
+
+    A file of over 1 GiB is not hashed, and its digest is empty.
+    """
     opened = _open(members, base, file)
     if file.digest and (file.held or file.frame):
         return opened, file.digest
