@@ -29,6 +29,7 @@ FORMATS = [
     ("h264.avi", "libx264", {}),
     ("a.flv", "libx264", {}),
     ("a.wmv", "wmv2", {}),
+    ("a.ogv", "libvpx", {}),
 ]
 
 
@@ -93,6 +94,13 @@ def test_a_phones_video_is_upright(tmp_path, rotation, hflip):
     assert listed(path)[0].digest != listed(write_video(tmp_path / "b.mp4", 5))[0].digest
 
 
+def test_frames_without_timestamps_are_counted_and_not_lost_in_silence(tmp_path):
+    path = write_video(tmp_path / "a.vob", 100)
+    *frames, last = listed(path, every=0)
+    assert 1 < len(frames) < 100 and "for lack of timestamps" in last.error
+    assert shown(path, every=0)[:-1] == [file.frame.number for file in frames]
+
+
 def test_videos_in_a_folder_take_an_option(tmp_path):
     write_video(tmp_path / "a.MP4", 30)
     assert not list(listing := Listing([tmp_path], set()))
@@ -113,6 +121,7 @@ def test_videos_in_a_folder_take_an_option(tmp_path):
         ("a.ts", "libx264"),
         ("a.mpg", "mpeg2video"),
         ("a.wmv", "wmv2"),
+        ("a.ogv", "libvpx"),
     ],
 )
 def test_a_video_that_is_cut_gives_its_frames_and_an_error(tmp_path, name, codec):

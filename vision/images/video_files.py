@@ -26,6 +26,7 @@ _ASF_FILE_PROPERTIES = uuid.UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_l
 # Each begins with G, after a time code in those of 192 bytes.
 _TRANSPORT_PACKETS = (188, 188), (188, 192), (204, 204)
 _PACK_START, _START_CODE = b"\0\0\1\xba", b"\0\0\1"
+_OGG_PAGE_START, _OGG_END_OF_STREAM = b"OggS\0", 4
 _SEARCHED_BYTES = 128 << 10
 
 
@@ -83,7 +84,18 @@ def ends_early(file: BinaryIO, format: str) -> bool:
     if format == "mpeg":
         file.seek(max(0, size_bytes - _SEARCHED_BYTES))
         return _ends_within_packet(file.read().rpartition(_PACK_START)[2])
+    if format == "ogg":
+        file.seek(max(0, size_bytes - _SEARCHED_BYTES))
+        return not _is_last_ogg_page(file.read().rpartition(_OGG_PAGE_START)[2])
     return False
+
+
+def _is_last_ogg_page(page: bytes) -> bool:
+    """Whether a page is whole and ends its stream. `page` is all that follows its start."""
+    # After its flags and 20 more bytes come the number of its segments, and their sizes.
+    count = page[21] if len(page) > 21 else 0
+    is_whole = len(page) >= 22 + count + sum(page[22 : 22 + count])
+    return is_whole and bool(page[0] & _OGG_END_OF_STREAM)
 
 
 def _ends_within_packet(pack: bytes) -> bool:

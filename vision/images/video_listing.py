@@ -47,14 +47,18 @@ def list_frames(file: BinaryIO, every_s: float) -> Iterator[Entry]:
     times_s = ((pts - packets.origin_pts) * packets.tick_s).round(6).clip(0)
     # A little is added, or 0.3 / 0.1 would fall short of 3.
     periods = np.floor(times_s / every_s + 1e-6) if every_s else np.arange(len(pts))
-    for number in np.flatnonzero(np.diff(periods, prepend=-1)):
-        own, key = int(pts[number]), int(np.searchsorted(keys, pts[number], "right")) - 1
+    chosen, rate = np.flatnonzero(np.diff(periods, prepend=-1)), packets.rate_if_untimed
+    for index in chosen:
+        own, key = int(pts[index]), int(np.searchsorted(keys, pts[index], "right")) - 1
+        number = round(times_s[index] * rate) if rate else int(index)
         position = packets.key_pts[key], packets.key_dts[key]
-        frame = VideoFrame(int(number), float(times_s[number]), own, *position, file_bytes)
+        frame = VideoFrame(number, float(times_s[index]), own, *position, file_bytes)
         yield Entry(b"", frame, digest=content_digest(b"%s%d" % (packets.digest, own)))
     if packets.damage:
         last_s = times_s[-1] if len(times_s) else 0
         raise BadImage(f"{packets.damage}; any frames after {last_s:.1f} s are lost")
+    if rate and len(chosen) < packets.count // max(1, every_s * rate):
+        raise BadImage("some frames were left out for lack of timestamps; convert the video to MP4")
 
 
 class _PacketIndex:
@@ -69,7 +73,7 @@ class _PacketIndex:
         self.damage: str | None = None
         self.last_dts: int | None = None
         self._hash = hashlib.sha256(self._stream.codec_context.extradata or b"")
-        self._count, self._end_s = 0, 0.0
+        self.count, self._end_s = 0, 0.0
         try:
             for packet in container.demux():
                 if packet.size and not self._add(packet):
@@ -80,19 +84,23 @@ class _PacketIndex:
         self.origin_pts = (container.start_time or 0) / av.time_base / self.tick_s
         if container.format.name == "avi":  # it has no timestamps, and FFmpeg's may begin at 1
             self.origin_pts = min(self.pts, default=0)
+        # In a program stream, small frames that share a packet may have no timestamps. The frame
+        # rate then gives the other frames their numbers.
+        has_untimed = container.format.name == "mpeg" and len(self.pts) < self.count
+        self.rate_if_untimed = float(self._stream.guessed_rate or 0) if has_untimed else 0.0
         self._hash.update(self._first_rotation())
         self.digest = self._hash.digest()
 
     def _add(self, packet: av.Packet[Any]) -> bool:
-        """Returns whether to go on."""
+        """Note a packet of any stream. Returns whether to read the next."""
         pts = packet.pts
         if pts is not None:
             end_s = float((pts + (packet.duration or 0)) * (packet.time_base or 0))
             self._end_s = max(self._end_s, end_s)
         if packet.stream_index != self._stream.index:
             return True
-        self._count += 1
-        if max(self._count, self._stream.frames) > MAX_FRAMES:
+        self.count += 1
+        if max(self.count, self._stream.frames) > MAX_FRAMES:
             raise BadImage(f"the video has over {MAX_FRAMES:,} frames; split it")
         # Trimming or retiming a video may change only these.
         self._hash.update(f"{pts} {packet.is_discard} {packet.size} ".encode())
@@ -115,7 +123,7 @@ class _PacketIndex:
 
         container, stream = self._container, self._stream
         if "mov" in container.format.name:
-            return self._count < len(stream.index_entries)
+            return self.count < len(stream.index_entries)
         if container.format.name == "avi":  # its frames include empty ones, which repeat the last
             return stream.frames * self.tick_s > self._end_s + MISSING_END_S
         is_declared = container.format.name.startswith(("matroska", "flv"))
