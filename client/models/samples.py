@@ -81,5 +81,8 @@ def _encoded(files: Iterable[InputFile]) -> bytes:
 
 
 def _rank(file: InputFile) -> bytes:
+    """The name counts before the folder, so a collection gives the same draw wherever it lies."""
     member = repr(file.member).encode() if file.member else b""
-    return hashlib.sha256((file.path or file.version_tag) + member).digest() + file.version_tag
+    name = os.path.basename(file.path) or file.version_tag
+    digests = (hashlib.sha256(text).digest() for text in (name + member, file.path))
+    return b"".join(digests) + file.version_tag

@@ -101,8 +101,8 @@ def poisoned(tmp_path):
 
 
 @pytest.mark.slow
-def test_images_that_crash_or_hang_do_not_stop_an_int8_calibration(poisoned, tmp_path):
-    (photos, _, env), model = poisoned, save_script(Small(), tmp_path / "m.pt")
+def test_images_that_crash_or_hang_do_not_stop_an_int8_calibration(poisoned, tiny_without_ties):
+    (photos, _, env), model = poisoned, tiny_without_ties
     options = "--precision", "int8", "--image-timeout", "3s"
     summary = shoal_json("run", model, photos, *options, code=3, env=env)
     assert summary["failed"] == 2 and summary["calibration"]["images"] == 16
