@@ -5,6 +5,7 @@ import logging
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -20,10 +21,12 @@ from .commands import (
     node,
     online,
     pilot,
+    results,
     run,
     simulate,
     store,
     task,
+    train,
     worker,
 )
 from .help import PlainGroup, PlainTyper
@@ -38,6 +41,9 @@ GUESSES = {
     "submit": "job submit",
     "ls": "job ls",
     "logs": "node logs",
+    "evaluate": "eval",
+    "dedup": "duplicates",
+    "finetune": "train",
 }
 
 
@@ -57,7 +63,12 @@ app = PlainTyper(
     "every input. Start with `shoal run --help`.",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run.run)
+command: Callable[..., None]
+for command in (run.run, results.view, results.report, results.search, results.duplicates):
+    app.command()(command)
+app.command("eval")(results.evaluate)
+app.command()(results.export)
+app.command()(train.train)
 for command in (cluster.up, cluster.down, cluster.init, cluster.top, cluster.doctor):
     app.command()(command)
 for command in (

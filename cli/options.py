@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 Command = Callable[..., None]
 
+# More rows than this are not printed as a table.
+MAX_TABLE_ROWS = 1000
 MODEL_NAMES = "resnet50", "resnet18", "inception_v3"
 _MODELS = (
     f"{', '.join(MODEL_NAMES)}, Hugging Face's ORG/NAME, timm:NAME, torchvision:NAME, a model's "
@@ -92,10 +94,15 @@ def with_options(*groups: Command) -> Callable[[Command], Command]:
 
 
 def with_model_options(*groups: OptionGroup) -> Callable[[Command], Command]:
-    """Add the declared options of these groups. The command gets only those that were typed."""
-    declared = [
-        one for group in groups for one in all_options().values() if one.option.group == group
-    ]
+    """Add the declared options of these groups."""
+    options = all_options().values()
+    return with_named_options(*(o.name for g in groups for o in options if o.option.group == g))
+
+
+def with_named_options(*names: str) -> Callable[[Command], Command]:
+    """Add these declared options. The command gets only those that were typed."""
+    options = all_options()
+    declared = [options[name] for name in names]
 
     def extend(command: Command) -> Command:
         @wraps(command)

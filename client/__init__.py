@@ -15,8 +15,10 @@ from .admin.nodes import NodeInfo, NodeReport
 from .admin.overview import Event, Overview
 from .admin.recovery import Recovery
 from .admin.sites import Invitation
+from .analysis.results import Accuracy, DuplicateGroup, Match
 from .cluster import Cluster
 from .errors import ClusterUnavailable, ShoalError, UsageError
+from .exports.results import ExportResult
 from .federation.api import Federation
 from .federation.results import (
     ClientShare,
@@ -33,6 +35,7 @@ from .jobs.results import (
     EngineUsed,
     JobDetails,
     JobInfo,
+    JobSummary,
     ModelInfo,
     ModelStats,
     TimePerImage,
@@ -47,6 +50,7 @@ from .options import Options
 from .pilots.api import Pilots
 from .pilots.options import PilotOptions
 from .pilots.results import AllocationInfo, PilotInfo, Spread
+from .results.commands import duplicates, evaluate, export, report, search, view
 from .results.types import (
     Calibration,
     Disagreement,
@@ -73,8 +77,12 @@ from .tasks.api import Tasks
 from .tasks.results import TaskInfo, TaskOutput
 from .tasks.simulate import Comparison, SimulatedTask, Simulation, compare_policies, simulate
 from .tasks.task import Task, task_path
+from .training.results import TrainedModel, TrainingStep
+from .training.train import train
+from .viewer.results import ReportFile, Viewer
 
 __all__ = [
+    "Accuracy",
     "AllocationInfo",
     "BatchAssignment",
     "CachedModel",
@@ -91,9 +99,11 @@ __all__ = [
     "Diagnosis",
     "Disagreement",
     "DiskUsage",
+    "DuplicateGroup",
     "EdgeRoundInfo",
     "EngineUsed",
     "Event",
+    "ExportResult",
     "Exported",
     "Federation",
     "FileFailure",
@@ -102,7 +112,9 @@ __all__ = [
     "Invitation",
     "JobDetails",
     "JobInfo",
+    "JobSummary",
     "Jobs",
+    "Match",
     "Metrics",
     "ModelCheck",
     "ModelInfo",
@@ -124,6 +136,7 @@ __all__ = [
     "Recovery",
     "Removable",
     "Removal",
+    "ReportFile",
     "RoundInfo",
     "Row",
     "RunResult",
@@ -143,18 +156,28 @@ __all__ = [
     "TaskOutput",
     "Tasks",
     "TimePerImage",
+    "TrainedModel",
     "TrainingCurves",
     "TrainingInfo",
+    "TrainingStep",
     "Transfer",
     "UsageError",
+    "Viewer",
     "WorkerInfo",
     "Written",
     "check_model",
     "compare_policies",
     "demo_failover",
+    "duplicates",
+    "evaluate",
+    "export",
+    "report",
     "run",
+    "search",
     "simulate",
     "task_path",
+    "train",
+    "view",
 ]
 
 logging.getLogger("shoal").addHandler(logging.NullHandler())

@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +39,14 @@ from .online.session import ServeConfig, open_session
 from .options import Model, Options, PathLike
 from .pilots.api import Pilots
 from .progress import ProgressReporter
+from .results import commands
 from .results.types import Progress
 from .run.run import run
 from .store.api import Store
 from .store.session import OnProgress
 from .tasks.api import Tasks
 from .tasks.simulate import compare_policies, simulate
+from .training.train import train
 from .transport.connection import Connection, connect
 
 DEFAULT_TIMEOUT_S = 30.0
@@ -72,10 +75,18 @@ class Cluster:
         self.pilots = Pilots(self._connect, lambda: self._files, on_note)
         self.fed = Federation(self._connect, on_note)
         self.models = Models(self._connect, on_note)
+        # These take a file of results too, and then need no cluster to be up.
+        self.view = partial(commands.view, cluster=self)
+        self.report = partial(commands.report, cluster=self, on_note=on_note)
+        self.search = partial(commands.search, cluster=self, on_note=on_note)
+        self.duplicates = partial(commands.duplicates, cluster=self, on_note=on_note)
+        self.evaluate = partial(commands.evaluate, cluster=self, on_note=on_note)
+        self.export = partial(commands.export, cluster=self, on_note=on_note)
 
     # These start a node of their own, so they work whether or not the cluster is up.
     run = staticmethod(run)
     check_model = staticmethod(check_model)
+    train = staticmethod(train)
 
     config_example = staticmethod(config_example)
     simulate = staticmethod(simulate)

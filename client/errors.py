@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 
 from shoal.bus import Fatal, NoReply, Refused, Unavailable
 
@@ -35,3 +36,8 @@ def usage_errors() -> Iterator[None]:
         yield
     except ValueError as error:
         raise UsageError(str(error)) from None
+
+
+def require_whole(flag: str, value: object, low: int, high: int) -> None:
+    if not (isinstance(value, Integral) and low <= int(value) <= high):
+        raise UsageError(f"{flag} must be a whole number from {low:,} to {high:,}")

@@ -148,7 +148,7 @@ class VoterManager(Actor):
         leader, voters_before = self._noted
         self._noted = status.leader, status.voters
         if status.leader and status.leader != leader:
-            emit_event(self.ctx, f"{status.leader} leads, in term {status.term}")
+            emit_event(self.ctx, f"{status.leader} is elected leader")
         elif leader and not status.leader and _is_voter(status):
             emit_event(self.ctx, f"{leader} no longer leads")
         if status.voters != voters_before and status.voters:

@@ -8,6 +8,7 @@ from functools import partial
 from shoal.actors.monitoring.messages import emit_event
 from shoal.bus import Actor, ChildSpec, Context, Done, PooledProcess, ProcessPool
 
+from .formats.fine_tuning import FineTunerSettings
 from .wire import TrainerSettings
 
 # Without these, glibc gives each step's activations back, and the next step faults them in again.
@@ -32,6 +33,17 @@ def initializer_spec(threads: int) -> ChildSpec[Done]:
 def trainer_spec(settings: TrainerSettings) -> ChildSpec[TrainerSettings]:
     environment = _environment(settings.threads) | _KEEP_FREED_MEMORY
     return ChildSpec("trainer", make_trainer, settings, environment)
+
+
+def fine_tuner_spec(settings: FineTunerSettings) -> ChildSpec[FineTunerSettings]:
+    environment = _environment(settings.threads) | _KEEP_FREED_MEMORY
+    return ChildSpec("fine-tuner", make_fine_tuner, settings, environment)
+
+
+def make_fine_tuner(ctx: Context, settings: FineTunerSettings) -> Actor:
+    from .fine_tuner import FineTuner
+
+    return FineTuner(ctx, settings)
 
 
 def make_aggregator(ctx: Context, settings: Done) -> Actor:

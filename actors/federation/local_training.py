@@ -1,6 +1,6 @@
 """Training and evaluating one network, on one client's data at a time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from shoal.vision.loaders.trainable import Trainable, build
 
 from .data.loader import PixelBatch
 from .data.masks import IGNORED
-from .formats.plan import TrainingPlan
+from .formats.plan import Optimiser, TrainingPlan
 from .formats.rounds import EvalCounts, ModelDefinition
 
 
@@ -29,47 +29,36 @@ def as_arrays(state: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
     return {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in state.items()}
 
 
-class LocalTrainer:
-    def __init__(
-        self,
-        plan: TrainingPlan,
-        definition: ModelDefinition,
-        device: torch.device,
-        backbone: Path | None,
-    ) -> None:
-        self._plan, self._classes, self._device = plan, len(definition.classes), device
-        self._made = made = build(definition.source, self._classes)
+class NetworkTrainer:
+    """Trains and evaluates a network. Federated clients and `shoal train` both use it."""
+
+    def __init__(self, made: Trainable, classes: int, device: torch.device) -> None:
+        self._made, self._classes, self._device = made, classes, device
         self.preprocess_config = made.preprocess_config
         self._module = made.module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._network = TorchNetwork(
             self._module, preprocess_config=made.preprocess_config, device=device
         )
-        if backbone:
-            state = {n: tensor for n, tensor in load_file(backbone).items() if not made.is_head(n)}
-            self._module.load_state_dict(state, strict=False)
-            for name, parameter in self._module.named_parameters():
-                parameter.requires_grad_(made.is_head(name))
 
-    def load(self, weights: Path) -> None:
-        self._module.load_state_dict(load_file(weights), strict=not self._plan.is_frozen)
+    def new_optimiser(self, settings: Optimiser, rate: float) -> torch.optim.Optimizer:
+        parameters = [one for one in self._module.parameters() if one.requires_grad]
+        if settings.name == "sgd":
+            return torch.optim.SGD(
+                parameters, rate, settings.momentum, weight_decay=settings.weight_decay
+            )
+        kind = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
+        return kind(parameters, rate, weight_decay=settings.weight_decay)
 
-    def weights(self) -> dict[str, np.ndarray]:
-        return as_arrays(shared_weights(self._made, self._plan))
+    def fit(
+        self,
+        batches: Iterable[PixelBatch],
+        optimiser: torch.optim.Optimizer,
+        before_step: Callable[[], object],
+    ) -> float:
+        """Take a step for each batch, and return the mean loss per image.
 
-    def train(self, batches: Iterable[PixelBatch], learning_rate: float, seed: int) -> float:
-        """Train on the batches, and return the mean loss per image."""
-        torch.manual_seed(seed)
-        # A frozen backbone's batch norms must not learn either.
-        self._module.train(not self._plan.is_frozen)
-        for head in self._made.heads:
-            self._module.get_submodule(head).train()
-        parameters = [
-            parameter for parameter in self._module.parameters() if parameter.requires_grad
-        ]
-        optimiser = self._optimiser(parameters, learning_rate)
-        hyperparameters = self._plan.hyperparameters
-        is_proximal = hyperparameters.algorithm == "fedprox"
-        anchors = {parameter: parameter.detach().clone() for parameter in parameters if is_proximal}
+        `before_step` may change the gradients and the learning rate.
+        """
         total, images = torch.zeros((), dtype=torch.float64, device=self._device), 0
         for pixels, targets in batches:
             if len(pixels) == 1:  # batch norm takes two
@@ -77,9 +66,7 @@ class LocalTrainer:
             loss = self._forward(pixels, targets)[0]
             optimiser.zero_grad()
             loss.backward()
-            for parameter, anchor in anchors.items():
-                if parameter.grad is not None:
-                    parameter.grad.add_(parameter.detach() - anchor, alpha=hyperparameters.mu)
+            before_step()
             optimiser.step()
             total, images = total + loss.detach() * len(pixels), images + len(pixels)
         return total.item() / (images or 1)
@@ -106,16 +93,47 @@ class LocalTrainer:
         total = cross_entropy(logits, truth, ignore_index=IGNORED, reduction="sum")
         return total / (truth != IGNORED).sum().clamp(min=1), logits, truth
 
-    def _optimiser(
-        self, parameters: list[torch.nn.Parameter], rate: float
-    ) -> torch.optim.Optimizer:
-        hyperparameters = self._plan.optimiser
-        if hyperparameters.name == "sgd":
-            return torch.optim.SGD(
-                parameters,
-                rate,
-                hyperparameters.momentum,
-                weight_decay=hyperparameters.weight_decay,
-            )
-        kind = torch.optim.Adam if hyperparameters.name == "adam" else torch.optim.AdamW
-        return kind(parameters, rate, weight_decay=hyperparameters.weight_decay)
+
+class LocalTrainer(NetworkTrainer):
+    """A federated client's trainer, which follows the training's plan."""
+
+    def __init__(
+        self,
+        plan: TrainingPlan,
+        definition: ModelDefinition,
+        device: torch.device,
+        backbone: Path | None,
+    ) -> None:
+        made = build(definition.source, len(definition.classes))
+        super().__init__(made, len(definition.classes), device)
+        self._plan = plan
+        if backbone:
+            state = {n: tensor for n, tensor in load_file(backbone).items() if not made.is_head(n)}
+            self._module.load_state_dict(state, strict=False)
+            for name, parameter in self._module.named_parameters():
+                parameter.requires_grad_(made.is_head(name))
+
+    def load(self, weights: Path) -> None:
+        self._module.load_state_dict(load_file(weights), strict=not self._plan.is_frozen)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return as_arrays(shared_weights(self._made, self._plan))
+
+    def train(self, batches: Iterable[PixelBatch], learning_rate: float, seed: int) -> float:
+        """Train on the batches, and return the mean loss per image."""
+        torch.manual_seed(seed)
+        # A frozen backbone's batch norms must not learn either.
+        self._module.train(not self._plan.is_frozen)
+        for head in self._made.heads:
+            self._module.get_submodule(head).train()
+        hyperparameters = self._plan.hyperparameters
+        parameters = self._module.parameters() if hyperparameters.algorithm == "fedprox" else ()
+        anchors = {one: one.detach().clone() for one in parameters if one.requires_grad}
+
+        def pull_to_anchors() -> None:
+            for parameter, anchor in anchors.items():
+                if parameter.grad is not None:
+                    parameter.grad.add_(parameter.detach() - anchor, alpha=hyperparameters.mu)
+
+        optimiser = self.new_optimiser(self._plan.optimiser, learning_rate)
+        return self.fit(batches, optimiser, pull_to_anchors)

@@ -165,9 +165,14 @@ class Trainer(Actor):
     ) -> DataLoader:
         key = (order.participant, split)
         if key not in self._loaders:
-            hyperparameters = order.plan, local_trainer.preprocess_config, len(data.classes)
             self._loaders[key] = DataLoader(
-                data.splits[split], self._resources, *hyperparameters, _allowed(order)
+                data.splits[split],
+                self._resources,
+                order.plan.optimiser.batch_size,
+                local_trainer.preprocess_config,
+                len(data.classes),
+                _allowed(order),
+                order.plan.data.ignore,
             )
         return self._loaders[key]
 

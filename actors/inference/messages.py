@@ -7,6 +7,7 @@ from shoal.vision.records import (
     DEFAULT_MAX_PIXELS,
     ModelReady,
     ModelRequest,
+    ModelSource,
 )
 
 from .formats import InferenceConfig, ModelVersion
@@ -20,6 +21,8 @@ SERVED_OWNERS = "served/"
 CLAIM_LEASE_S = 30.0
 # A busy worker delivers after the first image that ends this long after its last delivery.
 DELIVER_EVERY_S = 1.5
+# How the error begins for an image that crashes or hangs whatever opens it.
+FATAL_IMAGE = "two fresh workers failed on this image alone"
 
 
 class PrepareModel(Request[ModelReady], frozen=True):
@@ -55,6 +58,19 @@ class Reference(Message, frozen=True):
 
     results: Bulk
     rate: float
+
+
+class TextEncoderSettings(Message, frozen=True):
+    source: ModelSource
+
+
+class TextEmbedding(Message, frozen=True):
+    # Little-endian float32.
+    values: bytes
+
+
+class EmbedText(Request[TextEmbedding], frozen=True):
+    text: str
 
 
 class ConverterSettings(Message, frozen=True):

@@ -1,5 +1,6 @@
 """`shoal up`, `down`, `init`, `top` and `doctor`."""
 
+import shutil
 from dataclasses import asdict
 from typing import Annotated
 
@@ -111,7 +112,7 @@ def top(
         bool, Option("--once", help="Print the view once and exit, as it does without a terminal.")
     ] = False,
 ) -> None:
-    """Watch the jobs, the nodes, the store and recent events.
+    """Watch the jobs, the nodes, the store and recent events. Press q to quit.
 
     Example: shoal top --once
     """
@@ -120,7 +121,7 @@ def top(
     terminal: Terminal = ctx.obj
     if once or terminal.as_json or not terminal.out.is_terminal:
         overview = cluster_of(ctx).overview()
-        terminal.result(asdict(overview), dashboard(overview, min(80, terminal.out.width)))
+        terminal.result(asdict(overview), dashboard(overview, shutil.get_terminal_size().columns))
         return
     from shoal.cli.views.live import show_live
 

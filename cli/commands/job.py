@@ -1,6 +1,9 @@
 """`shoal job ...`."""
 
+import json
+from contextlib import suppress
 from dataclasses import asdict
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,6 +12,7 @@ from typer import Argument, Option
 from shoal.cli.options import (
     CLUSTER_MODEL,
     INPUT_HELP,
+    MAX_TABLE_ROWS,
     Priority,
     Weight,
     cluster_of,
@@ -19,7 +23,10 @@ from shoal.cli.options import (
 from shoal.cli.views.terminal import EXIT_FAILURE, EXIT_SOME_FAILED, Terminal, plain
 
 if TYPE_CHECKING:
-    from shoal.client import JobDetails, Written
+    from shoal.client import JobDetails, JobSummary, Written
+
+# Reading more would keep the user waiting for several seconds.
+SUMMARY_ROWS = 100_000
 
 app = command_group("Run jobs on the cluster, and fetch their rows.")
 
@@ -128,7 +135,7 @@ def show(ctx: typer.Context, job: Job) -> None:
     from shoal.cli.views.job import job_report
 
     found = cluster_of(ctx).jobs.show(job)
-    ctx.obj.result(asdict(found), job_report(found))
+    ctx.obj.result(asdict(found), job_report(found, _summary_of(ctx, found)))
 
 
 @app.command()
@@ -147,27 +154,41 @@ def results(
     ctx: typer.Context,
     job: Job,
     output: Annotated[
-        str,
+        str | None,
         Option(
             "--output",
             "-o",
             metavar="FILE",
-            help="Write the rows to this .csv, .jsonl, .json or .parquet file.",
+            help="Write the rows to this .csv, .jsonl, .json or .parquet file, or with - to "
+            "stdout as JSON Lines. Without it, a table is printed.",
         ),
-    ],
+    ] = None,
     partial: Annotated[
-        bool, Option("--partial", help="Write the rows so far, even if the job has not ended.")
+        bool, Option("--partial", help="Give the rows so far, even if the job has not ended.")
     ] = False,
 ) -> None:
-    """Write a job's rows to a file, in input order.
+    """Print a job's rows or write them to a file, in input order.
 
     Example: shoal job results pictures -o labels.csv
     """
     from shoal.cli.views.progress import showing_progress
+    from shoal.cli.views.results import row_table
 
-    with showing_progress(ctx.obj) as show:
-        written = cluster_of(ctx).jobs.results(job, output, partial=partial, on_progress=show)
-    _wrote(ctx.obj, written, "")
+    terminal: Terminal = ctx.obj
+    jobs = cluster_of(ctx).jobs
+    if output not in (None, "-"):
+        with showing_progress(terminal) as show:
+            written = jobs.results(job, output or "", partial=partial, on_progress=show)
+        return _wrote(terminal, written, "")
+    if output or terminal.as_json:
+        # The first is fetched before anything is printed, so that an error is all there is.
+        first = list(islice(records := jobs.records(job, partial=partial), 1))
+        return terminal.listing(chain(first, records), map(json.dumps, chain(first, records)))
+    rows = list(islice(jobs.rows(job, partial=partial), MAX_TABLE_ROWS + 1))
+    terminal.result(None, row_table(rows[:MAX_TABLE_ROWS]) if rows else plain("No rows yet."))
+    if len(rows) > MAX_TABLE_ROWS:
+        terminal.note(f"These are the first {MAX_TABLE_ROWS:,} rows. -o FILE or -o - gives all.")
+    return None
 
 
 @app.command()
@@ -179,7 +200,7 @@ def report(
         str, Option("--output", "-o", metavar="FILE", help="Write the page to this .html file.")
     ],
 ) -> None:
-    """Write a web page with a job's labels, thumbnails, least confident images and errors.
+    """Write the web page that `shoal report job:NAME` writes.
 
     Example: shoal job report pictures -o report.html
     """
@@ -354,19 +375,32 @@ def report_end(
     facts = asdict(job) | (more or {})
     for note in job.notes:
         terminal.note(note)
+    summary = _summary_of(ctx, job) if job.state == "done" else None
     if job.state != "done" or job.failed == job.total:
         how = {"failed": f"failed: {job.error}", "cancelled": "was cancelled"}.get(job.state)
         advice = f"\nSee `shoal task ls {job.id}`; `shoal job retry {job.id}` goes on from there."
         if job.kind != "graph" or job.state != "failed":
             advice = ""
+        if summary and summary.first_errors:
+            advice = f"; {summary.first_errors[0].place}: {summary.first_errors[0].error}"
         del facts["error"]
         terminal.error(
             f"job {job.name} {how or 'is done, but every input failed'}{advice}", **facts
         )
         raise typer.Exit(EXIT_FAILURE)
-    terminal.result(facts, None if more else job_ending(job))
+    terminal.result(facts, None if more else job_ending(job, summary))
     if job.failed:
         raise typer.Exit(EXIT_SOME_FAILED)
+
+
+def _summary_of(ctx: typer.Context, job: "JobDetails") -> "JobSummary | None":
+    """A summary only adds to what is said of a job, so rows that cannot be read are no error."""
+    from shoal.client import ShoalError
+
+    if job.unit == "row" and job.done and not ctx.obj.as_json:
+        with suppress(ShoalError):
+            return cluster_of(ctx).jobs.summary(job.id, max_rows=SUMMARY_ROWS)
+    return None
 
 
 def _say_state(terminal: Terminal, job: "JobDetails") -> None:

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from shoal.cli.options import (
     CLUSTER_MODEL,
     INPUT_HELP,
+    MAX_TABLE_ROWS,
     cluster_of,
     duration_s,
     global_options,
@@ -20,8 +21,6 @@ from shoal.cli.options import (
 )
 from shoal.cli.views.terminal import EXIT_FAILURE, EXIT_SOME_FAILED, Terminal, plain
 from shoal.vision.kinds import all_options, as_json_value
-
-from .run import MAX_TABLE_ROWS
 
 
 class Terminated(BaseException):

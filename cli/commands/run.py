@@ -5,10 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.cli.options import Inputs, Model, global_options, with_model_options
+from shoal.cli.options import MAX_TABLE_ROWS, Inputs, Model, global_options, with_model_options
 from shoal.cli.views.terminal import EXIT_FAILURE, EXIT_SOME_FAILED, Terminal
 
-MAX_TABLE_ROWS = 1000
 _SUMMARY_FIELDS = (
     *("total", "done", "failed", "resumed", "seconds", "rate", "engine", "precision"),
     *("device", "workers", "skipped", "assumed_bits", "kind", "revision", "detections"),
@@ -77,6 +76,8 @@ def run(
     if not (all_failed and terminal.as_json):
         terminal.result(summary, results.row_table(result.rows) if result.rows else None)
     terminal.err.print(results.run_summary(result, "preparing" in stages))
+    if not (output or all_failed or terminal.as_json):
+        terminal.note("With -o FILE.csv the rows are kept, and `shoal view FILE.csv` shows them.")
     if all_failed:
         first = result.first_errors[0]
         terminal.error(f"every input failed; {first.place}: {first.error}", **summary)

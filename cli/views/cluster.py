@@ -42,15 +42,23 @@ _STYLES = {
 }
 
 
-def node_table(nodes: list[NodeInfo], is_brief: bool = False) -> Table:
+def node_table(nodes: list[NodeInfo], width: int | None = None) -> Table:
     """Make a table of nodes.
 
-    With `is_brief`, long names are cut so that each node takes one line.
+    With a `width`, long names are cut so that each node takes one line.
     """
+    is_brief, spare = width is not None, max(0, (width or 0) - 80) // 2
     overflow: OverflowMethod = "ellipsis" if is_brief else "fold"
     table = plain_table(
-        Column("node", overflow=overflow, no_wrap=is_brief, max_width=14 if is_brief else None),
-        Column("address", overflow=overflow, no_wrap=is_brief, max_width=21 if is_brief else None),
+        Column(
+            "node", overflow=overflow, no_wrap=is_brief, max_width=14 + spare if is_brief else None
+        ),
+        Column(
+            "address",
+            overflow=overflow,
+            no_wrap=is_brief,
+            max_width=21 + spare if is_brief else None,
+        ),
         Column("state", no_wrap=True),
         Column("role", no_wrap=True),
         Column("slots", justify="right", no_wrap=True),
@@ -75,14 +83,12 @@ def dashboard(overview: Overview, width: int, height: int | None = None) -> Rend
             _line(part, "red") for part in textwrap.wrap(cause[:1].upper() + cause[1:], width)
         )
     else:
-        lines.append(
-            _line(
-                f"{overview.leader} leads {counted(overview.voters, 'voter')} "
-                f"in term {overview.term}; log at {overview.committed:,}; "
-                f"can take {counted(overview.tolerance, 'failure')}",
-                "green" if overview.tolerance else "yellow",
-            )
-        )
+        safety = f"The cluster keeps working if any {counted(overview.tolerance, 'node')} fail"
+        safety += "s" if overview.tolerance == 1 else ""
+        if not overview.tolerance:
+            safety = "One more failure could stop the cluster"
+        style = "green" if overview.tolerance else "yellow"
+        lines.append(_line(f"{overview.leader} is the leader. {safety}.", style))
     if overview.store:
         lines += (_line(*line) for line in store_lines(overview.store))
     lines += (_line(*line) for line in pilot_lines(overview.pilots))
@@ -105,7 +111,7 @@ def dashboard(overview: Overview, width: int, height: int | None = None) -> Rend
     ]
     heading = _line(f"Recent events on {overview.via}", "bold")
     return Constrain(
-        Group(*lines, "", node_table(nodes, is_brief=True), *more, "", heading, *events), width
+        Group(*lines, "", node_table(nodes, width), *more, "", heading, *events), width
     )
 
 

@@ -16,17 +16,20 @@ SHOWN_ITEMS = 8
 
 
 def usage_report(usage: DiskUsage) -> RenderableType:
-    size = sum(model.size for model in usage.cache)
+    size = usage.thumbnails + sum(model.size for model in usage.cache)
     title = f"Model cache: {decimal(size)} of {decimal(usage.cache_limit)}"
     parts: list[RenderableType] = [
         Text.assemble(plain(title, "bold"), plain(f", in {usage.cache_folder}"))
     ]
     if usage.cache:
         parts.append(_cache_table(usage.cache))
+    if usage.thumbnails:
+        parts.append(plain(f"Thumbnails: {decimal(usage.thumbnails)}"))
     if usage.leftovers:
         parts.append(plain(f"Left by killed commands or an upgrade: {decimal(usage.leftovers)}"))
     removable = usage.store.removable
-    if unused := usage.leftovers + sum(model.size for model in usage.cache if not model.in_use):
+    unused_models = sum(model.size for model in usage.cache if not model.in_use)
+    if unused := usage.leftovers + usage.thumbnails + unused_models:
         removable = [Removable("the cache, where not in use", unused, "shoal clean"), *removable]
     return Group(*parts, "", *_store_parts(usage.store), *_advice("To free space:", removable))
 
@@ -34,6 +37,8 @@ def usage_report(usage: DiskUsage) -> RenderableType:
 def cleaning_report(cleaning: Cleaning) -> RenderableType:
     verb = "Would remove" if cleaning.dry_run else "Removed"
     what = [counted(len(cleaning.removed), "cached model")] if cleaning.removed else []
+    if cleaning.thumbnails:
+        what.append("the thumbnails")
     if cleaning.leftovers:
         what.append("the leftovers of earlier commands")
     summary = f"{verb} {' and '.join(what)}: {decimal(cleaning.freed)}."

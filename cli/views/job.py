@@ -13,17 +13,21 @@ from shoal.client import (
     Demo,
     JobDetails,
     JobInfo,
+    JobSummary,
     ModelStats,
     Overview,
     WorkerInfo,
 )
 
 from .progress import Frame, eta, showing
-from .results import counted, fact_table, table_of, when
+from .results import counted, error_lines, fact_table, label_counts, table_of, view_advice, when
 from .terminal import Terminal, plain
 
-BAR_CELLS = 10
-NAME_CELLS = 16
+LEAST_BAR_CELLS = 10
+MOST_BAR_CELLS = 60
+LEAST_NAME_CELLS = 16
+# Of a job's line in `top`: the spaces, and the rate, the share and the time left.
+PACE_CELLS = 36
 SPARKS = " ▁▂▃▄▅▆▇█"
 # In `top`, without a height.
 WORK_LINES = 30
@@ -94,7 +98,7 @@ def _ran_on(job: JobDetails) -> str:
     return "; ".join(f"{', '.join(names)}: {how}" for how, names in nodes.items())
 
 
-def job_report(job: JobDetails) -> RenderableType:
+def job_report(job: JobDetails, summary: JobSummary | None = None) -> RenderableType:
     version = f", version {job.model_version}" if job.model_version else ""
     facts = {
         "Job": f"{job.name} (id {job.id}), submitted {when(job.submitted_at)}",
@@ -120,7 +124,17 @@ def job_report(job: JobDetails) -> RenderableType:
         if ": cannot read " in (job.waiting_on or "")
         else "",
     }
-    return fact_table({name: fact for name, fact in facts.items() if fact})
+    table = fact_table({name: fact for name, fact in facts.items() if fact})
+    return Group(table, *_summary_lines(job, summary))
+
+
+def _summary_lines(job: JobDetails, summary: JobSummary | None) -> Iterator[Text]:
+    if not summary:
+        return
+    if summary.commonest_labels and job.total > 1:
+        part = f" in the first {summary.rows:,} rows" if summary.rows < job.done else ""
+        yield plain(f"Commonest labels{part}: {label_counts(summary.commonest_labels)}")
+    yield from error_lines(summary.first_errors, job.failed)
 
 
 def _not_computed(job: JobDetails) -> str:
@@ -135,7 +149,7 @@ def settings_text(job: JobDetails) -> str:
     )
 
 
-def job_ending(job: JobDetails) -> RenderableType:
+def job_ending(job: JobDetails, summary: JobSummary | None = None) -> RenderableType:
     failed = f", {job.failed:,} failed" if job.failed else ""
     rate = f" ({_rate(job)})" if _rate(job) else ""
     text = f"{job.name} is done: {counted(job.total, job.unit)}{failed}{rate}."
@@ -146,7 +160,9 @@ def job_ending(job: JobDetails) -> RenderableType:
         advice = f"`shoal task ls {job.id}` shows how each went."
     if job.unit == "round":
         advice = f"Its model is ready: `shoal job submit {job.name} ...`, `shoal serve {job.name}`."
-    return Group(plain(text, "bold yellow" if failed else "bold green"), plain(advice))
+    headline = plain(text, "bold yellow" if failed else "bold green")
+    to_view = [view_advice(f"job:{job.id}")] if job.unit == "row" else []
+    return Group(headline, *_summary_lines(job, summary), plain(advice), *to_view)
 
 
 def assignment_table(batches: list[BatchAssignment]) -> RenderableType:
@@ -219,7 +235,7 @@ def work_lines(
         return []
     room = max(2, WORK_LINES if height is None else height) - 1
     jobs = _cut(
-        list(_job_lines(overview.jobs, below)),
+        list(_job_lines(overview.jobs, width, below)),
         room - 1 if room > 2 and overview.assignments else room,
     )
     batches = _cut(list(_assignment_lines(overview.assignments)), room - len(jobs))
@@ -237,18 +253,23 @@ def _sparkline(rates: list[int], width: int) -> Text:
     return Text.assemble((title, "bold"), (sparks, "cyan"))
 
 
-def _job_lines(jobs: list[JobInfo], below: Mapping[str, list[Text]]) -> Iterator[Text]:
+def _job_lines(jobs: list[JobInfo], width: int, below: Mapping[str, list[Text]]) -> Iterator[Text]:
+    """The names get the room that they need, if there is any, and the bars get the rest."""
     digits = max((len(_progress(job)) for job in jobs), default=0)
+    room = width - digits - PACE_CELLS
+    longest = max((plain(job.name).cell_len for job in jobs), default=0)
+    name_cells = min(longest, max(LEAST_NAME_CELLS, room - LEAST_BAR_CELLS))
+    bar_cells = min(max(room - name_cells, LEAST_BAR_CELLS), MOST_BAR_CELLS)
     for job in jobs:
         name = plain(job.name, "bold")
-        name.truncate(NAME_CELLS, overflow="ellipsis", pad=True)
-        cells = round(BAR_CELLS * job.done / max(1, job.total))
+        name.truncate(name_cells, overflow="ellipsis", pad=True)
+        cells = round(bar_cells * job.done / max(1, job.total))
         pace = plain(f"{_brief_rate(job):>9} {job.share:4.0%} share  ETA {eta(job.eta_s)}")
         if job.waiting_on:
             pace = plain(
                 " paused" if job.state == "paused" else f" waits on {job.waiting_on}", "yellow"
             )
-        bar = ("█" * cells, "green"), ("░" * (BAR_CELLS - cells), "dim")
+        bar = ("█" * cells, "green"), ("░" * (bar_cells - cells), "dim")
         yield Text.assemble(name, " ", *bar, f" {_progress(job):>{digits}}", pace)
         yield from below.get(job.id, ())
 

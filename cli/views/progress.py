@@ -21,6 +21,9 @@ _STAGES = {
     "running": "Running",
     "writing": "Writing",
     "comparing": "Running plain PyTorch",
+    "reading": "Reading",
+    "matching": "Comparing embeddings",
+    "confirming": "Comparing pixels",
 }
 
 
@@ -36,11 +39,12 @@ class Frame(NamedTuple):
 
 
 def showing_progress(terminal: Terminal) -> AbstractContextManager[Callable[[Progress], None]]:
-    def frame(now: Progress) -> Frame:
-        total = now.total if now.stage in ("running", "writing") else None
-        return Frame(_STAGES[now.stage], _figures(now), now.done, total)
+    return showing(terminal, progress_frame)
 
-    return showing(terminal, frame)
+
+def progress_frame(now: Progress) -> Frame:
+    has_bar = now.stage in ("running", "writing", "matching", "confirming")
+    return Frame(_STAGES[now.stage], _figures(now), now.done, now.total if has_bar else None)
 
 
 @contextmanager

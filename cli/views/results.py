@@ -1,6 +1,7 @@
 """Results, formatted for the terminal."""
 
 import json
+import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -109,15 +110,23 @@ def run_summary(result: RunResult, has_prepared: bool) -> RenderableType:
     if result.detections is not None:
         lines.append(plain(f"Found {counted(result.detections, 'object')}."))
     if result.commonest_labels and result.total > 1:
-        commonest = ", ".join(f"{label} ({count:,})" for label, count in result.commonest_labels)
-        lines.append(plain(f"Commonest labels: {commonest}"))
+        lines.append(plain(f"Commonest labels: {label_counts(result.commonest_labels)}"))
     if result.skipped:
         lines.append(plain(f"Skipped: {skipped_in_words(result.skipped)}"))
     if result.assumed_bits:
         lines.append(plain(assumed_bits_in_words(result.assumed_bits), "yellow"))
-    lines += _errors(result.first_errors, result.failed)
+    lines += error_lines(result.first_errors, result.failed)
     lines += (plain(f"Wrote {path}") for path in (result.pictures, result.output) if path)
-    return Group(*lines)
+    return Group(*lines, *([view_advice(str(result.output))] if result.output else []))
+
+
+def label_counts(counts: list[tuple[str, int]]) -> str:
+    return ", ".join(f"{label} ({count:,})" for label, count in counts)
+
+
+def view_advice(results: str) -> Text:
+    argument = shlex.quote(f"./{results}" if results.startswith("-") else results)
+    return plain(f"To browse the results: shoal view {argument}", "cyan")
 
 
 def check_report(check: ModelCheck) -> RenderableType:
@@ -150,7 +159,7 @@ def check_report(check: ModelCheck) -> RenderableType:
     differences = [plain(line) for line in lines[:SHOWN_DISAGREEMENTS]]
     title = [plain("Disagreements:", "yellow")] if differences else []
     return Group(
-        fact_table(facts), *title, *differences, *_errors(check.first_errors, check.failed)
+        fact_table(facts), *title, *differences, *error_lines(check.first_errors, check.failed)
     )
 
 
@@ -201,7 +210,7 @@ def fact_table(facts: Mapping[str, str]) -> Table:
     return table
 
 
-def _errors(first: list[Row], count: int) -> Iterator[Text]:
+def error_lines(first: list[Row], count: int) -> Iterator[Text]:
     if first:
         yield plain(f"The first {len(first)} errors:" if count > len(first) else "Errors:", "red")
         yield from (plain(f"  {row.place}: {row.error}") for row in first)

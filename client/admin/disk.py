@@ -17,6 +17,7 @@ from shoal.vision.loaders.model_spec import SHORT_NAMES
 from shoal.vision.prepare import eviction
 from shoal.vision.prepare.cache import read_manifest
 from shoal.vision.prepare.eviction import StoredEntry
+from shoal.vision.prepare.thumbnail_cache import remove_thumbnails, thumbnail_bytes
 from shoal.vision.records import PreparedModel
 
 from .disk_results import CachedModel, Cleaning, DiskUsage, StoreUsage
@@ -34,6 +35,7 @@ def disk_usage(connect: Connect) -> DiskUsage:
         cache_folder=str(cache),
         cache_limit=limit_bytes,
         leftovers=_remove_leftovers(dry_run=True),
+        thumbnails=thumbnail_bytes(cache),
     )
 
 
@@ -49,13 +51,15 @@ def clean(connect: Connect, older_than: str | float | None, dry_run: bool) -> Cl
         else:
             removed.append(model)
     leftovers = _remove_leftovers(dry_run)
+    thumbnails = remove_thumbnails(cache_folder(), now - (least_age_s or 0), dry_run)
     return Cleaning(
         dry_run=dry_run,
-        freed=leftovers + sum(model.size for model in removed),
+        freed=leftovers + thumbnails + sum(model.size for model in removed),
         removed=removed,
         leftovers=leftovers,
         in_use=in_use,
         removable=_store_usage(connect).removable,
+        thumbnails=thumbnails,
     )
 
 

@@ -71,6 +71,8 @@ class DiskUsage:
     cache_limit: int
     # Of what killed commands and earlier releases have left on this machine.
     leftovers: int
+    # Of the thumbnails of `view` and `report`, which count towards the cache's limit.
+    thumbnails: int = 0
 
 
 @dataclass(frozen=True)
@@ -84,3 +86,4 @@ class Cleaning:
     in_use: list[CachedModel]
     # What else the user could remove. It is empty if the store could not be asked.
     removable: list[Removable]
+    thumbnails: int = 0

@@ -1,8 +1,9 @@
 """`Cluster.jobs`: every `shoal job` command."""
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing
+from itertools import islice
 from typing import Any, overload
 
 from shoal.actors.coordinator.messages.jobs import (
@@ -21,7 +22,9 @@ from shoal.client.durations import age_s
 from shoal.client.errors import ShoalError, UsageError
 from shoal.client.inputs.arguments import Inputs, as_arguments
 from shoal.client.options import Model, Options, PathLike
+from shoal.client.outputs.files import json_record
 from shoal.client.progress import ProgressReporter
+from shoal.client.results.rows import RowCounts
 from shoal.client.results.types import Progress, Row
 from shoal.client.tasks.submit import rebind
 from shoal.client.tasks.task_context import without_slots
@@ -30,7 +33,7 @@ from shoal.client.transport.connection import Connection
 from . import export, remove, stats
 from .details import Job, details_of, status_of, statuses_of
 from .reader import JobReader
-from .results import BatchAssignment, JobDetails, JobInfo, Written, job_info, unit_of
+from .results import BatchAssignment, JobDetails, JobInfo, JobSummary, Written, job_info, unit_of
 from .submit import Submission, SubmitRequest
 from .validation import check_job_settings
 from .wait import wait_for_end
@@ -90,11 +93,25 @@ class Jobs:
             status = wait_for_end(connection, status_of(connection, job), show)
             return details_of(connection, status.id)
 
-    def rows(self, job: Job, *, partial: bool = False) -> Iterator[Row]:
+    def rows(self, job: Job, *, partial: bool = False) -> Generator[Row, None, None]:
         """Yield a job's rows in input order. The job must be done, unless `partial` is true."""
         with self._connect() as connection:
             reader = JobReader(connection, _readable(status_of(connection, job), partial).id)
-            yield from (found.row for found in reader.in_order())
+            yield from reader.in_order()
+
+    def records(self, job: Job, *, partial: bool = False) -> Iterator[dict[str, Any]]:
+        """Yield what `rows` does, as the objects of a JSON Lines file."""
+        with self._connect() as connection:
+            rows = JobReader(connection, _readable(status_of(connection, job), partial).id).rows()
+            yield from (json_record(row, rows.columns) for row in rows.rows())
+
+    def summary(self, job: Job, *, max_rows: int | None = None) -> JobSummary:
+        """Find the commonest labels and the first errors among the first `max_rows` rows."""
+        counts = RowCounts()
+        with closing(self.rows(job, partial=True)) as rows:
+            for row in islice(rows, max_rows):
+                counts.add(row)
+        return JobSummary(counts.rows, counts.commonest_labels(), counts.first_errors)
 
     def stream(self, job: Job) -> Iterator[Row]:
         """Yield every row as it is committed. Raises at the end unless the job is done."""
@@ -122,7 +139,7 @@ class Jobs:
         write = export.report_to(output)
         with self._connect() as connection:
             return write(
-                connection, details_of(connection, job), ProgressReporter(on_progress, None)
+                connection, status_of(connection, job), ProgressReporter(on_progress, None)
             )
 
     def set(

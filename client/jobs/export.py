@@ -1,38 +1,25 @@
 """`job results` and `job report`. Each checks its file before the cluster is asked anything."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 
 from shoal.actors.coordinator.messages.jobs import JobStatus
-from shoal.client.errors import UsageError
 from shoal.client.folders import as_path
 from shoal.client.options import PathLike
-from shoal.client.outputs.files import Output, WholeFile
+from shoal.client.outputs.files import Output
 from shoal.client.progress import ProgressReporter
-from shoal.client.results import report
-from shoal.client.results.report_summary import ReportSummary, thumbnails
 from shoal.client.results.rows import RowBlock, RowCounts, assumed_bits_in_words
 from shoal.client.results.types import Progress
-from shoal.client.run.manifest import PAGE_SIZE
-from shoal.client.store.session import StoreSession
 from shoal.client.transport.connection import Connection
+from shoal.client.viewer.results import REPORT_PHOTOS
 
-from .reader import JobReader, LocatedRow
-from .results import JobDetails, Written
+from .reader import JobReader
+from .results import Written, job_info
 
-
-def _counted(
-    rows: Iterator[LocatedRow], counts: RowCounts, total: int, reporter: ProgressReporter
-) -> Iterator[LocatedRow]:
-    for found in rows:
-        if not counts.rows % PAGE_SIZE:
-            reporter.progress(Progress("writing", total, counts.rows, counts.failed))
-        counts.add(found.row)
-        yield found
-    if counts.assumed_bits:
-        reporter.note(assumed_bits_in_words(counts.assumed_bits))
+Write = Callable[[Connection, JobStatus, ProgressReporter], Written]
 
 
-def results_to(output: PathLike) -> Callable[[Connection, JobStatus, ProgressReporter], Written]:
+def results_to(output: PathLike) -> Write:
     file = Output(as_path(output))
 
     def write(connection: Connection, job: JobStatus, reporter: ProgressReporter) -> Written:
@@ -52,19 +39,20 @@ def results_to(output: PathLike) -> Callable[[Connection, JobStatus, ProgressRep
     return write
 
 
-def report_to(output: PathLike) -> Callable[[Connection, JobDetails, ProgressReporter], Written]:
-    if as_path(output).suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"the report {output} must end in .html")
-    file = WholeFile(as_path(output))
+def report_to(output: PathLike) -> Write:
+    # These import DuckDB, Arrow and NumPy.
+    from shoal.client.query.result_set import open_results
+    from shoal.client.viewer.indexed_results import indexed
+    from shoal.client.viewer.report import report_file, write_report
 
-    def write(connection: Connection, job: JobDetails, reporter: ProgressReporter) -> Written:
-        reader = JobReader(connection, job.id)
-        digest = ReportSummary(_counted(reader.in_order(), RowCounts(), job.done, reporter))
-        shown = [*digest.doubts, *(found for some in digest.examples.values() for found in some)]
-        max_pixels = reader.bundle.settings.decoding.max_pixels
-        pictures = thumbnails(StoreSession(connection), shown, max_pixels)
-        text = "\n".join(report.page(job, digest, pictures)) + "\n"
-        file.make(lambda draft: draft.write_text(text, encoding="utf-8"))
-        return Written(job.id, file.path, digest.rows, digest.failed, max(job.total, digest.rows))
+    file = report_file(as_path(output))
+
+    def write(connection: Connection, job: JobStatus, reporter: ProgressReporter) -> Written:
+        with (
+            open_results(job_info(job), lambda: nullcontext(connection)) as results,
+            indexed(results, None, None) as opened,
+        ):
+            made = write_report(opened, file, REPORT_PHOTOS, reporter)
+        return Written(job.id, made.path, made.rows, made.failed, max(job.total, made.rows))
 
     return write

@@ -3,9 +3,9 @@
 import time
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from shoal.actors.coordinator.api import RangeSet
@@ -21,7 +21,6 @@ from shoal.actors.coordinator.messages.jobs import (
 )
 from shoal.actors.coordinator.messages.rows import FollowRows, ListRows, RowSegment
 from shoal.actors.inference.formats import (
-    InputFile,
     InputPage,
     ModelBundle,
     decode_page,
@@ -33,7 +32,8 @@ from shoal.bus import Request
 from shoal.bus.message import ReplyT
 from shoal.client.errors import ShoalError
 from shoal.client.results.input_columns import InputColumns
-from shoal.client.results.rows import RowBlock, RowBlocks, to_row
+from shoal.client.results.rows import RowBlock, RowBlocks
+from shoal.client.results.run_record import RunRecord, read_record
 from shoal.client.results.types import Row
 from shoal.client.reuse.planner import checked_result
 from shoal.client.run.manifest import PAGE_SIZE
@@ -50,11 +50,11 @@ BLOCK_BYTES = 8 << 20
 CACHED_PAGES = 32
 
 
-class LocatedRow(NamedTuple):
-    row: Row
-    file: InputFile
-    # What its path is relative to.
-    base: bytes
+class PageRows(NamedTuple):
+    """Some rows of one page of inputs."""
+
+    page: InputPage
+    block: RowBlock
 
 
 class JobReader:
@@ -93,6 +93,11 @@ class JobReader:
         blob = self.bundle.record
         return self._read([blob.digest], "the job's model")[0] if blob else b""
 
+    def described(self) -> RunRecord:
+        if self.record:
+            return read_record(self.record, "the job")
+        return RunRecord(kind=self.kind.name, labels=list(self.kind.labels))
+
     def pages_with_results(self) -> Iterator[tuple[InputPage, list[Result | None]]]:
         """Yield each page as it is stored, with the results that its inputs have so far."""
         for numbers in self._groups():
@@ -114,34 +119,29 @@ class JobReader:
         for page in self.pages():
             columns.add(page)
         # Pages that are added from here on could bring columns of their own.
-        blocks = (block for block, _ in islice(self._blocks_in_order(), self.page_count))
+        blocks = (rows.block for rows in islice(self.pages_in_order(), self.page_count))
         pictures = self.bundle.settings.pictures
         with_rows = (block for block in blocks if block.indexes)
         return RowBlocks(with_rows, self.kind, columns.with_those_of(self.kind), pictures)
 
-    def in_order(self) -> Iterator[LocatedRow]:
+    def in_order(self) -> Iterator[Row]:
         """Yield the rows that exist, in input order."""
-        pictures = self.bundle.settings.pictures
-        for block, base in self._blocks_in_order():
-            for index, file, result in zip(*block, strict=True):
-                yield LocatedRow(to_row(index, file, result, self.kind, pictures), file, base)
+        return self._rows_of(self.pages_in_order())
 
-    def _blocks_in_order(self) -> Iterator[tuple[RowBlock, bytes]]:
-        """Yield the rows of each page, with the folder that its paths are relative to."""
+    def pages_in_order(self) -> Iterator[PageRows]:
         start = 0
         for page, results in self.pages_with_results():
-            found = {
-                start + (position if file.place is None else file.place): (file, result)
-                for position, (file, result) in enumerate(zip(page.files, results, strict=True))
-                if result
-            }
-            indexes = sorted(found)
-            files, own = [found[i][0] for i in indexes], [found[i][1] for i in indexes]
-            yield RowBlock(indexes, files, own), page.base
+            yield _page_rows(page, start, ((at, one) for at, one in enumerate(results) if one))
             start += len(page.files)
 
     def as_committed(self) -> Iterator[Row]:
-        """Yield rows as they are committed, until the job ends.
+        """Yield rows as they are committed, and raise at the end unless the job is done."""
+        for job, pages in self.commits():  # noqa: B007 (the last one is checked)
+            yield from self._rows_of(pages)
+        require_done(job)
+
+    def commits(self) -> Iterator[tuple[JobStatus, Iterator[PageRows]]]:
+        """Yield the job's status with its new rows, if any, again and again until it ends.
 
         After a retry, the inputs that had failed come again.
         """
@@ -150,17 +150,35 @@ class JobReader:
             job, reply = self._ask(AwaitJob(self._id, 0)), self._ask(FollowRows(self._id, seen))
             if reply.attempt != attempt:
                 seen, attempt = 0, reply.attempt
-            elif reply.segments:
-                seen += len(reply.segments)
-                for index, result in self._results(reply.segments):
-                    if given.first_from(index) != index:
-                        if not result.error:
-                            given.add(range(index, index + 1))
-                        yield self._found((index, result)).row
-            elif job.state in ENDED:
-                return require_done(job)
-            else:
+                continue
+            seen += len(reply.segments)
+            yield job, self._new_rows(reply.segments, given)
+            if not reply.segments:
+                if job.state in ENDED:
+                    return
                 time.sleep(POLL_S)
+
+    def _new_rows(self, segments: Sequence[RowSegment], given: RangeSet) -> Iterator[PageRows]:
+        def page_number(item: tuple[int, Result]) -> int:
+            if item[0] >= self._starts[-1]:
+                self._list_pages()
+            return bisect_right(self._starts, item[0]) - 1
+
+        results = self._results(segments) if segments else ()
+        new = (item for item in results if given.first_from(item[0]) != item[0])
+        for number, items in groupby(new, page_number):
+            if number not in self._pages:
+                self._load_pages([number])
+            start, page, own = self._starts[number], self._pages[number], []
+            for index, result in items:
+                if not result.error:
+                    given.add(range(index, index + 1))
+                own.append((index - start, checked_result(page.files[index - start], result)))
+            yield _page_rows(page, start, own)
+
+    def _rows_of(self, pages: Iterable[PageRows]) -> Iterator[Row]:
+        blocks = (rows.block for rows in pages)
+        return RowBlocks(blocks, self.kind, (), self.bundle.settings.pictures).rows()
 
     def _groups(self) -> Iterator[range]:
         self._list_pages()
@@ -208,26 +226,22 @@ class JobReader:
         if uses:
             raise ShoalError("cannot read the job's rows: it has been removed")
 
-    def _found(self, item: tuple[int, Result]) -> LocatedRow:
-        index, result = item
-        if index >= self._starts[-1]:
-            self._list_pages()
-        number = bisect_right(self._starts, index) - 1
-        if number not in self._pages:
-            self._load_pages([number])
-        start, page = self._starts[number], self._pages[number]
-        file = page.files[index - start]
-        index = index if file.place is None else start + file.place
-        row = to_row(
-            index, file, checked_result(file, result), self.kind, self.bundle.settings.pictures
-        )
-        return LocatedRow(row, file, page.base)
-
     def _read(self, digests: Sequence[bytes], what: str) -> list[bytes]:
         return self._session.run(blobs.read_all(self._session.catalog_client, digests, what))
 
     def _ask(self, request: Request[ReplyT]) -> ReplyT:
         return self._connection.ask_leader(COORDINATOR, request)
+
+
+def _page_rows(page: InputPage, start: int, results: Iterable[tuple[int, Result]]) -> PageRows:
+    """Put results, which come with their positions in the page, in the order of the inputs."""
+    found = {}
+    for position, result in results:
+        file = page.files[position]
+        found[start + (position if file.place is None else file.place)] = file, result
+    indexes = sorted(found)
+    files, own = [found[i][0] for i in indexes], [found[i][1] for i in indexes]
+    return PageRows(page, RowBlock(indexes, files, own))
 
 
 def require_done(job: JobStatus) -> None:

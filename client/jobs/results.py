@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from shoal.actors.coordinator.messages.jobs import ENDED, GRAPH_KINDS, TRAINING, JobStatus
-from shoal.client.results.types import Preprocessing
+from shoal.client.results.types import Preprocessing, Row
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,16 @@ class JobDetails(JobInfo):
     notes: list[str] = field(default_factory=list)
     # The commit of a Hugging Face repository, or the digest of a function's code.
     revision: str | None = None
+
+
+@dataclass(frozen=True)
+class JobSummary:
+    """What the first `rows` of a job's rows have in them."""
+
+    rows: int
+    # For a detector, they are counted by box.
+    commonest_labels: list[tuple[str, int]]
+    first_errors: list[Row]
 
 
 @dataclass(frozen=True)

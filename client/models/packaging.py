@@ -126,7 +126,7 @@ class ModelPackager:
         version = self._registered.version if self._registered else None
         name = f"{self.label}@{version}" if version else self.preparation.name
         record = blobs.upload_item_of_bytes(
-            run_record(name, self.preparation.options, settings.model)
+            run_record(name, self.preparation.options, settings.model, names, bool(version))
         )
         upload_items.append(record)
         bundle = ModelBundle(settings, variants, labels.blob, version, record=record.blob)

@@ -11,13 +11,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from numbers import Integral, Real
+from numbers import Real
 
 from shoal.actors.deployment.config import MAX_WORKERS
 from shoal.actors.deployment.folders import ClusterFolder
 from shoal.actors.serving.messages import ScalingConfig
 from shoal.bus import NoReply, Refused, Unavailable
-from shoal.client.errors import ShoalError, UsageError
+from shoal.client.errors import ShoalError, UsageError, require_whole
 from shoal.client.folders import as_path
 from shoal.client.inputs.text_files import read_lines
 from shoal.client.options import PathLike, model_text
@@ -39,8 +39,8 @@ class HttpConfig:
     max_queue: int
 
     def __post_init__(self) -> None:
-        _require_whole("port", self.port, 0, 65535)
-        _require_whole("max-queue", self.max_queue, 1, MAX_QUEUE)
+        require_whole("--port", self.port, 0, 65535)
+        require_whole("--max-queue", self.max_queue, 1, MAX_QUEUE)
 
     def token(self) -> bytes | None:
         if self.token_file is None:
@@ -120,9 +120,9 @@ def scaling_config(
     idle_timeout_s: float,
     start_timeout_s: float,
 ) -> ScalingConfig:
-    _require_whole("min-workers", min_workers, 0, MAX_WORKERS)
+    require_whole("--min-workers", min_workers, 0, MAX_WORKERS)
     if max_workers is not None:
-        _require_whole("max-workers", max_workers, max(1, min_workers), MAX_WORKERS)
+        require_whole("--max-workers", max_workers, max(1, min_workers), MAX_WORKERS)
     if not (isinstance(batch_share, Real) and 0 <= batch_share <= 0.9):
         raise UsageError("--batch-share must be from 0 to 0.9")
     for name, seconds in [("idle", idle_timeout_s), ("start", start_timeout_s)]:
@@ -213,8 +213,3 @@ def _follow_versions(
             except RuntimeError:
                 if not stop.is_set():
                     raise
-
-
-def _require_whole(name: str, value: object, least: int, most: int) -> None:
-    if not (isinstance(value, Integral) and least <= int(value) <= most):
-        raise UsageError(f"--{name} must be a whole number from {least} to {most:,}")

@@ -82,7 +82,7 @@ def tables_of(
 
 def schema_of(columns: Columns, spread: dict[str, Any] | None = None) -> Any:
     """`spread` has the types of the columns that a function's values make."""
-    types = {column.name: _type_of(column) for column in columns if column.type != "json"}
+    types = {column.name: type_of(column) for column in columns if column.type != "json"}
     own = [
         (name, pa.string() if found is None else found)
         for name, found in (types | (spread or {})).items()
@@ -101,6 +101,11 @@ def escaped(path: str | None) -> str | None:
     return path and os.fsencode(path).decode(errors="backslashreplace")
 
 
+def path_bytes(path: str | None) -> bytes | None:
+    """Return None for a path that `escaped` leaves as it is."""
+    return os.fsencode(path) if path and escaped(path) != path else None
+
+
 def _one_table(records: SpreadRecords, columns: Columns) -> Any:
     schema, tables = _grouped(records, columns)
     return pa.concat_tables([schema.empty_table(), *tables])
@@ -109,15 +114,14 @@ def _one_table(records: SpreadRecords, columns: Columns) -> Any:
 def _grouped(records: SpreadRecords, columns: Columns) -> tuple[Any, Iterator[Any]]:
     spread = {name: arrow_type(shape) for name, shape in records.shapes.items()}
     schema = schema_of(columns, spread)
-    kept = {column.name: _type_of(column) for column in columns if column.type == "kept"}
+    kept = {column.name: type_of(column) for column in columns if column.type == "kept"}
     untyped = {name for name, found in (spread | kept).items() if found is None}
     paths = {"path", *(column.name for column in columns if column.type == "path")}
     size = max(1, min(group_rows(columns), GROUP_BYTES // max(1, records.widest_bytes)))
 
     def array_of(group: list[Record], field: Any) -> Any:
         if field.name == "path_bytes":
-            own = (record["path"] for record in group)
-            return pa.array([None if escaped(p) == p else os.fsencode(p) for p in own], field.type)
+            return pa.array([path_bytes(record["path"]) for record in group], field.type)
         values = [record.get(field.name) for record in group]
         if field.name in paths:
             values = list(map(escaped, values))
@@ -132,7 +136,7 @@ def _grouped(records: SpreadRecords, columns: Columns) -> tuple[Any, Iterator[An
     return schema, tables()
 
 
-def _type_of(column: OutputColumn) -> Any:
+def type_of(column: OutputColumn) -> Any:
     """Return None if only JSON text can hold the column's values."""
     if column.type == "kept":
         is_declared = isinstance(column.kept_type, bytes)

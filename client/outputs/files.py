@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
@@ -20,7 +20,7 @@ from .drafts import draft_beside
 from .value_columns import as_records, as_text
 
 # A cell that begins with one of these, even after spaces, may run in a spreadsheet.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _RANK_FIELDS = "label", "class_index", "score"
 # A spreadsheet takes this for a number, and runs nothing.
 _NUMBER = re.compile(r"[+-](\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -94,24 +94,26 @@ def require_known_suffix(path: Path) -> None:
 
 
 def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:
+    # A name that is not UTF-8 keeps its bytes, so that the path still opens.
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        csv.writer(file).writerows(csv_rows(rows, columns, path.parent))
+
+
+def csv_rows(rows: Iterable[Row], columns: Columns, folder: Path | None) -> Iterator[list[Any]]:
+    """Yield the header, and then each row's cells. `folder` is for a temporary file."""
     columns = [column for column in columns if column.in_csv]
     fixed = [column for column in columns if column.type != "json"]
-    # A name that is not UTF-8 keeps its bytes, so that the path still opens.
-    with (
-        as_records(rows, columns, path.parent) as table,
-        path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        writer = csv.writer(file)
+    with as_records(rows, columns, folder) as table:
         headers = [header for column in fixed for header in _csv_headers(column)]
         headers = [inert(header, "'") for header in headers]
         headers += (inert(name, "'") for name in table.shapes)
-        writer.writerow(["index", "path", "status", "error", *headers])
+        yield ["index", "path", "status", "error", *headers]
         for record in table.records:
             cells = [record["index"], inert(record["path"] or "", "./"), record["status"]]
             cells.append(inert(record["error"] or "", "'"))
             for column in fixed:
                 cells += _csv_cells(column, record[column.name])
-            writer.writerow([*cells, *(_csv_value(record.get(name)) for name in table.shapes)])
+            yield [*cells, *(_csv_value(record.get(name)) for name in table.shapes)]
 
 
 def _csv_value(value: Any) -> Any:
@@ -142,7 +144,7 @@ def _csv_cells(column: OutputColumn, value: Any) -> list[Any]:
 
 def inert(text: str, guard: str) -> str:
     """Put `guard` before text that a spreadsheet would otherwise run as a formula."""
-    is_risky = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r", "\n"))
+    is_risky = text.lstrip().startswith(FORMULA_STARTS) or text.startswith(("\t", "\r", "\n"))
     return guard + text if is_risky else text
 
 
@@ -165,11 +167,15 @@ def _open_json(path: Path) -> TextIO:
 
 
 def _as_json(row: Row, columns: Columns) -> str:
+    return json.dumps(json_record(row, columns), ensure_ascii=False)
+
+
+def json_record(row: Row, columns: Columns) -> dict[str, Any]:
     record = row.select(column.name for column in columns)
     for column in columns:
         if column.type == "numbers" and record[column.name]:
             record[column.name] = _shortened(record[column.name])
-    return json.dumps(record, ensure_ascii=False)
+    return record
 
 
 def _shortened(embedding: list[float]) -> list[float]:

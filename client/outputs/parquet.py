@@ -15,7 +15,7 @@ from shoal.client.results.run_record import PARQUET_KEY
 from shoal.client.results.types import Row
 from shoal.vision.kinds.base import Kind
 
-from .arrow_tables import Columns, escaped, group_rows, schema_of, tables_of
+from .arrow_tables import Columns, escaped, group_rows, schema_of, table_of_rows, tables_of
 
 
 def write_rows(path: Path, rows: Iterator[Row], columns: Columns, record: bytes) -> None:
@@ -43,6 +43,14 @@ def write_blocks(path: Path, rows: RowBlocks, counts: RowCounts, record: bytes) 
             yield _counted(pa.concat_tables(tables), counts)
 
     _write(path, schema, groups(), record)
+
+
+def table_of_block(block: RowBlock, kind: Kind[Any, Any], columns: Columns, pictures: bytes) -> Any:
+    """Return the table that a Parquet file of only these rows would hold."""
+    rows = RowBlocks(iter([block]), kind, columns, pictures)
+    if has_fast_path(rows):
+        return _table_of(block, kind, schema_of(columns), RowCounts())
+    return table_of_rows(rows.rows(), columns)
 
 
 def _write(path: Path, schema: Any, tables: Iterator[Any], record: bytes) -> None:

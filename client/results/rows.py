@@ -15,6 +15,7 @@ from shoal.vision.records import Result
 from .types import Row
 
 FIRST_ERRORS = 5
+COMMONEST_LABELS = 5
 KEPT_PREFIX = "input_"
 _OWN_COLUMNS = "index", "path", "status", "error", "path_bytes", "frame", "time_s"
 _CSV_RANK = re.compile(r"(label|class_index|score)_\d+")
@@ -90,6 +91,9 @@ class RowCounts:
         self.labels: Counter[str] = Counter()
         self.first_errors: list[Row] = []
         self.assumed_bits: Counter[int] = Counter()
+
+    def commonest_labels(self) -> list[tuple[str, int]]:
+        return self.labels.most_common(COMMONEST_LABELS)
 
     def add(self, row: Row) -> Row:
         """Count the row, and return it."""

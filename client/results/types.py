@@ -72,11 +72,24 @@ class Row:
         return record
 
 
+Stage = Literal[
+    "listing",
+    "uploading",
+    "preparing",
+    "running",
+    "writing",
+    "comparing",
+    "reading",
+    "matching",
+    "confirming",
+]
+
+
 @dataclass(frozen=True)
 class Progress:
     """How far a long operation has got."""
 
-    stage: Literal["listing", "uploading", "preparing", "running", "writing", "comparing"]
+    stage: Stage
     total: int
     done: int = 0
     failed: int = 0
@@ -135,6 +148,7 @@ class RunResult:
     # The inputs of the earlier run that are inputs no longer.
     dropped: int = 0
     _columns: tuple[OutputColumn, ...] = field(default=(), repr=False, compare=False)
+    _record: bytes = field(default=b"", repr=False, compare=False)
 
     def to_arrow(self) -> Any:
         """Return the rows as a `pyarrow.Table`. If they went to a file, it is read."""

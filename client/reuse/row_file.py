@@ -5,17 +5,21 @@ finished. Blocks of up to a page follow, each with its two sizes and a CRC-32, t
 then the packed results one after another. So one row can be read without the rest of its block.
 """
 
+import os
 import struct
 import zlib
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from shoal.actors.inference.formats import InputPage, decode_page
+from shoal.actors.inference.formats import InputFile, InputPage, decode_page
 from shoal.bus import Record
 from shoal.bus.atomic_files import require_format
 from shoal.vision.images.inputs import DIGEST_BYTES
@@ -27,6 +31,8 @@ NO_DIGEST = bytes(DIGEST_BYTES)
 _MAGIC = "shoal-rows"
 _FRAME = struct.Struct("<IQI")
 _NO_RESULT = Result("")
+_DAMAGE = OSError, struct.error, zlib.error, msgspec.DecodeError
+CACHED_PAGES = 8
 
 
 class BlockHeader(Record, frozen=True, array_like=True):
@@ -89,7 +95,7 @@ class RowFile:
     def __init__(self, path: Path) -> None:
         self.path, self.file = path, path.open("rb")
         words = self.file.readline(200).decode(errors="replace").split()
-        self._start = self.file.tell()
+        self.start = self.file.tell()
         self.is_damaged = not (len(words) > 1 and words[0] == _MAGIC and words[1].isdecimal())
         if not self.is_damaged:
             require_format(int(words[1]), FORMAT, path)
@@ -101,7 +107,7 @@ class RowFile:
     def blocks(self) -> Iterator[StoredBlock]:
         """Yield the blocks that are intact, and set `is_damaged` if there are others."""
         end = self.file.seek(0, 2)
-        position = self.file.seek(self._start)
+        position = self.file.seek(self.start)
         while position < end:
             frame = self.file.read(_FRAME.size).ljust(_FRAME.size, b"\xff")
             header_bytes, results_bytes, checksum = _FRAME.unpack(frame)
@@ -115,3 +121,46 @@ class RowFile:
                 yield StoredBlock(msgspec.msgpack.decode(packed, type=BlockHeader), offset)
             else:
                 self.is_damaged = True
+
+
+class RowFileInputs:
+    """Looks up a finished run's inputs by their rows' indexes. Several threads may use it."""
+
+    def __init__(self, path: Path) -> None:
+        self._rows = RowFile(path)
+        self._files_at = lru_cache(CACHED_PAGES)(self._read_files)
+
+    def close(self) -> None:
+        self._rows.close()
+
+    def input_at(self, index: int) -> InputFile | None:
+        """Return None if the file lacks that row, or is damaged there."""
+        starts, places = self._blocks
+        number = bisect_right(starts, index) - 1
+        if 0 <= number < len(places):
+            with suppress(*_DAMAGE, IndexError):
+                return self._files_at(places[number])[index - starts[number]]
+        return None
+
+    @cached_property
+    def _blocks(self) -> tuple[list[int], list[tuple[int, int]]]:
+        """Each block's first index, and where its header is. The results are not read."""
+        starts, places, offset = [0], [], self._rows.start
+        end = os.fstat(self._rows.file.fileno()).st_size
+        with suppress(*_DAMAGE):
+            while not self._rows.is_damaged and offset < end:
+                header_bytes, results_bytes, _ = _FRAME.unpack(self._read(offset, _FRAME.size))
+                place = offset + _FRAME.size, min(header_bytes, end - offset)
+                starts.append(starts[-1] + len(self._header(place).states))
+                places.append(place)
+                offset = sum(place) + results_bytes
+        return starts, places
+
+    def _read_files(self, place: tuple[int, int]) -> tuple[InputFile, ...]:
+        return StoredBlock(self._header(place), 0).page().files
+
+    def _header(self, place: tuple[int, int]) -> BlockHeader:
+        return msgspec.msgpack.decode(self._read(*place), type=BlockHeader)
+
+    def _read(self, offset: int, size_bytes: int) -> bytes:
+        return os.pread(self._rows.file.fileno(), size_bytes, offset)

@@ -28,8 +28,6 @@ from .local_job import LocalJob
 from .resume import save_unfinished_rows
 from .run_folder import RunFolder, run_folder, state_path
 
-COMMONEST_LABELS = 5
-
 
 def run(
     model: Model,
@@ -77,7 +75,7 @@ def run(
             with closing(job):
                 _prepare(job, folder, fresh, None if file else max_rows)
                 folder.worth_keeping = not folder.is_temporary
-                record = run_record(model_text(model), checked, job.settings.model)
+                record = run_record(model_text(model), checked, job.settings.model, job.labels)
                 with _naming_the_state(folder, ShoalError, Refused):
                     job.compute()
                     reporter.progress(Progress("writing", job.total, job.total, job.count_failed()))
@@ -103,7 +101,7 @@ def run(
         workers=job.plan.workers if job.status else 0,
         calibration=_calibration(prepared),
         skipped=dict(job.listing.skipped),
-        commonest_labels=counts.labels.most_common(COMMONEST_LABELS),
+        commonest_labels=counts.commonest_labels(),
         first_errors=counts.first_errors,
         output=file.path if file else None,
         rows=kept_rows,
@@ -119,6 +117,7 @@ def run(
         duplicates=job.status.duplicates if job.status else 0,
         dropped=dropped,
         _columns=tuple(rows.columns),
+        _record=record,
     )
 
 

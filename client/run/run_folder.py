@@ -16,7 +16,7 @@ FORMAT = 2
 KIND = "Shoal run folder"
 LOCK_FILE = "lock"
 RECORD_FILE = "run.json"
-_FINISHED_ROWS = "finished.rows"
+FINISHED_ROWS = "finished.rows"
 
 
 @dataclass
@@ -59,10 +59,10 @@ class RunFolder:
 
     def keep_finished_rows(self, record: bytes) -> None:
         """Make the draft of the rows all that is kept. The node must have stopped."""
-        publish(self.rows_draft, self.path / _FINISHED_ROWS)
+        publish(self.rows_draft, self.path / FINISHED_ROWS)
         self.write(self.path / RECORD_FILE, record)
         for path in self.row_files():
-            if path.name != _FINISHED_ROWS:
+            if path.name != FINISHED_ROWS:
                 path.unlink()
         DataFolder(self.node_data).erase()
 

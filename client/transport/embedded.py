@@ -4,7 +4,7 @@ The node's children die with that thread.
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from shoal.actors.deployment.folders import DataFolder
 from shoal.actors.election.messages import VOTER_MANAGER, GetLeader
 from shoal.actors.inference.api.worker_plan import WorkerPlan
 from shoal.actors.replication.messages import STORE, GetBlob, PutBlob
-from shoal.bus import Bulk, ChildSpec, Fatal, Request
+from shoal.bus import Bulk, Child, ChildSpec, Fatal, Request
 from shoal.bus.keys import ClusterKey
 from shoal.bus.message import ReplyT
 from shoal.bus.supervisor import describe
@@ -50,11 +50,21 @@ class EmbeddedNode:
 
     def ask_child(self, launch: ChildSpec[Any], request: Request[ReplyT]) -> ReplyT:
         """Start a child process, which ends with the node, and ask it. Raises `ChildDied`."""
+        reply: ReplyT = self.start_child(launch)(request)
+        return reply
 
-        async def ask() -> ReplyT:
-            return await self._ctx.ask_child(self._ctx.spawn(launch), request)
+    def start_child(self, launch: ChildSpec[Any]) -> Callable[[Request[Any]], Any]:
+        """Return a function that asks a new child process, and raises `ChildDied` if it ends."""
 
-        return asyncio.run_coroutine_threadsafe(ask(), self._loop).result()
+        async def spawn() -> Child:
+            return self._ctx.spawn(launch)
+
+        def ask(request: Request[Any]) -> Any:
+            asking = self._ctx.ask_child(child, request)
+            return asyncio.run_coroutine_threadsafe(asking, self._loop).result()
+
+        child = asyncio.run_coroutine_threadsafe(spawn(), self._loop).result()
+        return ask
 
     def start_computing(self, plan: WorkerPlan) -> None:
         self._loop.call_soon_threadsafe(self._node.start_computing, plan)

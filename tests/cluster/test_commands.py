@@ -5,7 +5,6 @@ import pty
 import re
 import select
 import shlex
-import signal
 import stat
 import subprocess
 import termios
@@ -151,7 +150,7 @@ def test_the_command_in_the_service_unit_runs_the_node_until_sigterm(cluster):
     cluster.client.down()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as node:
         try:
-            assert any("n1 leads" in line for line in node.stderr)
+            assert any("n1 is elected leader" in line for line in node.stderr)
             assert cluster.nodes()["n1"].pid == node.pid
         finally:
             node.terminate()
@@ -219,11 +218,12 @@ def test_top_fits_80_columns_and_carries_on_through_a_change_of_leader(cluster):
     output, env = b"", {"TERM": "xterm", "SHOAL_CLUSTER": str(cluster.folder)}
     with subprocess.Popen([SHOAL, "top"], stdin=theirs, stdout=theirs, env=env) as top:
         try:
-            cluster.kill(first := wait_for_screen(r"(n\d) leads 3 voters")[1])
-            wait_for_screen(rf"(?!{first})n\d leads 3 voters")
+            cluster.kill(first := wait_for_screen(r"(n\d) is the leader")[1])
+            wait_for_screen(rf"(?!{first})n\d is the leader")
             wait_for_screen(rf"{first} is dead")
-            top.send_signal(signal.SIGINT)
-            assert top.wait(30) == 0
+            os.write(ours, b"q")
+            wait_for(lambda: wait_for_screen("q quits") and top.poll() is not None)
+            assert top.returncode == 0 and termios.tcgetattr(theirs)[3] & termios.ECHO
         finally:
             top.kill()
             os.close(ours)

@@ -111,9 +111,7 @@ def test_a_leader_that_is_stopped_hands_over_first(cluster):
     replacement = cluster.client.show_node(cluster.leader)
     assert replacement.term == term + 1
     # It could only have heard this while it was still running.
-    assert f"{replacement.name} leads, in term {replacement.term}" in cluster.client.node_logs(
-        leader
-    )
+    assert f"{replacement.name} is elected leader" in cluster.client.node_logs(leader)
     assert cluster.nodes()[leader].state == "left"
 
 

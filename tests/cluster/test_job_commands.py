@@ -203,7 +203,7 @@ def test_a_retry_does_only_the_failed_rows_and_the_report_shows_them(
     page = (tmp_path / "r.html").read_text()
     assert "0003&lt;b&gt;&amp;.png" in page and "=&lt;i&gt;&quot;" in page and "<i>" not in page
     assert {url[:15] for url in re.findall('src="(.*?)"', page)} == {"data:image/jpeg"}
-    assert "not readable here" not in page and "Errors: 1." in page
+    assert "Not readable here" not in page and "Errors: 1." in page
 
     shutil.copy(photos / "0000.png", broken)
     for number in range(1, 12):

@@ -13,7 +13,8 @@ import pytest
 from msgspec.structs import replace
 from PIL import Image
 
-from shoal.client.results import report_summary
+from shoal import client
+from shoal.client.query import thumbnails
 from shoal.vision.images import decode, decode_budget
 from shoal.vision.images.decode_budget import UNIT_BYTES, DecodeBudget, budget_environment
 from shoal.vision.images.preprocess import fit, load_pixels
@@ -145,15 +146,15 @@ def test_strips_and_grey_give_the_pixels_of_a_whole_picture_in_rgb(monkeypatch, 
     assert np.array_equal(pixels, fit(whole, preprocess_config, exact))
 
 
-def test_a_report_decodes_large_pictures_one_at_a_time(monkeypatch):
-    def decode_and_note(image):
-        is_locked.append(report_summary._large_decode.locked())
-        return real_decode(image)
+def test_large_pictures_become_thumbnails_one_at_a_time(monkeypatch, tmp_path):
+    def decode_and_note(image, **options):
+        is_locked.append(thumbnails._large_decode.locked())
+        return real_decode(image, **options)
 
     real_decode, is_locked = decode.EncodedImage.decode, []
     monkeypatch.setattr(decode.EncodedImage, "decode", decode_and_note)
     for side in 100, 4500:
-        Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
-        file.seek(0)
-        assert report_summary.thumbnail(file, 10**9).startswith("data:image/jpeg")
+        Image.new("1", (side, side)).save(path := tmp_path / f"{side}.png")
+        (results := tmp_path / "rows.csv").write_text(f"path,status\n{path},ok\n")
+        assert client.report(results, tmp_path / "report.html").photos == 1
     assert is_locked == [False, True]

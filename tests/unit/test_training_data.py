@@ -169,7 +169,11 @@ def test_an_epoch_has_each_sound_image_once_whatever_is_kept(room_bytes, tmp_pat
         (SIDE, SIDE), (SIDE, SIDE), "squash", "bilinear", (0.5,), (0.5,)
     )
     loader = DataLoader(
-        open_set(data).splits["train"], resources, read_training(file).plan, preprocess_config, 3
+        open_set(data).splits["train"],
+        resources,
+        read_training(file).plan.optimiser.batch_size,
+        preprocess_config,
+        3,
     )
     for seed in range(2):
         batches = [*loader.batches(np.random.default_rng(seed))]

@@ -4,7 +4,8 @@ import numpy as np
 from PIL import Image
 
 # Gives neighbouring classes unlike colours in a viewer.
-_PALETTE = [index * step % 256 for index in range(256) for step in (223, 101, 163)]
+_COLOUR_STEPS = 223, 101, 163
+_PALETTE = [index * step % 256 for index in range(256) for step in _COLOUR_STEPS]
 # The most scaled logits that are held at once.
 STRIP_VALUES = 1 << 22
 
@@ -32,6 +33,11 @@ def mask_from_logits(logits: np.ndarray, size: tuple[int, int]) -> Image.Image:
     if mask.dtype == np.uint8:
         picture.putpalette(_PALETTE)
     return picture
+
+
+def class_colours(classes: np.ndarray) -> np.ndarray:
+    """Return the colour in a mask's palette for each class index, along a new last axis."""
+    return classes.astype(np.uint8)[..., None] * np.array(_COLOUR_STEPS, np.uint8)
 
 
 def _between(have: int, want: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

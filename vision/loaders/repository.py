@@ -21,13 +21,15 @@ from shoal.bus import Refused
 from shoal.bus.atomic_files import require_format
 from shoal.vision.records import ModelSource, ModelTask
 
+from .trained_folder import BASE_FILE, is_trained
+
 ARCHIVE_FORMAT = 1
 CONFIG_FILE = "config.json"
 MAX_CONFIG_BYTES = 64 << 20
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?", re.ASCII)
 
 _SETTINGS_FILES = (
-    *(CONFIG_FILE, "*processor_config.json", "*.index.json"),
+    *(CONFIG_FILE, BASE_FILE, "*processor_config.json", "*.index.json"),
     *("*token*.json", "*.model", "vocab.*", "merges.txt"),
 )
 # The forms of weights, the preferred one first.
@@ -97,6 +99,8 @@ def is_timm_encoder(pretrained_config: Mapping[str, Any], classes: int) -> bool:
 
 
 def _task_of(config: Mapping[str, Any]) -> ModelTask:
+    if is_trained(config):
+        return "classify"
     if is_timm(config):
         classes, published = config.get("num_classes", 1), config.get("pretrained_cfg")
         settings = {**(published if isinstance(published, dict) else {}), **config}
@@ -149,9 +153,13 @@ def pack(source: ModelSource, target: Path) -> None:
     with opened(source) as folder, zipfile.ZipFile(target, "w") as archive:
         archive.comment = b"%d" % ARCHIVE_FORMAT
         for path in model_files(folder):
-            member = zipfile.ZipInfo(path.name)
-            with path.open("rb") as file, archive.open(member, "w", force_zip64=True) as packed:
-                shutil.copyfileobj(file, packed)
+            add_file(archive, path)
+
+
+def add_file(archive: zipfile.ZipFile, path: Path) -> None:
+    member = zipfile.ZipInfo(path.name)
+    with path.open("rb") as file, archive.open(member, "w", force_zip64=True) as packed:
+        shutil.copyfileobj(file, packed)
 
 
 @contextmanager

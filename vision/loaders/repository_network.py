@@ -1,4 +1,4 @@
-"""Loading a Hugging Face repository or a folder, with transformers or timm as it was saved."""
+"""Loading a Hugging Face repository or a folder, with the library that saved it."""
 
 import os
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from shoal.vision.records import ModelSource
 from . import repository
 from .network import brief
 from .torch_network import TorchNetwork
+from .trained_folder import is_trained
 
 
 class RepositoryNetwork(TorchNetwork):
@@ -24,7 +25,11 @@ class RepositoryNetwork(TorchNetwork):
 
 def load(source: ModelSource) -> TorchNetwork:
     with model_folder(source) as folder:
-        if repository.is_timm(repository.read_config(folder)):
+        if is_trained(config := repository.read_config(folder)):
+            from . import trained_network
+
+            return trained_network.load(source, folder)
+        if repository.is_timm(config):
             from . import timm_models
 
             local = replace(source, name=f"local-dir:{folder}", file=None)
@@ -60,7 +65,10 @@ def model_folder(source: ModelSource) -> Iterator[Path]:
 
 
 def _require_suitable(source: ModelSource, folder: Path) -> None:
-    if not repository.is_timm(repository.read_config(folder)):
+    if is_trained(config := repository.read_config(folder)):
+        if source.file is None:  # it could name any other model as its base
+            raise ValueError("a model from `shoal train` is loaded only from a folder")
+    elif not repository.is_timm(config):
         from . import transformers_models
 
         transformers_models.require_suitable(source, folder)

@@ -19,28 +19,42 @@ TEXTS_PER_STEP = 64
 _PROBE_TEXTS = "a grey wall", "a dog that runs on a beach", "7"
 
 
+class TextTower:
+    """A loaded model with its tokenizer. Raises `Refused` if it cannot be loaded."""
+
+    def __init__(self, source: ModelSource) -> None:
+        with model_folder(source) as folder:
+            self.model, _ = load_model(folder, "zero-shot")
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **LOCAL_ONLY)
+            if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
+                raise ValueError("it was saved without its tokenizer")
+        self.is_sigmoid = "siglip" in self.model.config.model_type
+
+    def tokens(self, texts: Sequence[str]) -> Any:
+        # SigLIP reads its embedding at the last position, so it was trained fully padded.
+        return self._tokenizer(
+            list(texts),
+            padding="max_length" if self.is_sigmoid else "longest",
+            truncation=True,
+            max_length=getattr(self.model.config.text_config, "max_position_embeddings", None),
+            return_tensors="pt",
+        )
+
+    def embed(self, text: str) -> np.ndarray:
+        with torch.inference_mode():
+            features = self.model.get_text_features(**self.tokens([text])).pooler_output
+        vector: np.ndarray = _unit_rows(features)[0]
+        return vector
+
+
 def embed_classes(source: ModelSource, prompts: Sequence[str]) -> ClassVectors:
     """Embed a prompt for each class, and find how the model turns similarities into scores."""
+    tower = TextTower(source)
     with model_folder(source) as folder, torch.inference_mode():
-        model, _ = load_model(folder, "zero-shot")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **LOCAL_ONLY)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise ValueError("it was saved without its tokenizer")
         image = load_processor(folder)(images=Image.new("RGB", (256, 256)), return_tensors="pt")
-        is_sigmoid = "siglip" in model.config.model_type
-        length = getattr(model.config.text_config, "max_position_embeddings", None)
 
         def run(texts: Sequence[str]) -> Any:
-            # SigLIP reads its embedding at the last position, so it was trained fully padded.
-            padding = "max_length" if is_sigmoid else "longest"
-            tokens = tokenizer(
-                list(texts),
-                padding=padding,
-                truncation=True,
-                max_length=length,
-                return_tensors="pt",
-            )
-            return model(**tokens, pixel_values=image["pixel_values"])
+            return tower.model(**tower.tokens(texts), pixel_values=image["pixel_values"])
 
         probe = run(_PROBE_TEXTS)
         similarities = _unit_rows(probe.text_embeds) @ _unit_rows(probe.image_embeds)[0]
@@ -51,7 +65,7 @@ def embed_classes(source: ModelSource, prompts: Sequence[str]) -> ClassVectors:
         steps = range(0, len(prompts), TEXTS_PER_STEP)
         vectors = [run(prompts[start : start + TEXTS_PER_STEP]).text_embeds for start in steps]
     weights = (scale * _unit_rows(torch.cat(vectors))).astype(np.float32)
-    return ClassVectors(weights, float(bias), "sigmoid" if is_sigmoid else "softmax")
+    return ClassVectors(weights, float(bias), "sigmoid" if tower.is_sigmoid else "softmax")
 
 
 def _unit_rows(vectors: torch.Tensor) -> np.ndarray:

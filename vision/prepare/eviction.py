@@ -15,6 +15,7 @@ from pathlib import Path
 from shoal.bus.file_locks import EXCLUSIVE_IF_FREE, locked
 
 from .cache import DRAFT_SUFFIX, LOCK_SUFFIX, MANIFEST_FILE, MODELS_FOLDER, building_lock
+from .thumbnail_cache import fit_thumbnails
 
 _KEY = re.compile("[0-9a-f]{32}")
 # Release 0.1.0 kept images and weights that it had fetched from a cluster in these folders.
@@ -74,6 +75,12 @@ def trim(root: Path, limit_bytes: int) -> None:
                 evict(entry)
             elif excess_bytes > 0 and evict(entry):
                 excess_bytes -= entry.size_bytes
+    fit_thumbnails(root, thumbnail_room_bytes(root, limit_bytes))
+
+
+def thumbnail_room_bytes(root: Path, limit_bytes: int) -> int:
+    """Thumbnails are quick to make again, so they get only what the models leave."""
+    return max(0, limit_bytes - sum(entry.size_bytes for entry in list_entries(root)))
 
 
 def remove_leftovers(root: Path, dry_run: bool = False) -> int:

@@ -2,7 +2,7 @@
 
 from shoal.actors.federation.best_weights import outranks
 from shoal.actors.federation.checkpoints import checkpoint_name
-from shoal.actors.federation.children import initializer_spec
+from shoal.actors.federation.children import fine_tuner_spec, initializer_spec
 from shoal.actors.federation.metrics import PER_CLASS, measure, per_class
 from shoal.actors.federation.round_summary import missing_participants, participants, training_loss
 from shoal.actors.federation.weight_transfer import file_of
@@ -35,6 +35,7 @@ __all__ = [
     "TryModel",
     "checkpoint_name",
     "file_of",
+    "fine_tuner_spec",
     "initializer_spec",
     "measure",
     "missing_participants",

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from PIL import Image
 
-from shoal.actors.federation.formats.plan import TrainingPlan
 from shoal.vision.images.inputs import BadImage
 from shoal.vision.images.preprocess import fit, load_pixels
 from shoal.vision.records import DecodeConfig, PreprocessConfig
@@ -40,17 +39,19 @@ class DataLoader:
         self,
         samples: Samples,
         resources: LoaderResources,
-        plan: TrainingPlan,
+        batch_size: int,
         preprocess_config: PreprocessConfig,
         classes: int,
         allowed: AllowedFolders | None = None,
+        ignore: int | None = None,
     ) -> None:
+        """`ignore` is the value of the pixels in a mask that have no class."""
         self._allowed = allowed
         self._samples = samples
         self._resources = resources
         self._preprocess_config = preprocess_config
         self._classes = classes
-        self._size, self._ignore = plan.optimiser.batch_size, plan.data.ignore
+        self._size, self._ignore = batch_size, ignore
         self._kept: dict[int, PixelBatch] = {}
         self._logged: set[int] = set()
         # In the last pass: how many could not be used, and why one could not.
@@ -59,10 +60,15 @@ class DataLoader:
     def __len__(self) -> int:
         return len(self._samples)
 
-    def batches(self, random: np.random.Generator | None = None) -> Iterator[PixelBatch]:
+    def batches(
+        self, random: np.random.Generator | None = None, first: int = 0
+    ) -> Iterator[PixelBatch]:
+        """Yield the batches from number `first` on. With `random`, the samples are shuffled."""
         order = random.permutation(len(self)) if random else np.arange(len(self))
         # A last batch of one would give batch norm nothing to go on.
-        parts = np.split(order, range(self._size, len(order) - 1, self._size))
+        parts = np.split(order, range(self._size, len(order) - 1, self._size))[first:] or [
+            order[:0]
+        ]
         samples, preprocess_config, self.skipped = self._samples, self._preprocess_config, 0
         if (
             samples.images.shape[1:] == preprocess_config.size == preprocess_config.resize

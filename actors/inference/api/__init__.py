@@ -1,1 +1,1 @@
-"""What the client uses to plan workers and to check that inputs are still there."""
+"""What the client uses to plan workers, to check that inputs are still there, and to embed text."""

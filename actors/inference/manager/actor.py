@@ -24,6 +24,7 @@ from shoal.actors.coordinator.messages.rows import Timing
 from shoal.actors.inference.api.worker_plan import WorkerPlan
 from shoal.actors.inference.formats import encode_page, encode_results
 from shoal.actors.inference.messages import (
+    FATAL_IMAGE,
     Loaded,
     PullBatch,
     ReturnBatch,
@@ -265,7 +266,7 @@ class WorkerManager(Actor):
         if worker_state.slices or unloaded:
             emit_event(self.ctx, f"a worker {cause}", is_warning=True)
         if failed_slice := self._work_queue.handle_exit(worker, has_other_cause):
-            result = Result(f"two fresh workers failed on this image alone; the last {cause}")
+            result = Result(f"{FATAL_IMAGE}; the last {cause}")
             job_context = self._job_context(failed_slice.batch)
             self._committer.add(
                 ResultPart(job_context, failed_slice, encode_results([result]), (0,), Timing())

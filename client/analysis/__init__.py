@@ -1,0 +1,1 @@
+"""Questions about results: search, duplicates and evaluation."""

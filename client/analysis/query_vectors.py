@@ -1,0 +1,199 @@
+"""Embedding a query, of words or an image, with the model that made the results."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from shoal.actors.inference.api.text_encoder import text_encoder_spec
+from shoal.actors.inference.messages import EmbedText, TextEmbedding
+from shoal.bus import ChildDied
+from shoal.client.errors import ShoalError, UsageError, public_errors
+from shoal.client.models.added import find_registered, prepare_for_cluster
+from shoal.client.models.request import parse_source
+from shoal.client.options import Model, Options
+from shoal.client.progress import ProgressReporter
+from shoal.client.query.columns import IDENTITY, StoredRow
+from shoal.client.query.embeddings import unit
+from shoal.client.query.result_set import ResultSet
+from shoal.client.results.run_record import RunRecord
+from shoal.client.results.types import Row
+from shoal.client.run.run import run
+from shoal.client.scratch import scratch_folder
+from shoal.client.transport.embedded import embedded_node
+from shoal.vision.hardware import usable_cores
+from shoal.vision.images.inputs import BadImage
+from shoal.vision.loaders.repository import HUB_NAME
+from shoal.vision.records import ModelSource
+
+MAX_QUERY_CHARS = 1000
+# These rows are embedded again with a query image, to show that the model has not been replaced.
+CHECKED_ROWS = 3
+LEAST_CHECK_COSINE = 0.9
+_PATH_OPTIONS = "weights", "labels"
+_MODEL_OPTIONS = (
+    *("kind", "embeddings", "classes", "prompt", "scores", "threshold", *_PATH_OPTIONS),
+    *("input_size", "fit", "crop", "interpolation", "mean", "std", "bits", "max_megapixels"),
+)
+
+# Runs an added model on its cluster, as `Cluster.predict` does.
+Predict = Callable[..., list[Any]]
+
+
+class TextQueries:
+    """Keeps a text tower loaded in a child process, from the first query until it is closed."""
+
+    def __init__(self, results: ResultSet, model: Model | None = None) -> None:
+        self._results, self._model = results, model
+        self._held, self._lock = ExitStack(), threading.Lock()
+        self._ask: Callable[[EmbedText], TextEmbedding] | None = None
+
+    def close(self) -> None:
+        self._held.close()
+        self._ask = None
+
+    def vector(self, text: str) -> np.ndarray:
+        if not 0 < len(text.strip()) <= MAX_QUERY_CHARS:
+            raise UsageError(f"give some words to search for, up to {MAX_QUERY_CHARS:,} characters")
+        request = EmbedText(" ".join(text.encode(errors="replace").decode().split()))
+        with self._lock, public_errors():
+            try:
+                self._ask = self._ask or self._start()
+                return unit(np.frombuffer(self._ask(request).values, "<f4"))
+            except ChildDied as death:
+                self.close()
+                raise ShoalError(f"the process that embeds the words ended: {death}") from death
+
+    def _start(self) -> Callable[[EmbedText], TextEmbedding]:
+        source = self._source()
+        if source.task != "zero-shot":
+            raise _without_text_tower(self._model or self._results.record.model)
+        node = self._held.enter_context(embedded_node(self._held.enter_context(scratch_folder())))
+        return node.start_child(text_encoder_spec(source, usable_cores()))
+
+    def _source(self) -> ModelSource:
+        results, record = self._results, self._results.record
+        if self._model:
+            return parse_source(str(self._model), Options())
+        _require_known_model(results)
+        if not record.has_text_tower:
+            raise _without_text_tower(record.model)
+        if not record.is_added:
+            return parse_source(_recorded_model(results), Options())
+        connection, silent = results.connection(), ProgressReporter(None, None)
+        added = find_registered(connection, record.model)
+        preparation = prepare_for_cluster(connection, record.model, Options(), silent, added)
+        self._held.enter_context(closing(preparation)).fetch_weights()
+        return preparation.request.source
+
+
+def image_vector(
+    results: ResultSet, image: Any, model: Model | None, predict: Predict
+) -> np.ndarray:
+    """Return the embedding of an image. If the results have that image, no model is run."""
+    if isinstance(image, str | os.PathLike) and (own := _row_of(results, os.fsdecode(image))):
+        return unit(own.row.embedding)
+    if not model:
+        _require_known_model(results)
+    record, known = results.record, _readable_rows(results)
+    options = _recorded_options(results) if record.model else {"kind": "embed"}
+    inputs = [image, *(content for _, content in known)]
+    if record.is_added and not model:
+        rows = predict(record.model, inputs, **options)
+    else:
+        rows = run(model or _recorded_model(results), inputs, **options).rows or []
+    if len(rows) != len(inputs):
+        raise UsageError("--like takes one image")
+    if rows[0].error:
+        raise ShoalError(f"cannot use {rows[0].path or 'the image'}: {rows[0].error}")
+    query, *again = map(_vector_of, rows)
+    stored = (unit(row.embedding) for row, _ in known)
+    pairs = zip(stored, again, strict=True)
+    if again and not any(a.shape == b.shape and a @ b > LEAST_CHECK_COSINE for a, b in pairs):
+        raise ShoalError(
+            f"{model or record.model} does not give the embeddings that {results.name} has.\n"
+            "If the model has changed, run it over the images again."
+        )
+    return query
+
+
+def _vector_of(row: Row) -> np.ndarray:
+    from_function = row.value.get("embedding") if isinstance(row.value, dict) else None
+    return unit(row.embedding or from_function or [])
+
+
+def _row_of(results: ResultSet, path: str) -> StoredRow | None:
+    import pyarrow.compute as pc
+
+    full = path if "://" in path else os.path.abspath(os.path.expanduser(path))
+    name = os.path.basename(path).encode(errors="replace").decode()
+    for start, table in results.groups.scan(["path"]):
+        if "path" in table.schema.names:
+            named = pc.indices_nonzero(pc.ends_with(table["path"], name)).to_numpy() + start
+            for stored in results.groups.take(named, [*IDENTITY, "embedding"]):
+                is_same = results.images.full_path(stored) == full or (
+                    stored.row.path == path and not os.path.exists(path)
+                )
+                if is_same and stored.row.embedding and stored.row.frame is None:
+                    return stored
+    return None
+
+
+def _readable_rows(results: ResultSet) -> list[tuple[Row, bytes]]:
+    found = []
+    rows = (one for one in results.groups.all_rows([*IDENTITY, "embedding"]) if one.row.embedding)
+    for stored in islice(rows, CHECKED_ROWS):
+        try:
+            with results.images.open(stored) as file:
+                found.append((stored.row, file.read()))
+        except BadImage:
+            continue
+    return found
+
+
+def _recorded_model(results: ResultSet) -> str:
+    """Return the MODEL that names the recorded one from any folder, and at the same revision."""
+    record: RunRecord = results.record
+    prefix, name, function = "", record.model, ""
+    if name.lower().startswith("py:"):
+        name, colon, function = name[3:].rpartition(":")
+        prefix, function = "py:", colon + function
+    if name and os.path.exists(path := _from_working_folder(results, name)):
+        return prefix + path + function
+    repository = record.model.removeprefix("hf:").partition("@")[0]
+    if record.revision and HUB_NAME.fullmatch(repository):
+        return f"hf:{repository}@{record.revision}"
+    return record.model
+
+
+def _recorded_options(results: ResultSet) -> dict[str, Any]:
+    options = results.record.options_among(*_MODEL_OPTIONS)
+    for name in options.keys() & {*_PATH_OPTIONS}:
+        if os.path.exists(path := _from_working_folder(results, options[name])):
+            options[name] = path
+    return options
+
+
+def _from_working_folder(results: ResultSet, name: str) -> str:
+    """The folder in which the run began may have moved, together with the images."""
+    folders = results.record.working_folder, os.fsdecode(results.images.base)
+    paths = [os.path.join(folder, os.path.expanduser(name)) for folder in folders]
+    return next(filter(os.path.exists, paths), paths[0])
+
+
+def _require_known_model(results: ResultSet) -> None:
+    if not results.record.model:
+        raise ShoalError(
+            f"nothing records which model made {results.name}.\nName it with --model MODEL."
+        )
+
+
+def _without_text_tower(model: object) -> ShoalError:
+    return ShoalError(
+        f"{model} has no text tower, so its embeddings cannot be searched by words.\n"
+        "Search with --like IMAGE, or run a model such as google/siglip-base-patch16-224."
+    )

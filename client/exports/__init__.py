@@ -1,0 +1,1 @@
+"""`shoal export`: results in the forms that other programs read."""

@@ -1,0 +1,1 @@
+"""Reading results back: the rows of a file or a job, their embeddings and their images."""

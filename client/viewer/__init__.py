@@ -1,0 +1,1 @@
+"""`shoal view` and `shoal report`: results as web pages."""
