@@ -7,7 +7,7 @@ SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
 # Through the environment, so that the shell takes any folder name as it is.
 export PHOTOS
 
-.PHONY: demo test test-slow test-hosts soak soak-cluster reference lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator benchmark-pilots benchmark-federation benchmark-peers benchmark-kinds benchmark-collection
+.PHONY: demo test test-slow test-browser test-hosts soak soak-cluster reference lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator benchmark-pilots benchmark-federation benchmark-peers benchmark-kinds benchmark-collection benchmark-results
 
 demo: .venv/installed
 	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
@@ -18,6 +18,10 @@ test: .venv/installed
 
 test-slow: .venv/installed
 	$(PYTEST) -m slow
+
+# With Chromium.
+test-browser: .venv/installed
+	$(BIN)/pytest tests/browser
 
 # As root, with curl, iproute2, nftables, openssh-server, munge, slurmctld, slurmd and slurm-client.
 test-hosts: .venv/installed
@@ -56,6 +60,10 @@ benchmark-kinds: .venv/installed
 
 benchmark-collection: .venv/installed
 	$(BIN)/python -m benchmarks.collection
+
+# With Chromium.
+benchmark-results: .venv/installed
+	$(BIN)/python -m benchmarks.results
 
 benchmark-cluster: .venv/installed
 	$(BIN)/python -m benchmarks.cluster

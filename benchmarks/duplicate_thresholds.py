@@ -1,7 +1,8 @@
 """How alike each embedding model finds copies of a photo, and other photos.
 
 `shoal duplicates` takes its default thresholds from this: for each model, the cosine that 98% of
-the copies reach, rounded down to two places.
+the copies reach, rounded down to two places. The last three columns are the command's own result,
+with its comparison of pixels.
 
     python -m benchmarks.duplicate_thresholds PHOTOS [MODEL...]
 """
@@ -45,25 +46,35 @@ def write_versions(photos: list[Path], folder: Path) -> None:
         crop.save(folder / "crop" / f"{number:06}.jpg", quality=90)
 
 
-def unit_vectors(model: str, inputs: object) -> np.ndarray:
-    vectors = np.array([row.embedding for row in client.run(model, inputs, kind="embed").rows])
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+def measure(model: str, photos: list[Path], folder: Path) -> str:
+    inputs = [*photos, *(folder / name for name in (*COPIES, "crop"))]
+    result = client.run(model, inputs, folder / "vectors.parquet", kind="embed")
+    vectors = np.array(result.to_arrow()["embedding"].to_pylist())
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    originals, *versions = vectors.reshape(-1, len(photos), vectors.shape[1])
+    *copies, crops = ((version * originals).sum(axis=1) for version in versions)
+    threshold = math.floor(100 * np.quantile(copies, 1 - FOUND_SHARE)) / 100
+    group_of = -1 - np.arange(len(vectors))
+    for number, group in enumerate(client.duplicates(result)):
+        group_of[group.indexes] = number
+    own, *others = group_of.reshape(-1, len(photos))
+    *found, mistaken = (other == own for other in others)
+    shares = np.mean(crops >= threshold), np.mean(found), np.mean(mistaken)
+    merged = len(own) - len(set(own))
+    return (
+        f"| {model} | {threshold:.2f} | {' | '.join(f'{one:.1%}' for one in shares)} | {merged} |"
+    )
 
 
 def main() -> None:
     photos = sorted(path for path in Path(sys.argv[1]).iterdir() if "jp" in path.suffix.lower())
-    print("| Model | Threshold | Copies found | Crops taken for copies | Most alike other photo |")
+    print(
+        "| Model | Threshold | Crops that reach it | Copies found | Crops grouped | Photos merged |"
+    )
     with tempfile.TemporaryDirectory() as temporary:
         write_versions(photos, folder := Path(temporary))
         for model in sys.argv[2:] or MODELS:
-            vectors = unit_vectors(model, [*photos, *(folder / name for name in (*COPIES, "crop"))])
-            originals, *versions = vectors.reshape(-1, len(photos), vectors.shape[1])
-            *copies, crops = ((version * originals).sum(axis=1) for version in versions)
-            threshold = math.floor(100 * np.quantile(copies, 1 - FOUND_SHARE)) / 100
-            others = np.triu(originals @ originals.T, 1).max()
-            found, mistaken = (np.mean(np.array(one) >= threshold) for one in (copies, crops))
-            print(f"| {model} | {threshold} | {found:.1%} | {mistaken:.1%} | {others:.2f} |")
-            sys.stdout.flush()
+            print(measure(model, photos, folder), flush=True)
 
 
 if __name__ == "__main__":

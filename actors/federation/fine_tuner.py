@@ -81,8 +81,8 @@ class FineTuning:
         self._module, config = network.module, network.preprocess_config
         made = Trainable(self._module, config, ("head",))
         self._trainer = NetworkTrainer(made, len(plan.classes), _device(settings.device))
-        has_norm = any(isinstance(one, torch.nn.BatchNorm2d) for one in self._module.modules())
-        self._rate = plan.learning_rate or (BATCH_NORM_RATE if has_norm else OTHER_RATE)
+        self._norms = [m for m in self._module.modules() if isinstance(m, torch.nn.BatchNorm2d)]
+        self._rate = plan.learning_rate or (BATCH_NORM_RATE if self._norms else OTHER_RATE)
         self._optimiser = self._trainer.new_optimiser(_OPTIMISER, self._rate)
         resources, sizes = LoaderResources(settings.threads), (plan.batch_size, len(plan.classes))
         # Training images are loaded without their crop, and then cropped at random.
@@ -103,6 +103,9 @@ class FineTuning:
     def go_on(self, seconds: float) -> None:
         self._batches = self._batches or self._epoch_batches()
         self._module.train()
+        # New statistics would change the features under the head, which costs more than it gains.
+        for norm in self._norms:
+            norm.eval()
         loss = self._trainer.fit(self._for(seconds), self._optimiser, self._before_step)
         if not math.isfinite(loss):
             raise Refused("the loss is no longer a number; pass a lower --learning-rate")
@@ -157,15 +160,10 @@ class FineTuning:
 
     def _changed_tensors(self) -> dict[str, torch.Tensor]:
         """A text tower or an old head gets no gradient, and so is left out."""
-        unchanged = {
-            name
-            for name, parameter in self._module.named_parameters()
-            if not (parameter in self._optimiser.state or name.startswith("head."))
-        }
         return {
-            name: tensor.to("cpu", copy=True).contiguous()
-            for name, tensor in self._module.state_dict().items()
-            if name not in unchanged
+            name: parameter.detach().to("cpu", copy=True).contiguous()
+            for name, parameter in self._module.named_parameters()
+            if parameter in self._optimiser.state or name.startswith("head.")
         }
 
     def _save_best(self) -> None:

@@ -17,6 +17,8 @@ from shoal.vision.kinds.base import Kind
 
 from .arrow_tables import Columns, escaped, group_rows, schema_of, table_of_rows, tables_of
 
+_REPEATING_COLUMNS = ["status", "error", "label", "top.list.element.label"]
+
 
 def write_rows(path: Path, rows: Iterator[Row], columns: Columns, record: bytes) -> None:
     with tables_of(rows, columns, path.parent) as (schema, tables):
@@ -55,9 +57,11 @@ def table_of_block(block: RowBlock, kind: Kind[Any, Any], columns: Columns, pict
 
 def _write(path: Path, schema: Any, tables: Iterator[Any], record: bytes) -> None:
     schema = schema.with_metadata({PARQUET_KEY: record}) if record else schema
+    # A dictionary of an embedding's numbers is slow to build, and only makes the file larger.
+    use_dictionary = _REPEATING_COLUMNS if "embedding" in schema.names else True
     with (
         path.open("wb") as file,
-        ParquetWriter(file, schema) as writer,
+        ParquetWriter(file, schema, use_dictionary=use_dictionary) as writer,
         ThreadPoolExecutor(1, "parquet") as thread,
     ):
         writing: Future[None] | None = None

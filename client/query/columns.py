@@ -70,7 +70,14 @@ def folders_of(paths: Any) -> Any:
     """Return each path up to its last / or ::, which it includes."""
     import pyarrow.compute as pc
 
-    return pc.replace_substring_regex(paths, r"(?s)^(.*(?:/|::))?.*$", r"\1", max_replacements=1)
+    if pc.any(pc.match_substring(paths, "::")).as_py():
+        return pc.replace_substring_regex(
+            paths, r"(?s)^(.*(?:/|::))?.*$", r"\1", max_replacements=1
+        )
+    # This is several times as fast.
+    parts = pc.split_pattern(paths, "/", max_splits=1, reverse=True)
+    folders = pc.binary_join_element_wise(pc.list_element(parts, 0), "", "/")
+    return pc.if_else(pc.equal(parts.value_lengths(), 1), "", folders)
 
 
 def rows_of(table: Any, positions: Any) -> Iterator[StoredRow]:

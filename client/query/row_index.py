@@ -21,7 +21,7 @@ from .columns import EXTRA, column, folders_of, is_number
 from .labels import RANKED_COLUMNS, best_labels, every_label
 from .result_set import ResultSet
 
-ROWS_PER_STEP = 100_000
+ROWS_PER_STEP = 50_000
 MAX_FILTER_COLUMNS = 32
 # More than this goes to a temporary file.
 MEMORY_LIMIT = "1GB"
@@ -103,6 +103,7 @@ class RowIndex:
         wanted = ["index", "path", "error", *ranked, *extras, *self._truth.columns]
         start, table = next(results.groups.scan(wanted, self.end, ROWS_PER_STEP), (0, None))
         if table is None:
+            pa.default_memory_pool().release_unused()
             return False
         self._insert(start, table)
         self.end = start + len(table)

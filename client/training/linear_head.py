@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 # The inverse of the weights' penalty, for embeddings that are centred and of mean length 1.
-INVERSE_PENALTY = 100.0
+INVERSE_PENALTY = 20.0
 MAX_ITERATIONS = 100
 TOLERANCE = 1e-5
 ROWS_PER_STEP = 8192

@@ -172,7 +172,7 @@ def _headline(row: Row) -> str:
     text = row.label or ", ".join(f"{name} {value}" for name, value in values)
     score = ""
     if row.score is not None:
-        score = f"{row.score:.0%}" if 0.005 <= row.score <= 1 else f"{row.score:.2g}"
+        score = f"{row.score:.2f}" if 0.005 <= row.score <= 1 else f"{row.score:.2g}"
     return f'<span class="label">{_text(text)}</span><span class="score">{score}</span>' * bool(
         text
     )

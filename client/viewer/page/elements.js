@@ -36,7 +36,9 @@ const rounded = (value) => String(Number(value.toPrecision(3)));
 
 function scoreText(score) {
   if (score === null || score === undefined) return "";
-  if (score !== 0 && Math.abs(score) < 0.005) return score.toExponential(0);
+  // SigLIP's scores are often this small.
+  if (score !== 0 && Math.abs(score) < 0.00005) return score.toExponential(0);
+  if (score !== 0 && Math.abs(score) < 0.005) return score.toPrecision(1);
   return Math.abs(score) < 100 ? score.toFixed(2) : rounded(score);
 }
 

@@ -163,13 +163,15 @@ function captionOf(row) {
   const headline = row.error ? "Error" : (label ?? (overview.has_labels ? "No label" : values.join(", ")));
   const isWrong = row.truth !== null && !row.error && row.truth !== row.label && !row.more_labels;
   const score = "similarity" in row ? `≈ ${row.similarity.toFixed(2)}` : scoreText(row.score);
-  const name = isWrong ? `is ${row.truth}` : shortName(row);
+  // Copies often have one name, and differ by their folders.
+  const folder = row.path.split(/\/|::/).at(-2);
+  const name = "group" in row || !headline ? folder : shortName(row);
   return element(
     "div",
     { class: "caption" },
-    element("span", { class: row.error ? "label wrong" : "label" }, headline || name),
+    element("span", { class: row.error ? "label wrong" : "label" }, "group" in row || !headline ? shortName(row) : headline),
     element("span", { class: "score" }, score),
-    headline && element("span", { class: isWrong ? "name wrong" : "name" }, name),
+    element("span", { class: isWrong ? "name wrong" : "name" }, isWrong ? `is ${row.truth}` : name),
   );
 }
 
