@@ -96,5 +96,7 @@ benchmark-pilots: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shoal needs Python 3.11 or later; try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@# The tests use only its validator, which needs none of the model code that it depends on.
+	$(BIN)/pip install --quiet --no-deps megadetector
 	$(BIN)/python -m compileall -q actors bus cli client vision
 	touch $@

@@ -55,7 +55,10 @@ def ranked_labels(table: Any) -> tuple[Any, Any]:
     if "detections" in table.schema.names:
         boxes, rows = _first_items(column(table, "detections"))
         if (then := _then_rankings(boxes)) is not None:
-            return then.flatten().field("label"), rows.take(pc.list_parent_indices(then))
+            lacks_top = pc.equal(then.value_lengths().fill_null(0), 0)
+            labels = then.flatten().field("label"), boxes.field("label").filter(lacks_top)
+            own_rows = rows.take(pc.list_parent_indices(then)), rows.filter(lacks_top)
+            return pa.concat_arrays(labels), pa.concat_arrays(own_rows)
     elif "top" in table.schema.names:
         items, rows = list_items(table, "top")
         return items.field("label"), rows

@@ -243,3 +243,14 @@ def test_rejoining_never_sets_the_last_log_aside(cluster):
     cluster.client.stop_node(only_voter := cluster.leader)
     error = cluster.json("node", "start", only_voter, "--rejoin", "--timeout", "1s", code=1)
     assert "keeps its log" in error["error"] and cluster.data(only_voter).log_database.exists()
+
+
+def test_top_uses_the_width_that_it_has_and_plain_words(trio, tiny, swatches):
+    name = "the-photos-of-the-northern-survey-from-last-spring-second-try"
+    trio.client.jobs.pause(job := trio.client.jobs.submit(tiny, swatches, name=name, count=10**5))
+    narrow, wide = (trio.shoal("top", "--once", env={"COLUMNS": str(n)}).stdout for n in (80, 160))
+    trio.client.jobs.cancel(job)
+    assert name in wide and name not in narrow and max(map(len, narrow.splitlines())) <= 80
+    assert 120 < max(map(len, wide.splitlines())) <= 160
+    assert "is the leader. The cluster keeps working if any 1 node fails." in wide
+    assert "term" not in wide and "log at" not in wide

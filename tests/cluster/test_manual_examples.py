@@ -11,12 +11,14 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support import onnx_models
-from tests.support.pictures import cat
+from tests.support.pictures import cat, write_swatches
 from tests.support.processes import SHOAL
 
 CHECKOUT = Path(__file__).parents[2]
 # These install or need other hosts. `.ci/run`, `test_packaging.py` and `tests/hosts` run them.
 ELSEWHERE = "make ", ". .venv/", "pip ", "./run_cluster.sh ", "shoal --install-completion"
+# It serves until it is stopped. `test_using_results.py` runs it.
+ELSEWHERE += ("shoal view ",)
 
 
 def run_page(page, home, cluster):
@@ -54,10 +56,13 @@ def home(tmp_path, resnet18):
 @pytest.mark.slow
 def test_the_readme(home, cluster):
     (home / "photos").symlink_to("Pictures")
+    # The user has sorted another class by hand, or one photo would give only one.
+    write_swatches(home / "sorted/colours", 2)
     onnx_models.yolo(home / "detector.onnx")
     (home / "quality.py").write_text("def measure(image): return {'width': image.width}")
     assert "is done: 1 row" in run_page("README.md", home, cluster)
     assert re.search("cat|tabby", *labels(home / "labels.csv"))
+    assert (home / "sorted/cat/cat.jpg").is_symlink() and (home / "mine/config.json").exists()
 
 
 @pytest.mark.slow
