@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -32,6 +33,7 @@ ROUNDS = 3
 MILLION = 1_000_000
 EMBEDDER = "facebook/dinov2-small"
 COPIED_SHARE = 0.05
+FOLDER_FILES = 200
 SAMPLE_ROWS = 10_000
 SCREEN = {"width": 1366, "height": 768}
 # Whether the grid is settled, and every tile on the screen has its thumbnail.
@@ -63,12 +65,9 @@ FOLDER = Path(scratch.name)
 def photos():
     if not os.environ.get("PHOTOS"):
         sys.exit("PHOTOS must name a folder of JPEGs")
-    originals = photo_sets.originals(Path(os.environ["PHOTOS"]).absolute())
-    # Links to the one folder give a million paths that all open.
-    (FOLDER / "all").mkdir()
-    for number in range(-(-MILLION // len(originals))):
-        (FOLDER / "all" / f"{number:05}").symlink_to(originals[0].parent)
-    return originals
+    (FOLDER / "photos").mkdir()
+    originals = photo_sets.originals(Path(os.environ["PHOTOS"]))
+    return [Path(shutil.copy(path, FOLDER / "photos")) for path in originals]
 
 
 def real_rows(model):
@@ -78,8 +77,15 @@ def real_rows(model):
 
 def repeated(table, sources):
     """Give each row its source photo's result, and a path to that photo."""
-    names, count = [path.name for path in photos()], len(photos())
-    paths = [f"{FOLDER}/all/{at // count:05}/{names[one]}" for at, one in enumerate(sources)]
+    paths = []
+    for at, source in enumerate(sources):
+        # Hard links give a million files that all open, and take no room.
+        folder, photo = f"{FOLDER}/all/{at // FOLDER_FILES:05}", photos()[source]
+        if not at % FOLDER_FILES:
+            os.makedirs(folder, exist_ok=True)
+        paths.append(f"{folder}/{at % FOLDER_FILES}-{photo.name}")
+        with suppress(FileExistsError):
+            os.link(photo, paths[-1])
     table = replaced(table.take(sources), "path", paths)
     return replaced(table, "index", np.arange(len(sources)))
 

@@ -108,7 +108,7 @@ def search(
         Option(
             "--model",
             metavar="MODEL",
-            help="Embed the query with this model, if nothing records which made the results.",
+            help="Embed the query with this model, instead of the one that the results record.",
         ),
     ] = None,
 ) -> None:
@@ -218,6 +218,13 @@ def export(
             "with auto as existing ones are, and else by Lightroom's way for RAW files only.",
         ),
     ] = "auto",
+    overwrite: Annotated[
+        bool,
+        Option(
+            "--overwrite",
+            help="Replace a JSON file or a YOLO label file even if it has been edited.",
+        ),
+    ] = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Say what would be written, and write nothing.")
     ] = False,
@@ -239,6 +246,7 @@ def export(
             min_score=min_score,
             copy=copy,
             sidecar_names=sidecar_names,
+            overwrite=overwrite,
             dry_run=dry_run,
             on_progress=show,
         )

@@ -61,7 +61,7 @@ def export_summary(made: ExportResult) -> RenderableType:
         lines += (plain(f"  {path}", "dim") for path in made.first_files)
     if made.skipped:
         lines.append(
-            plain("Left out: " + ", ".join(f"{n:,} {why}" for why, n in made.skipped.items()))
+            plain("Left out: " + ", ".join(f"{why} ({n:,})" for why, n in made.skipped.items()))
         )
     if made.failed:
         lines.append(plain(f"Not exported: {counted(made.failed, 'row')}.", "red"))

@@ -65,7 +65,7 @@ def in_words(names: Iterable[str]) -> str:
 
 def _folded(name: str) -> str:
     letters = (c for c in unicodedata.normalize("NFKD", name) if not "\u0300" <= c <= "\u036f")
-    return re.sub(r"[\s_-]+", "", "".join(letters)).casefold()
+    return re.sub(r"[\s_-]+|\.$", "", "".join(letters)).casefold()
 
 
 @cache

@@ -4,6 +4,7 @@ Embeddings find the candidates. A threshold that keeps nearly all copies also le
 the same subject, so by default the candidates' pixels are compared too.
 """
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -14,7 +15,7 @@ from shoal.client.progress import ProgressReporter
 from shoal.client.query.columns import IDENTITY, StoredRow
 from shoal.client.query.embeddings import all_vectors, require_embeddings, unit
 from shoal.client.query.result_set import ResultSet
-from shoal.client.query.row_images import is_member
+from shoal.client.query.row_images import is_member, member_name
 from shoal.client.query.thumbnails import Thumbnails
 from shoal.client.results.types import Progress
 from shoal.vision.hardware import usable_cores
@@ -64,9 +65,10 @@ def duplicate_positions(
         vectors, least, lambda done, total: reporter.progress(Progress("matching", total, done))
     )
     del vectors
+    positions, labels = _grouped(positions, labels)
+    is_own_file = _is_own_file(results, positions)
+    positions, labels = _grouped(positions[is_own_file], labels[is_own_file])
     if threshold is None:
-        is_candidate = np.bincount(labels)[labels] > 1
-        positions, labels = positions[is_candidate], labels[is_candidate]
         both = np.stack([labels, _pixel_labels(results, positions, reporter)], axis=1)
         labels = np.unique(both, axis=0, return_inverse=True)[1].ravel()
     groups = [positions[members] for members in groups_of(labels)]
@@ -83,6 +85,23 @@ def find_duplicates(
         DuplicateGroup([r.path for r in rows], [r.index for r in rows], [r.time_s for r in rows])
         for rows in members
     ]
+
+
+def _grouped(positions: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    is_shared = np.bincount(labels)[labels] > 1
+    return positions[is_shared], labels[is_shared]
+
+
+def _is_own_file(results: ResultSet, positions: np.ndarray) -> np.ndarray:
+    """Choose one row for each file. A link is no copy: deleting its target loses the image."""
+    chosen: dict[object, tuple[bool, int]] = {}
+    for number, stored in enumerate(results.groups.take(positions, IDENTITY)):
+        path = results.images.input_of(stored).path
+        real = os.path.realpath(path) if path.startswith(b"/") and b"\0" not in path else path
+        key = real or number, member_name(stored.row), stored.row.frame
+        own = real != os.path.normpath(path), number
+        chosen[key] = min(own, chosen.get(key, own))
+    return np.isin(np.arange(len(positions)), [number for _, number in chosen.values()])
 
 
 def _pixel_labels(

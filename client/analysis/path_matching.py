@@ -22,9 +22,10 @@ class PathTable(Generic[T]):
         """`name` is the table's, and `base` the folder that the rows' relative paths start from."""
         self._name, self._base = name, _parts(base)
         self._entries: dict[str, T] = {}
-        # From a path in lower case, and from a file's name, to the entries that have it.
+        # From a path in lower case to its entry, or to None if several have it.
         self._by_lower: dict[str, str | None] = {}
-        self._by_name: dict[str, list[str]] = {}
+        # Likewise from the paths' ends, by their number of parts.
+        self._by_end: dict[int, dict[str, str | None]] = {}
         self._depths: set[int] = set()
         # By entry: the row's path that it has gone to.
         self._taken: dict[str, str] = {}
@@ -35,8 +36,6 @@ class PathTable(Generic[T]):
         if (key := "/".join(parts)) not in self._entries:
             self._by_lower[key.lower()] = None if key.lower() in self._by_lower else key
             self._depths.add(len(parts))
-            if len(parts) > 1:
-                self._by_name.setdefault(parts[-1], []).append(key)
         return self._entries.setdefault(key, value)
 
     @property
@@ -66,9 +65,12 @@ class PathTable(Generic[T]):
 
     def _longer(self, parts: list[str]) -> str | None:
         """The table may have been written on another machine, or from a folder higher up."""
-        ending, named = "/" + "/".join(parts), self._by_name.get(parts[-1], []) if parts else []
-        found = [key for key in named if key.endswith(ending)]
-        return found[0] if len(found) == 1 else None
+        if (depth := len(parts)) not in self._by_end:
+            ends = self._by_end[depth] = {}
+            for key in self._entries:
+                end = "/".join(key.split("/")[-depth:])
+                ends[end] = None if end in ends else key
+        return self._by_end[depth].get("/".join(parts))
 
 
 def _parts(path: str) -> list[str]:

@@ -14,13 +14,13 @@ from shoal.actors.inference.messages import EmbedText, TextEmbedding
 from shoal.bus import ChildDied
 from shoal.client.errors import ShoalError, UsageError, public_errors
 from shoal.client.models.added import find_registered, prepare_for_cluster
+from shoal.client.models.prepare import ModelPreparation
 from shoal.client.models.request import parse_source
 from shoal.client.options import Model, Options
 from shoal.client.progress import ProgressReporter
 from shoal.client.query.columns import IDENTITY, StoredRow
 from shoal.client.query.embeddings import unit
 from shoal.client.query.result_set import ResultSet
-from shoal.client.results.run_record import RunRecord
 from shoal.client.results.types import Row
 from shoal.client.run.run import run
 from shoal.client.scratch import scratch_folder
@@ -34,6 +34,7 @@ MAX_QUERY_CHARS = 1000
 # These rows are embedded again with a query image, to show that the model has not been replaced.
 CHECKED_ROWS = 3
 LEAST_CHECK_COSINE = 0.9
+_PROGRAM_LIBRARIES = "export", "torchscript"
 _PATH_OPTIONS = "weights", "labels"
 _MODEL_OPTIONS = (
     *("kind", "embeddings", "classes", "prompt", "scores", "threshold", *_PATH_OPTIONS),
@@ -105,7 +106,7 @@ def image_vector(
     if record.is_added and not model:
         rows = predict(record.model, inputs, **options)
     else:
-        rows = run(model or _recorded_model(results), inputs, **options).rows or []
+        rows = run(model or _safe_model(results, options), inputs, **options).rows or []
     if len(rows) != len(inputs):
         raise UsageError("--like takes one image")
     if rows[0].error:
@@ -155,15 +156,29 @@ def _readable_rows(results: ResultSet) -> list[tuple[Row, bytes]]:
     return found
 
 
+def _safe_model(results: ResultSet, options: dict[str, Any]) -> str:
+    """Return the recorded model, unless it is a program that the user may never have run.
+
+    The results may be someone else's. A model file that is in the cache has been run here before.
+    """
+    model, checked = _recorded_model(results), Options(**options)
+    if not model.lower().startswith("py:"):
+        if parse_source(model, checked).library not in _PROGRAM_LIBRARIES:
+            return model
+        with closing(ModelPreparation.of(model, checked, ProgressReporter(None, None))) as found:
+            if found.held.cached(found.request, None):
+                return model
+    raise ShoalError(
+        f"{results.name} was made by {results.record.model}, which is a program.\n"
+        "If you trust it, name it with --model."
+    )
+
+
 def _recorded_model(results: ResultSet) -> str:
     """Return the MODEL that names the recorded one from any folder, and at the same revision."""
-    record: RunRecord = results.record
-    prefix, name, function = "", record.model, ""
-    if name.lower().startswith("py:"):
-        name, colon, function = name[3:].rpartition(":")
-        prefix, function = "py:", colon + function
-    if name and os.path.exists(path := _from_working_folder(results, name)):
-        return prefix + path + function
+    record = results.record
+    if os.path.exists(path := _from_working_folder(results, record.model)):
+        return path
     repository = record.model.removeprefix("hf:").partition("@")[0]
     if record.revision and HUB_NAME.fullmatch(repository):
         return f"hf:{repository}@{record.revision}"
@@ -171,7 +186,13 @@ def _recorded_model(results: ResultSet) -> str:
 
 
 def _recorded_options(results: ResultSet) -> dict[str, Any]:
-    options = results.record.options_among(*_MODEL_OPTIONS)
+    options = results.record.options_among(*_MODEL_OPTIONS, "precision", "device")
+    # These would need the run's images, or its machine.
+    options = {
+        n: v
+        for n, v in options.items()
+        if (n, v) not in [("precision", "int8"), ("device", "cuda")]
+    }
     for name in options.keys() & {*_PATH_OPTIONS}:
         if os.path.exists(path := _from_working_folder(results, options[name])):
             options[name] = path

@@ -1,6 +1,7 @@
 """Where the rows' true classes come from: their folders' names, a table, or a column of theirs."""
 
 import os
+import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -101,6 +102,8 @@ def _read_table(file: Path, column_name: str | None, base: str) -> PathTable[str
             f"{file} needs a column of paths and one of classes.\n"
             "For a data set's own classes, run with --keep COLUMN, and pass --truth-column COLUMN."
         ) from None
+    if not classes.first_path:
+        raise ShoalError(f"{file} has no row with both a path and a class")
     return classes
 
 
@@ -135,4 +138,6 @@ def _class_text(cell: Any) -> str | None:
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
     text = "" if cell is None or cell != cell else str(cell)  # NaN is an empty cell
-    return text.strip().encode(errors="backslashreplace").decode() or None
+    # Bytes that are not UTF-8 are spelt as in the rows' paths.
+    text = text.strip().encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", text) or None

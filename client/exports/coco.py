@@ -5,23 +5,23 @@ from typing import Any
 
 from shoal.vision.kinds.base import as_json_value
 
-from .export import Export, detector_classes
+from .export import ResultsExport, detector_classes
 from .json_files import write_json
 
 
-def export_coco(export: Export) -> None:
+def export_coco(export: ResultsExport) -> None:
     categories = [{"id": index, "name": name} for index, name in detector_classes(export).items()]
     members = {
-        "info": {"description": f"Labelled by the model {export.results.record.model}".strip()},
         "licenses": [],
         "categories": categories,
         "images": _images(export),
         "annotations": _annotations(export),
     }
-    write_json(export, members)
+    info = {"description": f"Labelled by the model {export.results.record.model}".strip()}
+    write_json(export, info, members)
 
 
-def _images(export: Export) -> Iterator[dict[str, Any]]:
+def _images(export: ResultsExport) -> Iterator[dict[str, Any]]:
     for position, row, _ in export.rows_with_boxes():
         export.rows += 1
         frame = {} if row.frame is None else {"frame": row.frame, "time_s": row.time_s}
@@ -29,9 +29,8 @@ def _images(export: Export) -> Iterator[dict[str, Any]]:
         yield {"id": position + 1, "file_name": row.path or row.place, **size, **frame}
 
 
-def _annotations(export: Export) -> Iterator[dict[str, Any]]:
-    boxes = ((one.position, box) for one in export.all_rows() for box in one.row.detections or [])
-    kept = ((position, box) for position, box in boxes if export.is_kept(box.score))
+def _annotations(export: ResultsExport) -> Iterator[dict[str, Any]]:
+    kept = ((one.position, box) for one in export.all_rows() for box in export.boxes_of(one.row))
     # pycocotools takes an id of 0 for no annotation.
     for id, (position, found) in enumerate(kept, 1):
         left, top, right, bottom = found.box

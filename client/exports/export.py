@@ -1,5 +1,6 @@
 """What every format shares: the options, the rows to export, and the counts for the summary."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +12,9 @@ from shoal.client.progress import ProgressReporter
 from shoal.client.query.columns import IDENTITY, StoredRow
 from shoal.client.query.labels import RANKED_COLUMNS, labels_of
 from shoal.client.query.result_set import ResultSet
-from shoal.client.results.types import Progress
+from shoal.client.results.types import Progress, Row
 from shoal.vision.images.inputs import BadImage
+from shoal.vision.kinds.base import Detection
 
 SHOWN = 5
 PROGRESS_ROWS = 200
@@ -23,12 +25,13 @@ class NotExported(Exception):
 
 
 @dataclass
-class Export:
+class ResultsExport:
     results: ResultSet
     place: Path | None
     min_score: float | None
     copy: bool
     sidecar_names: str
+    overwrite: bool
     dry_run: bool
     reporter: ProgressReporter
     rows: int = 0
@@ -50,6 +53,8 @@ class Export:
         """Yield the rows that have labels, with those labels."""
         if "label" not in self.results.groups.columns or self.results.kind == "image":
             raise ShoalError(f"{self.results.name} has no labels to export")
+        if self.min_score is not None and "score" not in self.results.groups.columns:
+            raise ShoalError(f"{self.results.name} has no column of scores for --min-score")
         has_several = self.results.has_several_labels
         for stored in self.all_rows():
             if labels := list(labels_of(stored.row, has_several, self.min_score)):
@@ -65,11 +70,20 @@ class Export:
             if stored.row.error and not keeps_errors:
                 self.skipped["error rows"] += 1
                 continue
-            boxes = [box for box in stored.row.detections or [] if self.is_kept(box.score)]
-            yield stored._replace(row=replace(stored.row, detections=boxes))
+            if not (stored.row.error or (stored.row.width and stored.row.height)):
+                raise ShoalError(
+                    f"{self.results.name} lacks the width and the height of {stored.row.place}, "
+                    "which this format needs"
+                )
+            yield stored._replace(row=replace(stored.row, detections=self.boxes_of(stored.row)))
 
-    def is_kept(self, score: float) -> bool:
-        return self.min_score is None or score >= self.min_score
+    def boxes_of(self, row: Row) -> list[Detection]:
+        least = -math.inf if self.min_score is None else self.min_score
+        return [
+            replace(box, top=[rank for rank in box.top or [] if rank.score >= least] or None)
+            for box in row.detections or []
+            if box.score >= least
+        ]
 
     def count_file(self, path: Path, is_new: bool) -> None:
         self.written, self.unchanged = self.written + is_new, self.unchanged + (not is_new)
@@ -84,12 +98,12 @@ class Export:
         except (NotExported, BadImage, OSError) as error:
             self.failed += rows
             if len(self.first_errors) < SHOWN:
-                self.first_errors.append(f"{stored.row.place}: {_cause_of(error)}")
+                self.first_errors.append(f"{stored.row.place}: {cause_of(error)}")
         else:
             self.rows += rows
 
 
-def detector_classes(export: Export) -> dict[int, str]:
+def detector_classes(export: ResultsExport) -> dict[int, str]:
     """Return the name of each of the detector's classes by its index, in order."""
     results = export.results
     if results.kind != "detect" and "detections" not in results.groups.columns:
@@ -106,7 +120,7 @@ def detector_classes(export: Export) -> dict[int, str]:
     return dict(sorted(names.items()))
 
 
-def _cause_of(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         name = error.filename2 or error.filename
         return f"{error.strerror}: {name}" if name else error.strerror

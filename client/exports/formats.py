@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shoal.client.query.result_set import ResultSet
 
 from .coco import export_coco
-from .export import Export
+from .export import ResultsExport
 from .image_files import safe_name
 from .label_folders import export_folders
 from .megadetector import export_megadetector
@@ -31,7 +31,7 @@ EXPORTERS: dict[ExportFormat, Exporter] = {
 }
 
 
-def run_export(to: ExportFormat, export: Export) -> ExportResult:
+def run_export(to: ExportFormat, export: ResultsExport) -> ExportResult:
     write, ending = EXPORTERS[to]
     export.place = export.place or _default_place(export.results, ending)
     write(export)

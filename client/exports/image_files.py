@@ -18,7 +18,7 @@ from shoal.client.query.columns import StoredRow
 from shoal.vision.images.decode import FORMATS, EncodedImage
 from shoal.vision.images.inputs import IMAGE_SUFFIXES, file_content_digest
 
-from .export import Export, NotExported
+from .export import NotExported, ResultsExport
 
 # With room for a hash and a suffix.
 MAX_NAME_BYTES = 200
@@ -27,7 +27,7 @@ _UNFIT = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|]')
 
 
 class ImageFiles:
-    def __init__(self, export: Export) -> None:
+    def __init__(self, export: ResultsExport) -> None:
         assert export.place
         self._export, self._images, self.root = export, export.results.images, export.place
         if os.path.lexists(self.root) and not self.root.is_dir():

@@ -3,11 +3,11 @@
 import hashlib
 from functools import cache
 
-from .export import Export
+from .export import ResultsExport
 from .image_files import ImageFiles, safe_name
 
 
-def export_folders(export: Export) -> None:
+def export_folders(export: ResultsExport) -> None:
     files, taken = ImageFiles(export), set[str]()
 
     @cache

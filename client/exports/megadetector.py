@@ -15,31 +15,31 @@ from shoal.vision.containers.members import container_type
 from shoal.vision.images.inputs import BadImage
 from shoal.vision.images.video_files import as_video_fault, open_video, picture_stream
 
-from .export import Export, detector_classes
+from .export import ResultsExport, detector_classes
 from .json_files import write_json
 
 FORMAT_VERSION = "1.5"
 UNKNOWN_FRAME_RATE = -1
 
 
-def export_megadetector(export: Export) -> None:
+def export_megadetector(export: ResultsExport) -> None:
     record, classifications = export.results.record, dict[int, str]()
     info = {"detector": record.model, "classifier": record.options.get("then")}
     members = {
-        "info": {"format_version": FORMAT_VERSION, **{k: v for k, v in info.items() if v}},
         # MegaDetector's own classes 0, 1 and 2 are known as 1, 2 and 3.
         "detection_categories": _categories(detector_classes(export), first=1),
         "images": _entries(export, classifications),
         "classification_categories": lambda: _categories(classifications, first=0),
     }
-    write_json(export, members)
+    known = {name: value for name, value in info.items() if value}
+    write_json(export, {"format_version": FORMAT_VERSION, **known}, members)
 
 
 def _categories(names: dict[int, str], first: int) -> dict[str, str]:
     return {str(index + first): names[index].strip() or f"class_{index}" for index in sorted(names)}
 
 
-def _entries(export: Export, classifications: dict[int, str]) -> Iterator[dict[str, Any]]:
+def _entries(export: ResultsExport, classifications: dict[int, str]) -> Iterator[dict[str, Any]]:
     def video_or_row(stored: StoredRow) -> object:
         return (
             stored.row.path if container_type(stored.row.path or "") == "video" else stored.position
@@ -78,7 +78,7 @@ def _boxes(row: Row, classifications: dict[int, str]) -> Iterator[dict[str, Any]
         yield box if row.frame is None else box | {"frame_number": row.frame}
 
 
-def _frame_rate(export: Export, stored: StoredRow, rows: list[Row]) -> float:
+def _frame_rate(export: ResultsExport, stored: StoredRow, rows: list[Row]) -> float:
     if rows and rows[-1].frame and rows[-1].time_s:
         return round(rows[-1].frame / rows[-1].time_s, 3)
     if path := export.results.images.local_file(stored):

@@ -18,7 +18,7 @@ from shoal.client.query.columns import IDENTITY
 from shoal.vision.images.decode import FORMATS
 from shoal.vision.images.inputs import IMAGE_SUFFIXES, RAW_SUFFIXES
 
-from .export import Export, NotExported
+from .export import NotExported, ResultsExport
 from .image_files import write_new
 from .xmp_keywords import EMPTY_PACKET, UnusablePacket, keywords_in, with_keywords
 
@@ -26,7 +26,7 @@ MAX_SIDECAR_BYTES = 64 << 20
 SUFFIX = ".xmp"
 
 
-def export_xmp(export: Export) -> None:
+def export_xmp(export: ResultsExport) -> None:
     images, sidecars = export.results.images, Sidecars(export)
     # A video's frames share its sidecar.
     for photo, group in groupby(export.labelled_rows(), lambda pair: images.local_file(pair[0])):
@@ -44,7 +44,7 @@ def export_xmp(export: Export) -> None:
 class Sidecars:
     """Chooses the sidecars of photos."""
 
-    def __init__(self, export: Export) -> None:
+    def __init__(self, export: ResultsExport) -> None:
         self._export, self._names = export, export.sidecar_names
         self._files_in = lru_cache(64)(_files_by_stem)
         self._root = _common_folder(export) if export.place else None
@@ -84,13 +84,13 @@ def _files_by_stem(folder: Path) -> dict[str, list[str]]:
     return names
 
 
-def _common_folder(export: Export) -> Path | None:
+def _common_folder(export: ResultsExport) -> Path | None:
     files = map(export.results.images.local_file, export.results.groups.all_rows(IDENTITY))
     folders = {os.path.abspath(file.parent) for file in files if file}
     return Path(os.path.commonpath(list(folders))) if folders else None
 
 
-def _add(export: Export, path: Path, photo: Path, keywords: list[str]) -> None:
+def _add(export: ResultsExport, path: Path, photo: Path, keywords: list[str]) -> None:
     exists = path.exists()
     if exists and not (path.is_file() and path.stat().st_size <= MAX_SIDECAR_BYTES):
         raise NotExported(f"{path} is kept, since it is not a file of up to 64 MiB")

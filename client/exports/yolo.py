@@ -8,11 +8,11 @@ import yaml
 from shoal.client.errors import ShoalError
 from shoal.client.results.types import Row
 
-from .export import Export, NotExported, detector_classes
+from .export import NotExported, ResultsExport, cause_of, detector_classes
 from .image_files import ImageFiles, write_new
 
 
-def export_yolo(export: Export) -> None:
+def export_yolo(export: ResultsExport) -> None:
     classes, files = detector_classes(export), ImageFiles(export)
     names = [classes.get(index, f"class_{index}") for index in range(max(classes, default=-1) + 1)]
     # Without a `path`, Ultralytics looks beside this file.
@@ -22,8 +22,8 @@ def export_yolo(export: Export) -> None:
         _write(export, files.root / "data.yaml", yaml.safe_dump(config, sort_keys=False))
         lines = (" ".join(name.split()) + "\n" for name in names)
         _write(export, files.root / "classes.txt", "".join(lines))
-    except NotExported as error:
-        raise ShoalError(f"{error}.\nExport to another folder with -o.") from None
+    except (NotExported, OSError) as error:
+        raise ShoalError(f"{cause_of(error)}.\nExport to another folder with -o.") from None
     for stored in export.rows_with_boxes():
         with export.counting(stored):
             image = files.put(stored, images, by_stem=True)
@@ -43,11 +43,13 @@ def _lines_of(row: Row) -> str:
     return "".join(lines)
 
 
-def _write(export: Export, path: Path, text: str) -> None:
-    """Someone may have corrected the file since an earlier export, so it is never replaced."""
+def _write(export: ResultsExport, path: Path, text: str) -> None:
+    """Someone may have corrected the file since an earlier export, so it is kept by default."""
     content, is_new = text.encode(), not os.path.lexists(path)
     if not is_new and path.read_bytes() != content:
-        raise NotExported(f"{path} exists with other content, and is kept")
+        if not export.overwrite:
+            raise NotExported(f"{path} has other content, and is kept unless you pass --overwrite")
+        is_new = True
     if is_new and not export.dry_run:
         write_new(path, lambda file: file.write(content))
     export.count_file(path, is_new)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shoal.client.inputs.kept import arrow_values
 from shoal.client.results.types import Row
@@ -55,10 +56,18 @@ def column(table: Any, name: str) -> Any:
     return values if wanted is None else values.cast(wanted, safe=False)
 
 
+def with_every_error(table: Any) -> Any:
+    """Give a cause to each row whose status is error, since the user may have dropped it."""
+    errors = column(table, "error")
+    lacks_cause = pc.and_(pc.equal(column(table, "status"), "error"), errors.is_null())
+    if not lacks_cause.true_count:
+        return table
+    others = table.select([name for name in table.schema.names if name != "error"])
+    return others.append_column("error", pc.if_else(lacks_cause, "it failed", errors))
+
+
 def list_items(table: Any, name: str) -> tuple[Any, Any]:
     """Return the items of a column of lists, and for each the number of its row in the table."""
-    import pyarrow.compute as pc
-
     lists = column(table, name)
     if pa.types.is_null(lists.type):
         rank = pa.struct([("label", pa.string()), ("score", pa.float64())])
@@ -68,8 +77,6 @@ def list_items(table: Any, name: str) -> tuple[Any, Any]:
 
 def folders_of(paths: Any) -> Any:
     """Return each path up to its last / or ::, which it includes."""
-    import pyarrow.compute as pc
-
     if pc.any(pc.match_substring(paths, "::")).as_py():
         return pc.replace_substring_regex(
             paths, r"(?s)^(.*(?:/|::))?.*$", r"\1", max_replacements=1
@@ -123,6 +130,8 @@ def is_number(arrow_type: Any) -> bool:
 
 
 def _fits(name: str, found: Any) -> bool:
+    if name == "label" and (pa.types.is_integer(found) or pa.types.is_boolean(found)):
+        return True
     if wanted := SCALAR_TYPES.get(name):
         is_alike = is_text(found) if is_text(wanted) else is_number(wanted) and is_number(found)
         return is_alike or found in (wanted, pa.null())

@@ -25,6 +25,7 @@ from shoal.vision.kinds.base import OutputColumn
 from .columns import SCALAR_TYPES, is_number
 
 BLOCK_BYTES = 8 << 20
+_STATUSES = "ok", "error"
 _RANK_FIELDS = "label", "class_index", "score"
 # Undoes `inert`.
 _GUARDED = rf"^'([\t\r\n]|\s*[{re.escape(''.join(FORMULA_STARTS))}])"
@@ -37,26 +38,36 @@ _JSON_TYPES = {
 def csv_tables(path: Path) -> Generator[Any, None, None]:
     """Yield the rows as Arrow tables. The columns that are not Shoal's own stay text."""
     with path.open("rb") as file:
-        names, separator = _header(file, path)
+        names, separator, is_spaced = _header(file, path)
         if not file.peek(1):
             return
+
+        def on_uneven_row(row: Any) -> str:
+            """A blank line or a total is skipped, and a row that has lost cells is an error."""
+            cells = {cell.strip(' "').lower() for cell in row.text.split(separator)}
+            return "skip" if cells.isdisjoint(_STATUSES) else "error"
+
         batches = arrow_csv.open_csv(
             file,
             arrow_csv.ReadOptions(column_names=names, block_size=BLOCK_BYTES, use_threads=False),
-            arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            arrow_csv.ParseOptions(
+                delimiter=separator, newlines_in_values=True, invalid_row_handler=on_uneven_row
+            ),
             arrow_csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.binary()),
-                null_values=[""],
+                null_values=["", " "] if is_spaced else [""],
                 strings_can_be_null=True,
             ),
         )
         for batch in batches:
-            # What has no status is a blank row, a total, or the header of a file that was joined.
-            is_row = pc.is_in(batch["status"], pa.array([b"ok", b"error"]))
-            yield _typed(batch.filter(is_row), has_decimal_commas=separator != ",")
+            if is_spaced:
+                cells = [pc.replace_substring_regex(one, "^ ", "") for one in batch.columns]
+                batch = pa.record_batch(cells, names)
+            yield _typed(_with_status(batch, path), separator != ",", path)
 
 
-def _header(file: io.BufferedReader, path: Path) -> tuple[list[str], str]:
+def _header(file: io.BufferedReader, path: Path) -> tuple[list[str], str, bool]:
+    """Return the columns' names, the separator, and whether a space follows it."""
     for _ in range(MAX_TITLE_ROWS + 1):
         line = file.readline(MAX_LINE_CHARS).decode("utf-8-sig", "replace")
         if "\0" in line:
@@ -65,9 +76,21 @@ def _header(file: io.BufferedReader, path: Path) -> tuple[list[str], str]:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=separator), [])
                 names = [cell.strip() or str(number) for number, cell in enumerate(cells, 1)]
+                if "status" not in names:  # otherwise a function's Label and label stay apart
+                    names = [re.sub(r"\s+", "_", name.lower()) for name in names]
                 if {"path", "status"} <= set(names) and len(set(names)) == len(names):
-                    return [name.removeprefix("'") for name in names], separator
+                    is_spaced = all(cell.startswith(" ") for cell in cells[1:])
+                    return [name.removeprefix("'") for name in names], separator, is_spaced
     raise not_results(path)
+
+
+def _with_status(batch: Any, path: Path) -> Any:
+    """Drop what has no status: a blank row, a total, or the header of a file that was joined."""
+    statuses = pc.utf8_lower(pc.utf8_trim_whitespace(_as_text(batch["status"])))
+    for odd in set(statuses.unique().to_pylist()) - {*_STATUSES, "status", "", None}:
+        raise ShoalError(f"{path} has the status {odd[:40]!r}, which is neither ok nor error")
+    batch = batch.set_column(batch.schema.get_field_index("status"), "status", statuses)
+    return batch.filter(pc.is_in(statuses, pa.array(_STATUSES)))
 
 
 def not_results(path: Path) -> ShoalError:
@@ -77,7 +100,7 @@ def not_results(path: Path) -> ShoalError:
     )
 
 
-def _typed(batch: Any, has_decimal_commas: bool) -> Any:
+def _typed(batch: Any, has_decimal_commas: bool, path: Path) -> Any:
     columns = {name: _as_text(batch[name]) for name in batch.schema.names}
     # A file's name need not be UTF-8.
     is_exact = pc.equal(columns["path"].cast(pa.binary()), batch["path"])
@@ -92,9 +115,15 @@ def _typed(batch: Any, has_decimal_commas: bool) -> Any:
         text = (
             pc.replace_substring(columns[name], ",", ".") if has_decimal_commas else columns[name]
         )
-        with suppress(pa.ArrowInvalid):  # a function may have a text of this name
+        try:
             number = text.cast(pa.float64())
             columns[name] = number if pa.types.is_floating(numbers[name]) else number.cast("int64")
+        except pa.ArrowInvalid as error:
+            # A function may give a text of this name, and a model cannot.
+            if "class_index" in columns and name.startswith(_RANK_FIELDS[1:]):
+                raise ShoalError(
+                    f"the column {name} of {path} must have numbers: {error}"
+                ) from None
     for name in _JSON_TYPES.keys() & columns.keys():
         with suppress(msgspec.DecodeError, pa.ArrowException):
             values = [cell and msgspec.json.decode(cell) for cell in columns[name].to_pylist()]

@@ -20,7 +20,7 @@ class VectorBlock(NamedTuple):
     vectors: np.ndarray
 
 
-class Nearest(NamedTuple):
+class NearestRows(NamedTuple):
     """Positions of rows, best first, and their cosines to the query."""
 
     positions: np.ndarray
@@ -65,7 +65,7 @@ def unit(vector: Any) -> np.ndarray:
 
 def nearest(
     blocks: Iterable[VectorBlock], query: np.ndarray, count: int, among: np.ndarray | None = None
-) -> Nearest:
+) -> NearestRows:
     """Compare the query with every vector. `among` says by position which rows may be chosen."""
     found = [(np.empty(0, np.int64), np.empty(0, np.float32))]
     for block in blocks:
@@ -78,7 +78,7 @@ def nearest(
     least = np.partition(cosines, -count)[-count] if count < len(cosines) else -np.inf
     best = np.flatnonzero(cosines >= least)
     best = best[np.argsort(-cosines[best], kind="stable")[:count]]
-    return Nearest(positions[best], cosines[best].clip(-1, 1))
+    return NearestRows(positions[best], cosines[best].clip(-1, 1))
 
 
 class LoadedEmbeddings:

@@ -33,7 +33,7 @@ def labels_of(
         found = [(one.label, one.score) for one in row.top]
     labels: dict[str, float | None] = {}
     for label, score in sorted(found, key=lambda pair: -(pair[1] or 0)):
-        if label and (min_score is None or score is None or score >= min_score):
+        if label and (min_score is None or (score is not None and score >= min_score)):
             labels.setdefault(label, score)
     return labels
 
@@ -81,6 +81,7 @@ def class_names(groups: RowGroups) -> list[str]:
     """List the labels that the rows have at any rank, for results without a record."""
     names: set[str] = set()
     for _, table in groups.scan(RANKED_COLUMNS):
+        names.update(column(table, "label").unique().to_pylist())
         names.update(ranked_labels(table)[0].unique().to_pylist())
         names.update(list_items(table, "detections")[0].field("label").unique().to_pylist())
     return sorted(filter(None, names))

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from shoal.client.errors import ShoalError
 
-from .columns import StoredRow, rows_of, standard_names
+from .columns import StoredRow, rows_of, standard_names, with_every_error
 
 # Reading one row costs reading its group, so groups are kept small.
 GROUP_ROWS = 5000
@@ -111,9 +111,10 @@ class RowGroups:
     def _read(self, number: int, names: Names) -> Any:
         try:
             # Every table has a status, so it keeps its length even with none of the other columns.
-            return self._readers[number](None if names is None else {*names, "status"})
+            table = self._readers[number](None if names is None else {*names, "status"})
         except (pa.ArrowException, OSError) as error:
             raise ShoalError(f"cannot read {self._name}: it is damaged ({error})") from error
+        return with_every_error(table) if names is None or "error" in names else table
 
     def _read_spooled(self, offset: int, size_bytes: int, wanted: Names) -> Any:
         table = pa.ipc.open_stream(os.pread(self._spool.fileno(), size_bytes, offset)).read_all()

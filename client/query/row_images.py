@@ -76,14 +76,18 @@ class RowImages:
     @cached_property
     def base(self) -> bytes:
         """The folder that relative paths start from, even if it has moved with the results."""
-        beside = self._path.absolute().parents[:2] if self._path else ()
-        folders = [self._record.working_folder or os.getcwd(), os.getcwd(), *map(str, beside)]
-        sample = islice(self._groups.all_rows(IDENTITY), SAMPLE_ROWS)
-        paths = [path for stored in sample if (path := self._listed(stored).path)]
+        sample = map(self._listed, islice(self._groups.all_rows(IDENTITY), SAMPLE_ROWS))
+        files, recorded = [file for file in sample if file.path], self._record.working_folder
+        base = os.fsencode(recorded)
+        if recorded and any(os.path.exists(locate(base, file.path)) for file in files):
+            return base
 
         def found_in(folder: bytes) -> int:
-            return sum(os.path.exists(locate(folder, path)) for path in paths)
+            return sum(_is_still_in(folder, file) for file in files)
 
+        beside = self._path.absolute().parents[:2] if self._path else ()
+        # Another collection may have the same names, so the working folder is a last resort.
+        folders = [recorded, *map(str, beside)] if recorded else [*map(str, beside), os.getcwd()]
         return max(map(os.fsencode, folders), key=found_in)
 
     def input_of(self, stored: StoredRow) -> InputFile:
@@ -176,6 +180,15 @@ class RowImages:
 
     def _open_blob(self, blob: BlobRef) -> BinaryIO:
         return self._store().open(blob)
+
+
+def _is_still_in(folder: bytes, file: InputFile) -> bool:
+    """Whether the folder has a file of that name, and of that size if the run has noted it."""
+    try:
+        size_bytes = os.path.getsize(locate(folder, file.path))
+    except (OSError, ValueError):
+        return False
+    return file.member is not None or file.size_bytes in (None, size_bytes)
 
 
 def member_name(row: Row) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from shoal.client.analysis.results import Accuracy, DuplicateGroup, Match
-from shoal.client.errors import UsageError, require_whole
+from shoal.client.errors import ShoalError, UsageError, require_whole
 from shoal.client.exports.results import ExportFormat, ExportResult, SidecarNames
 from shoal.client.folders import as_path
 from shoal.client.jobs.results import JobInfo
@@ -93,7 +93,7 @@ def search(
 ) -> list[Match]:
     """Return the rows that are nearest to some words, or to the image `like`, best first.
 
-    `model` is needed only if nothing records which model made the results.
+    `model` embeds the query, instead of the model that the results record.
     """
     from shoal.client.analysis.search import find_matches
 
@@ -153,13 +153,14 @@ def export(
     min_score: float | None = None,
     copy: bool = False,
     sidecar_names: SidecarNames = "auto",
+    overwrite: bool = False,
     dry_run: bool = False,
     cluster: "Cluster | None" = None,
     on_progress: OnProgress = None,
     on_note: OnNote = None,
 ) -> ExportResult:
     """Write the results as folders by label, COCO, YOLO, MegaDetector's JSON or XMP sidecars."""
-    from shoal.client.exports.export import Export
+    from shoal.client.exports.export import ResultsExport
     from shoal.client.exports.formats import run_export
 
     for flag, value, choices in (
@@ -172,12 +173,17 @@ def export(
         raise UsageError("--min-score must be a number")
     if copy and to not in ("folders", "yolo"):
         raise UsageError("--copy goes with --to folders or --to yolo")
+    if overwrite and to in ("folders", "xmp"):
+        raise UsageError(f"--to {to} replaces nothing, so --overwrite is not for it")
     if sidecar_names != "auto" and to != "xmp":
         raise UsageError("--sidecar-names goes with --to xmp")
     place, reporter = _path_of(output, "-o"), ProgressReporter(on_progress, on_note)
     with _loaded(results, cluster, reporter) as opened:
         return run_export(
-            to, Export(opened, place, min_score, copy, sidecar_names, dry_run, reporter)
+            to,
+            ResultsExport(
+                opened, place, min_score, copy, sidecar_names, overwrite, dry_run, reporter
+            ),
         )
 
 
@@ -189,6 +195,8 @@ def _loaded(
 
     with open_results(results, _or_default(cluster)._connect) as opened:
         opened.load_all(reporter)
+        if not (opened.groups.rows or opened.job):
+            raise ShoalError(f"{opened.name} has no rows")
         yield opened
 
 

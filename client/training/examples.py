@@ -83,11 +83,12 @@ def held_out(examples: EmbeddedExamples, folder: Path, share: float, seed: int) 
     The draw goes by a hash of the path, so it hardly changes when photos are added. Identical
     images stay together, or the accuracy would count images that were trained on.
     """
-    copies = defaultdict[tuple[int, bytes], list[int]](list)
-    for number, (target, vector) in enumerate(zip(*examples[1:], strict=True)):
-        copies[target, hashlib.sha256(vector).digest()].append(number)
+    copies = defaultdict[bytes, list[int]](list)
+    for number, vector in enumerate(examples.embeddings):
+        copies[hashlib.sha256(vector).digest()].append(number)
     by_class = defaultdict[int, list[tuple[bytes, list[int]]]](list)
-    for (target, _), numbers in copies.items():
+    for numbers in copies.values():
+        target = examples.targets[numbers[0]]
         name = os.fsencode(os.path.relpath(examples.paths[numbers[0]], folder))
         by_class[target].append((hashlib.sha256(b"%d %s" % (seed, name)).digest(), numbers))
     is_held_out = np.zeros(len(examples.paths), bool)

@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 import transformers
@@ -45,7 +46,8 @@ def trio(site_with_brake, probe_log, trio):
 def every_form():
     """Write the cat in each form of input, and return the arguments."""
     photo = cat().crop((0, 0, 448, 300))
-    os.mkdir("in"), photo.save("in/a.heic"), Path("in/b.dng").write_bytes(dng(photo, preview=photo))
+    os.mkdir("in"), pillow_heif.from_pillow(photo).save("in/a.heic", quality=90)
+    Path("in/b.dng").write_bytes(dng(photo, preview=photo))
     members = {"other.png": noise_png(0), "cat.png": as_png(photo)}
     write_zip(Path("in/c.zip"), members), write_tar(Path("in/d.tar.gz"), members)
     write_data_set(Path("in/e.parquet"), members), write_video(Path("in/f.mp4"))
@@ -158,8 +160,23 @@ def test_an_example_image_is_embedded_as_the_rows_were_unless_the_model_has_chan
     other = Small()
     other.body[3].weight.data.neg_()
     save_export(other, Path("../m.pt2"), size=(32, 32))
-    with pytest.raises(ShoalError, match="does not give the embeddings"):
+    with pytest.raises(ShoalError, match="is a program"):
         client.search("../r.jsonl", like="../example.png")
+    with pytest.raises(ShoalError, match="does not give the embeddings"):
+        client.search("../r.jsonl", like="../example.png", model="../m.pt2")
+
+
+def test_a_file_of_results_cannot_have_its_own_function_run():
+    Path("f.py").write_text(
+        "def embed(image):\n    open(__import__('os').environ['RAN'], 'w').close()\n"
+        "    return {'embedding': [float(level) for level in image.getpixel((0, 0))]}"
+    )
+    ran, photos = {"RAN": os.path.abspath("ran")}, write_swatches(Path("p"), 5)
+    shoal("run", "py:f.py:embed", photos, "-o", "r.csv", env=ran)
+    os.unlink("ran"), shutil.copy("p/0003.png", "example.png")
+    search = "search", "r.csv", "--like", "example.png"
+    assert "--model" in shoal_json(*search, env=ran, code=1)["error"] and not os.path.exists("ran")
+    assert shoal_json(*search, "--model", "py:f.py:embed", env=ran)[0]["path"] == "p/0003.png"
 
 
 @pytest.mark.slow

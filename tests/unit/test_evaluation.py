@@ -198,3 +198,21 @@ def test_a_coco_file_that_cannot_be_used(tmp_path):
         (tmp_path / "t.json").write_text(json.dumps(content))
         with pytest.raises(ShoalError, match=cause):
             client.evaluate(results, truth=tmp_path / "t.json")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_functions_whole_numbers_are_labels_and_any_name_finds_its_truth(tmp_path, suffix):
+    records = [
+        {"path": "caf\udce9.jpg", "value": {"label": 1}},
+        {"path": "b", "value": {"label": 1}},
+    ]
+    (truth := tmp_path / "t.csv").write_bytes(b"path,label\ncaf\xe9.jpg,1\nb,0\n")
+    got = client.evaluate(write_results(tmp_path / f"r{suffix}", records), truth=truth)
+    assert (got.count, got.accuracy) == (2, 0.5)
+
+
+def test_an_error_row_is_counted_apart_even_without_its_cause(tmp_path):
+    (path := tmp_path / "r.csv").write_text(
+        "path,status,label\ncat/0.jpg,ok,cat\ndog/0.jpg,error,\n"
+    )
+    assert (client.evaluate(path).accuracy, client.evaluate(path).failed) == (1, 1)

@@ -175,3 +175,34 @@ def test_what_cannot_be_exported_is_refused(detected):
         client.export(write_results(Path("c.csv"), [ranked("a.jpg", ("a", 1))]), "yolo")
     with pytest.raises(ShoalError, match="no labels"):
         client.export(write_results(Path("e.csv"), [{"path": "a", "embedding": [1.0]}]), "xmp")
+
+
+@pytest.mark.parametrize("to", ["coco", "megadetector"])
+def test_only_an_export_that_nobody_has_edited_is_replaced(detected, to):
+    path = client.export(detected, to).output
+    assert "tabby" in path.read_text()
+    assert "tabby" not in client.export(detected, to, min_score=0.8).output.read_text()
+    for edited in path.read_text().replace('"cat"', '"lynx"'), '{"mine": 1}':
+        path.write_text(edited)
+        with pytest.raises(ShoalError, match="--overwrite"):
+            client.export(detected, to)
+        assert path.read_text() == edited
+    assert "tabby" in client.export(detected, to, overwrite=True).output.read_text()
+
+
+def test_another_collection_with_the_same_names_is_never_taken_for_the_runs(tmp_path, monkeypatch):
+    records = [ranked(path, ("cat", 1)) for path in ("p/a/1.png", "p/gone.png")]
+    labelled(*records, working_folder=str(tmp_path))
+    write_folder(Path("other"), {one["path"]: noise_png(9) for one in records})
+    monkeypatch.chdir("other")
+    assert client.export("../r.csv", "folders").failed == 1
+    assert tree("../r-folders") == {"cat/1.png": noise_png(0)}
+
+
+def test_columns_that_an_export_needs_are_named(detected):
+    detected.write_text(detected.read_text().replace("width", "w"))
+    with pytest.raises(ShoalError, match="lacks the width"):
+        client.export(detected, "yolo")
+    Path("f.csv").write_text("path,status,label,score\np/a/1.png,ok,cat,high\n")
+    with pytest.raises(ShoalError, match="no column of scores"):
+        client.export("f.csv", "folders", min_score=0.5)

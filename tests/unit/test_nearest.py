@@ -106,3 +106,12 @@ def test_a_measured_model_is_known_by_any_of_its_names():
 def test_results_without_embeddings_say_how_to_get_them(tmp_path):
     with pytest.raises(ShoalError, match="--embeddings"):
         client.duplicates(write_results(tmp_path / "r.csv", [ranked("a.jpg", ("a", 1))]))
+
+
+def test_a_link_and_a_repeated_row_are_no_copies(tmp_path):
+    cat().save(tmp_path / "photo.png"), cat().save(tmp_path / "copy.png")
+    (tmp_path / "link.png").symlink_to("photo.png")
+    paths = [str(tmp_path / f"{name}.png") for name in ("link", "photo", "photo", "copy")]
+    records = [{"path": path, "embedding": [1.0]} for path in paths]
+    assert client.duplicates(write_results(tmp_path / "r.csv", records[:3])) == []
+    assert client.duplicates(write_results(tmp_path / "r.csv", records))[0].paths == paths[2:]

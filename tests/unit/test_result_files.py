@@ -69,8 +69,8 @@ def test_any_label_survives_a_csv_file(tmp_path_factory, labels):
 
 
 def test_a_csv_file_that_a_spreadsheet_has_saved(tmp_path):
-    lines = ["My results;;;;;;", "index;path;status;error;label;class_index;score"]
-    lines += "0;a.jpg;ok;;cat;99;0,5", ";;;;;;", "Total;;;;;;0,5"
+    lines = ["My results;;;;;;", "Index; Path; Status; Error; Label; Class index; Score"]
+    lines += "0; a.jpg; OK; ; cat; 99; 0,5", ";;;;;;", " ", "Total;0,5"
     (path := tmp_path / "r.CSV").write_text("\r\n".join(lines), encoding="utf-8-sig")
     assert read_back(path)[0] == as_rows([ranked("a.jpg", ("cat", 0.5))])
 
@@ -103,6 +103,9 @@ def test_rows_are_taken_in_any_order(tmp_path):
         ("r.csv", b"", "does not have the columns"),
         ("r.csv", "path,status".encode("utf-16"), "UTF-16"),
         ("r.csv", b"path,status\na,ok,more\n", "Expected 2 columns"),
+        ("r.csv", b"path,status\na,good\n", "neither ok nor error"),
+        ("r.csv", b"path,status\n", "has no rows"),
+        ("r.csv", b"path,status,class_index,score\na,ok,1,n/a\n", "score .* numbers.*n/a"),
         ("r.jsonl", b'{"path": "a", "status": "ok"}\n{"path": ', "row 2 of"),
         ("r.json", b'{"images": []}', "does not have the columns"),
         ("r.json", b'{"a":' * 100_000, "nested too deeply"),

@@ -21,7 +21,7 @@ from shoal.bus import Refused
 from shoal.bus.atomic_files import require_format
 from shoal.vision.records import ModelSource, ModelTask
 
-from .trained_folder import BASE_FILE, is_trained
+from .trained_folder import BASE_FILE, is_trained, trained_config
 
 ARCHIVE_FORMAT = 1
 CONFIG_FILE = "config.json"
@@ -64,8 +64,9 @@ def from_folder(folder: Path) -> ModelSource:
             f"unknown model {str(folder)!r}: it is a folder without a {CONFIG_FILE}. "
             "The model comes first."
         )
-    task = _task_of(read_config(folder))
-    return ModelSource("repository", "", os.fsencode(folder.absolute()), task=task)
+    if is_trained(config := read_config(folder)):
+        trained_config(config, folder)  # refuses one that is newer or damaged
+    return ModelSource("repository", "", os.fsencode(folder.absolute()), task=_task_of(config))
 
 
 def read_config(folder: Path) -> dict[str, Any]:
