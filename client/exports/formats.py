@@ -17,7 +17,7 @@ from .yolo import export_yolo
 
 
 class Exporter(NamedTuple):
-    write: Callable[[Export], None]
+    write: Callable[[ResultsExport], None]
     # Without -o, the output is named after the results, with this ending.
     ending: str | None
 

@@ -187,6 +187,8 @@ def test_boxes_and_masks_lie_over_what_they_mark(page):
                 and max(colour_at(page, box, 0.2, 0.8)) < 20
             )
         expect(page.locator(".tile rect")).to_have_count(2)
+        page.locator("#details .choice").filter(has_text="blue").hover()
+        expect(page.locator("#canvas .marked")).to_contain_text("blue")
     with viewing("masks.csv") as (url, _):
         open_view(page, url + "&photo=0")
         expect(page.locator("#canvas .output")).to_be_visible()

@@ -9,11 +9,17 @@ from random import Random
 
 import numpy as np
 import pytest
+import timm
+import torch
+from msgspec.structs import replace
 from PIL import Image, ImageDraw
 from safetensors.numpy import load_file
 
 from shoal import client
 from shoal.client import ShoalError
+from shoal.vision.loaders.model_spec import parse_model
+from shoal.vision.loaders.torch_network import load_torch_network
+from shoal.vision.records import Overrides
 from tests.support import transformers_models
 from tests.support.processes import is_gone, running, shoal_json, wait_for
 
@@ -123,3 +129,20 @@ def test_a_training_that_cannot_work_or_would_replace_files_is_refused(tiny):
         with pytest.raises(ShoalError, match=cause):
             client.train(*arguments, **options)
     assert sorted(os.listdir()) == ["data", "one"]
+
+
+@pytest.mark.slow
+def test_a_worker_that_runs_torch_gets_the_published_base_too(monkeypatch):
+    write_shapes("data", 12)
+    client.train("resnet18", "data", "model", head_only=True, **SMALL)
+    source = parse_model("model", None, Overrides())
+    (network := load_torch_network(source)).save(source, Path("packed"))
+    create = timm.create_model
+
+    def offline(*arguments, pretrained=False, **options):
+        assert not pretrained
+        return create(*arguments, **options)
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    packed, images = load_torch_network(replace(source, file=b"packed")), torch.rand(2, 3, 64, 64)
+    assert torch.equal(packed.run(images)[0], network.run(images)[0]) and packed.labels == SHAPES

@@ -16,15 +16,22 @@ async function loadConfusion(isQuiet) {
   }
   byId("results").ariaBusy = false;
   showMessage(found.count ? "" : "No photo here has a true class");
-  byId("count").textContent = found.count ? `${percent(1 - found.mistakes / found.count)} accurate` : "";
+  byId("count").textContent = found.count
+    ? `${percent(1 - found.mistakes / found.count)} accurate`
+    : "";
   if (!found.count) return fill(byId("confusion"));
-  const part = found.rows.length < found.classes ? ` These ${found.rows.length} of the ${grouped(found.classes)} classes have the most mistakes.` : "";
+  const part =
+    found.rows.length < found.classes
+      ? ` These ${found.rows.length} of the ${grouped(found.classes)} classes have the most mistakes.`
+      : "";
   fill(
     byId("confusion"),
     element(
       "p",
       { class: "dim" },
-      found.mistakes ? photosLink({}, { mistakes: 1 }, counted(found.mistakes, "mistake")) : "No mistakes",
+      found.mistakes
+        ? photosLink({}, { mistakes: 1 }, counted(found.mistakes, "mistake"))
+        : "No mistakes",
       ` in ${counted(found.count, "photo")}. Each row is a true class, and each column what the model said.${part}`,
     ),
     element("div", { class: "scrolls" }, matrixTable(found)),
@@ -34,20 +41,38 @@ async function loadConfusion(isQuiet) {
 }
 
 function photosLink(attributes, cell, text) {
-  const changes = { tab: null, truth: null, predicted: null, mistakes: null, like: null, text: null, ...cell };
+  const changes = {
+    tab: null,
+    truth: null,
+    predicted: null,
+    mistakes: null,
+    like: null,
+    text: null,
+    ...cell,
+  };
   return viewLink({ "data-id": JSON.stringify(cell), ...attributes }, changes, text);
 }
 
-const nameHeading = (scope, name) => element("th", { scope, title: name }, element("span", {}, name));
+const nameHeading = (scope, name) =>
+  element("th", { scope, title: name }, element("span", {}, name));
 
 function matrixTable({ columns, rows }) {
   const unlisted = rows.map((row) => row.total - row.counts.reduce((sum, count) => sum + count, 0));
   const hasOthers = unlisted.some(Boolean);
   const cell = (row, count, predicted) => {
     const title = `${row.name} taken for ${predicted ?? "other classes; opens all its mistakes"}: ${grouped(count)}`;
-    const attributes = { title, "aria-label": title, "--share": `${12 + (48 * count) / row.total}%` };
-    const chosen = predicted === null ? { truth: row.name, mistakes: 1 } : { truth: row.name, predicted };
-    return element("td", { class: predicted === row.name && "right" }, count > 0 && photosLink(attributes, chosen, grouped(count)));
+    const attributes = {
+      title,
+      "aria-label": title,
+      "--share": `${12 + (48 * count) / row.total}%`,
+    };
+    const chosen =
+      predicted === null ? { truth: row.name, mistakes: 1 } : { truth: row.name, predicted };
+    return element(
+      "td",
+      { class: predicted === row.name && "right" },
+      count > 0 && photosLink(attributes, chosen, grouped(count)),
+    );
   };
   const lines = rows.map((row, number) =>
     element(
@@ -58,7 +83,9 @@ function matrixTable({ columns, rows }) {
       hasOthers && cell(row, unlisted[number], null),
     ),
   );
-  const headings = [...columns, ...(hasOthers ? ["others"] : [])].map((name) => nameHeading("col", name));
+  const headings = [...columns, ...(hasOthers ? ["others"] : [])].map((name) =>
+    nameHeading("col", name),
+  );
   return element(
     "table",
     { id: "matrix", "--cell": columns.length > 14 ? "1.6rem" : "2.8rem" },
@@ -74,8 +101,20 @@ function classTable(classes) {
       photosLink({}, { truth: name }, grouped(support)),
       mistakes ? photosLink({}, { truth: name, mistakes: 1 }, grouped(mistakes)) : "0",
     ];
-    return element("tr", {}, nameHeading("row", name), cells.map((content) => element("td", {}, content)));
+    return element(
+      "tr",
+      {},
+      nameHeading("row", name),
+      cells.map((content) => element("td", {}, content)),
+    );
   });
-  const headings = ["Class", "Precision", "Recall", "F1", "Photos", "Mistakes"].map((name) => element("th", { scope: "col" }, name));
-  return element("table", { id: "per-class" }, element("thead", {}, element("tr", {}, headings)), element("tbody", {}, lines));
+  const headings = ["Class", "Precision", "Recall", "F1", "Photos", "Mistakes"].map((name) =>
+    element("th", { scope: "col" }, name),
+  );
+  return element(
+    "table",
+    { id: "per-class" },
+    element("thead", {}, element("tr", {}, headings)),
+    element("tbody", {}, lines),
+  );
 }

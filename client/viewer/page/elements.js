@@ -18,7 +18,7 @@ function element(tag, attributes = {}, ...children) {
   return made;
 }
 
-const present = (children) => children.flat(3).filter((child) => child || child === 0);
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
 // Replaces an element's children. The keyboard's focus stays with the child of the same data-id.
 function fill(parent, ...children) {
@@ -26,7 +26,9 @@ function fill(parent, ...children) {
   parent.replaceChildren(...present(children));
   if (!focused) return;
   const controls = [...parent.querySelectorAll("[data-id]")];
-  (controls.find((one) => one.dataset.id === focused) ?? controls[0])?.focus({ preventScroll: true });
+  (controls.find((one) => one.dataset.id === focused) ?? controls[0])?.focus({
+    preventScroll: true,
+  });
 }
 
 const grouped = (count) => count.toLocaleString("en");

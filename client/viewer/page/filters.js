@@ -22,7 +22,8 @@ async function loadFilters() {
   drawStatuses(facets.statuses);
 }
 
-const andMore = (count) => count > 0 && element("p", { class: "dim" }, `and ${grouped(count)} more`);
+const andMore = (count) =>
+  count > 0 && element("p", { class: "dim" }, `and ${grouped(count)} more`);
 
 function drawLabels({ labels, more_labels, chosen_labels }) {
   byId("label-filter").hidden = !overview.has_labels;
@@ -32,13 +33,25 @@ function drawLabels({ labels, more_labels, chosen_labels }) {
   const most = Math.max(...all.map(([, count]) => count));
   const lines = all.map(([name, count]) => {
     const onchange = (event) => {
-      const others = currentView().getAll("label").filter((one) => one !== name);
+      const others = currentView()
+        .getAll("label")
+        .filter((one) => one !== name);
       go({ label: event.target.checked ? [...others, name] : others });
     };
-    const box = element("input", { type: "checkbox", checked: chosen.includes(name), "data-id": name, onchange });
+    const box = element("input", {
+      type: "checkbox",
+      checked: chosen.includes(name),
+      "data-id": name,
+      onchange,
+    });
     return barLine("label", {}, name, grouped(count), count / most, box);
   });
-  fill(byId("labels"), lines, andMore(more_labels), !labels.length && element("p", { class: "dim" }, "No label matches."));
+  fill(
+    byId("labels"),
+    lines,
+    andMore(more_labels),
+    !labels.length && element("p", { class: "dim" }, "No label matches."),
+  );
   const button = byId("choose-all");
   button.hidden = !byId("label-search").value.trim() || labels.length < 2;
   button.textContent = `Choose these ${labels.length}`;
@@ -55,7 +68,8 @@ function drawHistogram(counts) {
   const edge = (at) => Number((low + ((high - low) * at) / counts.length).toPrecision(4));
   const bars = counts.map((count, at) => {
     const [min, max] = [edge(at), edge(at + 1)];
-    const isOutside = max <= Number(view.get("min") ?? -Infinity) || min >= Number(view.get("max") ?? Infinity);
+    const isOutside =
+      max <= Number(view.get("min") ?? -Infinity) || min >= Number(view.get("max") ?? Infinity);
     return element("div", {
       class: isOutside && "outside",
       title: `${min} to ${max}: ${counted(count, "photo")}`,
@@ -70,11 +84,18 @@ function drawFolders({ top_folder, folders, more_folders }) {
   const current = currentView().get("folder");
   const most = Math.max(...folders.map(([, count]) => count));
   const line = (name, figure, share, folder) =>
-    barLine("button", { "data-id": folder ?? "/", onclick: () => go({ folder }) }, name, figure, share);
+    barLine(
+      "button",
+      { "data-id": folder ?? "/", onclick: () => go({ folder }) },
+      name,
+      figure,
+      share,
+    );
   const parent = current?.replace(/(?:(?!::)[^/])*(\/+|::)$/, "");
   fill(
     byId("folders"),
-    current && line(`← ${lastPart(current)}`, "", 0, parent.length > top_folder.length ? parent : null),
+    current &&
+      line(`← ${lastPart(current)}`, "", 0, parent.length > top_folder.length ? parent : null),
     folders.map(([folder, count]) => line(lastPart(folder), grouped(count), count / most, folder)),
     andMore(more_folders),
   );
@@ -89,24 +110,41 @@ function drawStatuses(counts) {
     return barLine("label", {}, name, grouped(count), 0, button);
   };
   const shown = Object.entries(STATUS_NAMES).filter(
-    ([status]) => status !== "unlabelled" || (overview.has_labels && (counts[status] || current === status)),
+    ([status]) =>
+      status !== "unlabelled" || (overview.has_labels && (counts[status] || current === status)),
   );
-  fill(byId("statuses"), line(null, "All", total), shown.map(([status, name]) => line(status, name, counts[status])));
+  fill(
+    byId("statuses"),
+    line(null, "All", total),
+    shown.map(([status, name]) => line(status, name, counts[status])),
+  );
 }
 
 function drawColumnFilters() {
   const described = JSON.stringify(overview.columns);
-  if (described === describedColumns || byId("column-filters").contains(document.activeElement)) return;
+  if (described === describedColumns || byId("column-filters").contains(document.activeElement))
+    return;
   describedColumns = described;
-  const sections = overview.columns.map((column) => element("section", {}, element("h2", {}, column.name), columnControl(column)));
+  const sections = overview.columns.map((column) =>
+    element("section", {}, element("h2", {}, column.name), columnControl(column)),
+  );
   fill(byId("column-filters"), sections);
 }
 
 function columnControl({ name, low, high, choices }) {
   const control = (tag, test, attributes, ...children) =>
-    element(tag, { "data-key": `${test}.${name}`, "aria-label": `${name} ${test}`, ...attributes }, children);
+    element(
+      tag,
+      { "data-key": `${test}.${name}`, "aria-label": `${name} ${test}`, ...attributes },
+      children,
+    );
   if (low !== undefined) {
-    const bound = (test, value) => control("input", test, { type: "number", step: "any", placeholder: Number(value.toPrecision(6)) });
+    const bound = (test, value) =>
+      control("input", test, {
+        type: "number",
+        step: "any",
+        placeholder: Number(value.toPrecision(6)),
+      });
     return element("div", { class: "range" }, bound("from", low), "to", bound("to", high));
   }
   if (!choices) return control("input", "has", { type: "search", placeholder: "Contains" });
@@ -161,15 +199,24 @@ function drawChips() {
   const chip = (text, changes) =>
     element(
       "button",
-      { class: "chip", "data-id": text, "aria-label": `Remove the filter: ${text}`, onclick: () => go(changes) },
+      {
+        class: "chip",
+        "data-id": text,
+        "aria-label": `Remove the filter: ${text}`,
+        onclick: () => go(changes),
+      },
       element("span", {}, text),
       "×",
     );
   const isMany = labels.length > 4;
   const chips = [...view]
     .filter(([key, value]) => chipText(key, value) && !(isMany && key === "label"))
-    .map(([key, value]) => chip(chipText(key, value), { [key]: view.getAll(key).filter((one) => one !== value) }));
+    .map(([key, value]) =>
+      chip(chipText(key, value), { [key]: view.getAll(key).filter((one) => one !== value) }),
+    );
   if (isMany) chips.unshift(chip(counted(labels.length, "label"), { label: null }));
-  const clear = chips.length > 1 && element("button", { "data-id": "clear", onclick: () => go(withoutFilters()) }, "Clear all");
+  const clear =
+    chips.length > 1 &&
+    element("button", { "data-id": "clear", onclick: () => go(withoutFilters()) }, "Clear all");
   fill(byId("chips"), chips, clear);
 }

@@ -4,7 +4,11 @@
 const PAGE_ROWS = 120;
 const MAX_PAGE_ROWS = 2000;
 const PENDING_MS = 400;
-const PENDING_STAGES = { reading: "Reading the embeddings", matching: "Comparing embeddings", confirming: "Comparing pixels" };
+const PENDING_STAGES = {
+  reading: "Reading the embeddings",
+  matching: "Comparing embeddings",
+  confirming: "Comparing pixels",
+};
 
 const gridRequest = latestOnly();
 const grid = { rows: [], total: 0, tiles: new Map(), signal: null, loading: null };
@@ -64,16 +68,29 @@ function showWaiting(progress) {
   Object.assign(grid, { rows: [], total: 0 });
   drawTiles();
   byId("count").textContent = "";
-  const bar = element("progress", progress?.total ? { value: progress.done, max: progress.total } : {});
+  const bar = element(
+    "progress",
+    progress?.total ? { value: progress.done, max: progress.total } : {},
+  );
   const isSearch = currentView().has("text") || currentView().has("like");
-  const why = progress ? PENDING_STAGES[progress.stage] : isSearch && "The first search takes longer than the rest.";
-  showMessage(progress ? "Looking for duplicates" : "Loading", element("p", { class: "dim" }, why), bar);
+  const why = progress
+    ? PENDING_STAGES[progress.stage]
+    : isSearch && "The first search takes longer than the rest.";
+  showMessage(
+    progress ? "Looking for duplicates" : "Loading",
+    element("p", { class: "dim" }, why),
+    bar,
+  );
 }
 
 async function loadMoreRows() {
   if (grid.loading || grid.rows.length >= grid.total) return grid.loading?.catch(() => {});
   const { signal } = grid;
-  const loading = (grid.loading = ask("rows", viewWith({ offset: grid.rows.length, limit: PAGE_ROWS }), signal));
+  const loading = (grid.loading = ask(
+    "rows",
+    viewWith({ offset: grid.rows.length, limit: PAGE_ROWS }),
+    signal,
+  ));
   try {
     const answer = await loading;
     if (answer.pending) return;
@@ -90,10 +107,13 @@ async function loadMoreRows() {
   }
 }
 
-const endOfGrid = new IntersectionObserver((entries) => entries.at(-1).isIntersecting && loadMoreRows(), {
-  root: document.querySelector("main"),
-  rootMargin: "800px",
-});
+const endOfGrid = new IntersectionObserver(
+  (entries) => entries.at(-1).isIntersecting && loadMoreRows(),
+  {
+    root: document.querySelector("main"),
+    rootMargin: "800px",
+  },
+);
 
 // Observing anew reports the end again if it is still in sight.
 function watchTheEnd() {
@@ -111,10 +131,17 @@ function describeGrid(answer) {
   const isFiltered = Object.keys(withoutFilters()).some((key) => key !== "photo");
   const dim = (text) => element("p", { class: "dim" }, text);
   if (answer.total) showMessage("");
-  else if (!overview.rows && overview.is_loading) showMessage("No rows yet", dim("They appear here as they are computed."));
+  else if (!overview.rows && overview.is_loading)
+    showMessage("No rows yet", dim("They appear here as they are computed."));
   else if (!overview.rows) showMessage("These results have no rows");
-  else if (!isFiltered) showMessage("No duplicates", dim("No photo is a resized or recompressed copy of another."));
-  else showMessage("No photo matches", element("p"), viewLink({ class: "button" }, withoutFilters(), "Clear the filters"));
+  else if (!isFiltered)
+    showMessage("No duplicates", dim("No photo is a resized or recompressed copy of another."));
+  else
+    showMessage(
+      "No photo matches",
+      element("p"),
+      viewLink({ class: "button" }, withoutFilters(), "Clear the filters"),
+    );
 }
 
 // Tiles that stay are not made again, so they keep their images and the keyboard's focus.
@@ -123,7 +150,10 @@ function drawTiles() {
   grid.rows.forEach((row, at) => {
     if ("group" in row && row.group !== grid.rows[at - 1]?.group) {
       const key = `group ${row.group}`;
-      wanted.set(key, old.get(key) ?? element("h2", { class: "group-title" }, `Group ${row.group + 1}`));
+      wanted.set(
+        key,
+        old.get(key) ?? element("h2", { class: "group-title" }, `Group ${row.group + 1}`),
+      );
     }
     const key = [row.id, row.label, row.similarity, row.truth].join("\n");
     wanted.set(key, old.get(key) ?? makeTile(row));
@@ -154,13 +184,20 @@ function makeTile(row) {
     go({ photo: row.id }, { state: { isOverGrid: true } });
   };
   const href = `?${new URLSearchParams({ token: TOKEN, photo: row.id })}`;
-  return element("a", { class: "tile", href, title: row.path, "data-id": row.id, onclick }, frame, captionOf(row));
+  return element(
+    "a",
+    { class: "tile", href, title: row.path, "data-id": row.id, onclick },
+    frame,
+    captionOf(row),
+  );
 }
 
 function captionOf(row) {
   const values = Object.entries(row.values).map(([name, value]) => `${name} ${value}`);
   const label = row.label && row.label + (row.more_labels ? ` +${row.more_labels}` : "");
-  const headline = row.error ? "Error" : (label ?? (overview.has_labels ? "No label" : values.join(", ")));
+  const headline = row.error
+    ? "Error"
+    : (label ?? (overview.has_labels ? "No label" : values.join(", ")));
   const isWrong = row.truth !== null && !row.error && row.truth !== row.label && !row.more_labels;
   const score = "similarity" in row ? `≈ ${row.similarity.toFixed(2)}` : scoreText(row.score);
   // Copies often have one name, and differ by their folders.
@@ -169,7 +206,11 @@ function captionOf(row) {
   return element(
     "div",
     { class: "caption" },
-    element("span", { class: row.error ? "label wrong" : "label" }, "group" in row || !headline ? shortName(row) : headline),
+    element(
+      "span",
+      { class: row.error ? "label wrong" : "label" },
+      "group" in row || !headline ? shortName(row) : headline,
+    ),
     element("span", { class: "score" }, score),
     element("span", { class: isWrong ? "name wrong" : "name" }, isWrong ? `is ${row.truth}` : name),
   );
@@ -187,5 +228,7 @@ byId("grid").addEventListener("keydown", (event) => {
   const { offsetTop, offsetLeft } = event.target;
   const nextTop = onward.find((tile) => tile.offsetTop !== offsetTop)?.offsetTop;
   const line = onward.filter((tile) => tile.offsetTop === nextTop);
-  line.sort((a, b) => Math.abs(a.offsetLeft - offsetLeft) - Math.abs(b.offsetLeft - offsetLeft))[0]?.focus();
+  line
+    .sort((a, b) => Math.abs(a.offsetLeft - offsetLeft) - Math.abs(b.offsetLeft - offsetLeft))[0]
+    ?.focus();
 });

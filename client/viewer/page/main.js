@@ -48,10 +48,25 @@ async function loadResults(count, isQuiet) {
 function drawControls() {
   const view = currentView();
   const tab = view.get("tab");
-  const tabs = [[null, "Photos"], overview.has_embeddings && ["duplicates", "Duplicates"], overview.has_truth && ["confusion", "Confusion matrix"]];
+  const tabs = [
+    [null, "Photos"],
+    overview.has_embeddings && ["duplicates", "Duplicates"],
+    overview.has_truth && ["confusion", "Confusion matrix"],
+  ];
   const links = tabs.filter(Boolean).map(([key, name]) => {
-    const dropped = { photo: null, like: null, text: null, truth: null, predicted: null, mistakes: null };
-    return viewLink({ "aria-current": String(key === tab), "data-id": name }, { ...dropped, tab: key }, name);
+    const dropped = {
+      photo: null,
+      like: null,
+      text: null,
+      truth: null,
+      predicted: null,
+      mistakes: null,
+    };
+    return viewLink(
+      { "aria-current": String(key === tab), "data-id": name },
+      { ...dropped, tab: key },
+      name,
+    );
   });
   fill(byId("tabs"), links);
   byId("tabs").hidden = links.length < 2;
@@ -68,10 +83,16 @@ function drawControls() {
 
 function drawOrders(view) {
   const orders = [["", "Input order"]];
-  if (overview.score_range) orders.push(["-score", "Most confident first"], ["score", "Least confident first"]);
-  for (const { name } of overview.columns) orders.push([`-+${name}`, `${name}, highest first`], [`+${name}`, `${name}, lowest first`]);
+  if (overview.score_range)
+    orders.push(["-score", "Most confident first"], ["score", "Least confident first"]);
+  for (const { name } of overview.columns)
+    orders.push([`-+${name}`, `${name}, highest first`], [`+${name}`, `${name}, lowest first`]);
   const select = byId("sort");
-  if (select.length !== orders.length) fill(select, orders.map(([value, name]) => element("option", { value }, name)));
+  if (select.length !== orders.length)
+    fill(
+      select,
+      orders.map(([value, name]) => element("option", { value }, name)),
+    );
   select.value = view.get("sort") ?? "";
   select.hidden = orders.length < 2 || ["tab", "like", "text"].some((key) => view.has(key));
 }
@@ -81,14 +102,25 @@ function drawOverview() {
   document.title = `${title} – Shoal`;
   document.body.dataset.kind = overview.kind;
   byId("title").textContent = title;
-  byId("summary").textContent = [counted(rows, "row"), failed && `${grouped(failed)} failed`, model].filter(Boolean).join(" · ");
+  byId("summary").textContent = [counted(rows, "row"), failed && `${grouped(failed)} failed`, model]
+    .filter(Boolean)
+    .join(" · ");
   const isUnfinished = job && job.state !== "done";
   byId("progress").hidden = !(is_loading || isUnfinished);
   const [bar, words] = byId("progress").children;
   if (isUnfinished) {
     Object.assign(bar, { max: job.total || 1, value: job.done });
-    const pace = job.state === "running" && job.eta_s !== null && `${rounded(job.rate)} a second, ${clockTime(Math.round(job.eta_s))} to go`;
-    words.textContent = [`Job ${job.state}: ${grouped(job.done)} of ${grouped(job.total)}`, pace, job.error].filter(Boolean).join(" · ");
+    const pace =
+      job.state === "running" &&
+      job.eta_s !== null &&
+      `${rounded(job.rate)} a second, ${clockTime(Math.round(job.eta_s))} to go`;
+    words.textContent = [
+      `Job ${job.state}: ${grouped(job.done)} of ${grouped(job.total)}`,
+      pace,
+      job.error,
+    ]
+      .filter(Boolean)
+      .join(" · ");
   } else {
     bar.removeAttribute("value");
     words.textContent = `Reading the rows: ${grouped(rows)} so far`;
@@ -138,12 +170,15 @@ byId("skip").addEventListener("click", (event) => {
 byId("theme").addEventListener("click", () => {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   const root = document.documentElement;
-  root.dataset.theme = sessionStorage.theme = (root.dataset.theme || system) === "dark" ? "light" : "dark";
+  root.dataset.theme = sessionStorage.theme =
+    (root.dataset.theme || system) === "dark" ? "light" : "dark";
 });
 document.addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target.matches("input, select") || byId("photo").open) return;
   event.preventDefault();
-  [...document.querySelectorAll('input[type="search"]')].find((input) => input.checkVisibility())?.focus();
+  [...document.querySelectorAll('input[type="search"]')]
+    .find((input) => input.checkVisibility())
+    ?.focus();
 });
 scroller.addEventListener("scroll", debounced(rememberPlace, 300));
 addEventListener("popstate", showView);

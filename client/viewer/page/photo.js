@@ -1,7 +1,16 @@
 // One photo, large, with all that the model said of it.
 "use strict";
 
-const BOX_COLOURS = ["#ffd60a", "#4cc9f0", "#ff6b9d", "#7ae582", "#ff9f43", "#c8a2ff", "#2ee6d6", "#ff6257"];
+const BOX_COLOURS = [
+  "#ffd60a",
+  "#4cc9f0",
+  "#ff6b9d",
+  "#7ae582",
+  "#ff9f43",
+  "#c8a2ff",
+  "#2ee6d6",
+  "#ff6257",
+];
 
 const photoRequest = latestOnly();
 let shownPhoto = null;
@@ -13,7 +22,9 @@ async function showPhoto() {
   shownPhoto = id;
   if (id === null) {
     byId("photo").close();
-    return byId("grid").querySelector(`[data-id="${Number(last)}"]`)?.focus();
+    return byId("grid")
+      .querySelector(`[data-id="${Number(last)}"]`)
+      ?.focus();
   }
   if (!byId("photo").open) {
     fill(byId("details"));
@@ -23,7 +34,12 @@ async function showPhoto() {
   try {
     const row = await ask("row", { id }, signal);
     drawDetails(row);
-    const waiting = setTimeout(() => signal.aborted || fill(byId("canvas"), element("span", { class: "placeholder" }, "Loading…")), 200);
+    const waiting = setTimeout(
+      () =>
+        signal.aborted ||
+        fill(byId("canvas"), element("span", { class: "placeholder" }, "Loading…")),
+      200,
+    );
     const layers = await imageLayers(row, { large: "" }, signal);
     clearTimeout(waiting);
     if (!signal.aborted) fill(byId("canvas"), layers, layers[0].tagName === "IMG" && boxLayer(row));
@@ -55,10 +71,17 @@ function boxLayer(row) {
   const size = 14 * Math.max(row.width / clientWidth, row.height / clientHeight);
   const shapes = row.detections.map((found) => {
     const [x, y] = [found.box[0] + size / 4, Math.max(found.box[1] - size / 3, size)];
-    const text = `${found.label} ${scoreText(found.score)}` + (found.top ? ` · ${found.top[0].label}` : "");
-    return element("g", { "--colour": colourOf(found) }, boxShape(found.box), element("text", { x, y, "font-size": size }, text));
+    const text =
+      `${found.label} ${scoreText(found.score)}` + (found.top ? ` · ${found.top[0].label}` : "");
+    return element(
+      "g",
+      { "--colour": colourOf(found) },
+      boxShape(found.box),
+      element("text", { x, y, "font-size": size }, text),
+    );
   });
-  return overImage(row, shapes);
+  // The best box is drawn last, so that its label is on top.
+  return overImage(row, shapes.reverse());
 }
 
 function rankLine(rank, attributes = {}, colour = rank.colour && `rgb(${rank.colour})`) {
@@ -68,9 +91,17 @@ function rankLine(rank, attributes = {}, colour = rank.colour && `rgb(${rank.col
 }
 
 function detectionLines(found, at) {
-  const mark = (isOn) => () => byId("canvas").querySelectorAll("g")[at]?.classList.toggle("marked", isOn);
-  const own = rankLine(found, { onmouseenter: mark(true), onmouseleave: mark(false) }, colourOf(found));
-  return [own, (found.top ?? []).slice(0, 3).map((rank) => rankLine(rank, { class: "choice inner" }))];
+  const mark = (isOn) => () =>
+    [...byId("canvas").querySelectorAll("g")].at(-1 - at)?.classList.toggle("marked", isOn);
+  const own = rankLine(
+    found,
+    { onmouseenter: mark(true), onmouseleave: mark(false) },
+    colourOf(found),
+  );
+  return [
+    own,
+    (found.top ?? []).slice(0, 3).map((rank) => rankLine(rank, { class: "choice inner" })),
+  ];
 }
 
 function drawDetails(row) {
@@ -92,17 +123,39 @@ function drawDetails(row) {
     at >= 0 && text(`${grouped(at + 1)} of ${grouped(grid.total)}`, { class: "dim" }),
     row.error && section("Error", text(row.error, { class: "wrong" })),
     row.truth !== null && section("True class", text(row.truth)),
-    ranks.length > 0 && section(overview.kind === "segment" ? "Share of the pixels" : "Labels", ranks.map((rank) => rankLine(rank))),
-    row.detections && section("Boxes", row.detections.length ? row.detections.map(detectionLines) : text("Nothing was found.")),
+    ranks.length > 0 &&
+      section(
+        overview.kind === "segment" ? "Share of the pixels" : "Labels",
+        ranks.map((rank) => rankLine(rank)),
+      ),
+    row.detections &&
+      section(
+        "Boxes",
+        row.detections.length ? row.detections.map(detectionLines) : text("Nothing was found."),
+      ),
     Object.entries(row.values).map(([name, value]) => section(name, text(value))),
-    row.frame !== null && section("Frame", text(`Number ${grouped(row.frame)}, at ${clockTime(row.time_s)}`)),
+    row.frame !== null &&
+      section("Frame", text(`Number ${grouped(row.frame)}, at ${clockTime(row.time_s)}`)),
     section("Path", text(row.full_path || row.path, { id: "path" })),
     element(
       "div",
       { class: "actions" },
-      overview.has_embeddings && !row.error && viewLink({ class: "button", "data-id": "like" }, similar, "More like this"),
-      row.full_path && element("button", { "data-id": "copy", onclick: () => navigator.clipboard.writeText(row.full_path) }, "Copy the path"),
-      hasLayer && element("label", {}, toggle, ` Show the ${{ segment: "mask", image: "output" }[overview.kind] ?? "boxes"}`),
+      overview.has_embeddings &&
+        !row.error &&
+        viewLink({ class: "button", "data-id": "like" }, similar, "More like this"),
+      row.full_path &&
+        element(
+          "button",
+          { "data-id": "copy", onclick: () => navigator.clipboard.writeText(row.full_path) },
+          "Copy the path",
+        ),
+      hasLayer &&
+        element(
+          "label",
+          {},
+          toggle,
+          ` Show the ${{ segment: "mask", image: "output" }[overview.kind] ?? "boxes"}`,
+        ),
     ),
   );
   byId("previous").hidden = at <= 0;
@@ -113,7 +166,10 @@ byId("previous").addEventListener("click", () => movePhoto(-1));
 byId("next").addEventListener("click", () => movePhoto(1));
 byId("close").addEventListener("click", closePhoto);
 // The browser closes the dialog on Escape, and the URL must follow.
-byId("photo").addEventListener("close", () => currentView().has("photo") && !byId("photo").open && closePhoto());
+byId("photo").addEventListener(
+  "close",
+  () => currentView().has("photo") && !byId("photo").open && closePhoto(),
+);
 document.addEventListener("keydown", (event) => {
   const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   if (step && byId("photo").open && !event.altKey) movePhoto(step);

@@ -2,7 +2,8 @@
 "use strict";
 
 const TOKEN = new URLSearchParams(location.search).get("token");
-const STOPPED = "The viewer has stopped. Run shoal view again, and open the address that it prints.";
+const STOPPED =
+  "The viewer has stopped. Run shoal view again, and open the address that it prints.";
 
 // What the server last said of the results as a whole.
 let overview = null;
@@ -14,7 +15,8 @@ function viewWith(changes) {
   const view = currentView();
   for (const [key, values] of Object.entries(changes)) {
     view.delete(key);
-    for (const value of [values].flat()) if (value !== null && value !== "") view.append(key, value);
+    for (const value of [values].flat())
+      if (value !== null && value !== "") view.append(key, value);
   }
   return view;
 }
@@ -58,7 +60,8 @@ async function request(path, query, signal) {
   throw Object.assign(new Error(answer.error), { status: response.status });
 }
 
-const ask = async (question, query, signal) => (await request(`api/${question}`, query, signal)).json();
+const ask = async (question, query, signal) =>
+  (await request(`api/${question}`, query, signal)).json();
 
 // Returns a function that gives a signal, and aborts the one that it gave before.
 function latestOnly() {
