@@ -55,8 +55,6 @@ FOLDER = Path(scratch.name)
 
 @cache
 def photos():
-    if not os.environ.get("PHOTOS"):
-        sys.exit("PHOTOS must name a folder of JPEGs")
     crops = photo_sets.make_crops(Path(os.environ["PHOTOS"]), FOLDER / "crops")
     run(computing(crops, "--limit", 1))  # converts the model
     return crops

@@ -1,5 +1,7 @@
 """The photos to measure on, made the same way every time from a folder of originals."""
 
+import os
+import sys
 from itertools import cycle
 from pathlib import Path
 from random import Random
@@ -10,6 +12,12 @@ from PIL import Image
 CROPS_EACH = 5
 SMALLEST_CROP = 0.85
 LARGE_SIZE = 4000, 3000
+
+
+def from_environment() -> Path:
+    if not os.environ.get("PHOTOS"):
+        sys.exit("PHOTOS must name a folder of JPEGs")
+    return Path(os.environ["PHOTOS"])
 
 
 def originals(folder: Path) -> list[Path]:

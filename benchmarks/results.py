@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shutil
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -63,10 +62,8 @@ FOLDER = Path(scratch.name)
 
 @cache
 def photos():
-    if not os.environ.get("PHOTOS"):
-        sys.exit("PHOTOS must name a folder of JPEGs")
     (FOLDER / "photos").mkdir()
-    originals = photo_sets.originals(Path(os.environ["PHOTOS"]))
+    originals = photo_sets.originals(photo_sets.from_environment())
     return [Path(shutil.copy(path, FOLDER / "photos")) for path in originals]
 
 
