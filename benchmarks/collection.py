@@ -55,7 +55,7 @@ FOLDER = Path(scratch.name)
 
 @cache
 def photos():
-    crops = photo_sets.make_crops(Path(os.environ["PHOTOS"]), FOLDER / "crops")
+    crops = photo_sets.make_crops(photo_sets.from_environment(), FOLDER / "crops")
     run(computing(crops, "--limit", 1))  # converts the model
     return crops
 
@@ -145,7 +145,7 @@ def hashing(report):
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         return usage.ru_utime + usage.ru_stime
 
-    large = photo_sets.make_large(Path(os.environ["PHOTOS"]), FOLDER / "large")
+    large = photo_sets.make_large(photo_sets.from_environment(), FOLDER / "large")
     for name, folder in {"photos of 0.2 MP": photos(), "photos of 12 MP": large}.items():
         before_s = children_s()
         run(computing(folder))
@@ -192,7 +192,7 @@ def compressed_tar(report):
 def write_film(path, keyframe_interval):
     """Pans over a new photo every few seconds, in H.264 with B-frames."""
     (width, height), scene_frames = VIDEO_SIZE, 12 * FRAME_RATE
-    scenes = iter(photo_sets.originals(Path(os.environ["PHOTOS"])))
+    scenes = iter(photo_sets.originals(photo_sets.from_environment()))
     options = {"preset": "veryfast", "g": str(keyframe_interval), "b": "8M"}
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", FRAME_RATE, options=options)
