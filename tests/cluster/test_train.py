@@ -32,7 +32,7 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def write_shapes(folder, count, seed=0):
+def write_shapes(folder, count, seed=0, size=(80, 72)):
     random = Random(seed)
     for number in range(count):
         name, picture = SHAPES[number % 3], Image.new("RGB", (80, 72), tuple(random.randbytes(3)))
@@ -43,7 +43,7 @@ def write_shapes(folder, count, seed=0):
             shape, width, height = shapes[number % 3]
             shape((x, y, x + width, y + height), colour)
         Path(folder, name).mkdir(parents=True, exist_ok=True)
-        picture.save(Path(folder, name, f"{number}.png"))
+        picture.resize(size).save(Path(folder, name, f"{number}.png"))
 
 
 def test_a_head_is_trained_with_one_command_and_then_runs():
@@ -63,6 +63,8 @@ def test_a_killed_training_resumes_to_the_weights_of_one_that_never_stopped():
     write_shapes("data", 96)
     options = "--epochs", "6", "--input-size", "64", "--validation", "0"
     shoal_json("train", "resnet18", "data", "-o", "whole", *options)
+    # The last digits of an embedding may depend on its batch, so both begin from the same ones.
+    shutil.copytree("whole.shoal", "model.shoal"), os.unlink("model.shoal/checkpoint.pt")
     with running("train", "resnet18", "data", "-o", "model", *options) as process:
         wait_for(Path("model.shoal/checkpoint.pt").exists)
         children = process.children()
@@ -88,7 +90,8 @@ def test_a_killed_training_resumes_to_the_weights_of_one_that_never_stopped():
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [transformers_models.vit, transformers_models.siglip])
 def test_a_transformer_learns_and_its_folder_needs_nothing_else(family, trio):
-    write_shapes("data/train", 48), write_shapes("data/val", 24, seed=1)
+    # At the model's size, so that training and a job see the very same pixels.
+    write_shapes("data/train", 48, size=(32, 32)), write_shapes("data/val", 24, 1, (32, 32))
     transformers_models.save(family, Path("base"))
     trained = client.train("base", "data", "model", epochs=2, learning_rate=0.001)
     assert len(trained.accuracies) == 3 and trained.accuracy == max(trained.accuracies)

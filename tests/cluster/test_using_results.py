@@ -123,7 +123,7 @@ def test_a_job_in_the_store_is_evaluated_exported_and_summarised(trio, tiny, tmp
 
 
 def test_a_running_jobs_rows_come_once_each_even_through_a_retry(trio, brake, tiny):
-    photos, jobs = write_swatches(Path("p"), 300), trio.client.jobs
+    photos, jobs = write_swatches(Path("p"), 1500), trio.client.jobs
     (photos / "0000.png").write_text("not yet")
     job = jobs.submit(tiny, photos)
     with trio.client.view(job, no_open=True) as page:
@@ -131,11 +131,11 @@ def test_a_running_jobs_rows_come_once_each_even_through_a_retry(trio, brake, ti
         wait_for(lambda: viewer.ask("status")["failed"])
         jobs.pause(job)
         early = viewer.ask("status")
-        assert early["is_loading"] and early["rows"] < early["job"]["total"] == 300
+        assert early["is_loading"] and early["rows"] < early["job"]["total"] == 1500
         (photos / "0000.png").write_bytes(noise_png(0))
         jobs.retry(job), brake.unlink(), jobs.resume(job)
         wait_for(lambda: not viewer.ask("status")["is_loading"])
-        shown = [(row["path"], row["label"]) for row in viewer.ask("rows", limit=999)["rows"]]
+        shown = [(row["path"], row["label"]) for row in viewer.ask("rows", limit=2000)["rows"]]
     assert shown == [(row.path, row.label) for row in jobs.rows(job)] and shown[0][1]
 
 

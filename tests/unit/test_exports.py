@@ -2,11 +2,12 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
-from megadetector.postprocessing.validate_batch_results import validate_batch_results
 from PIL import Image
 from pycocotools.coco import COCO
 
@@ -149,9 +150,17 @@ def test_yolo_pairs_each_image_with_its_lines_and_keeps_a_correction(detected):
     assert Path("y/labels/1.txt").read_text() == "0 0.5 0.5 1 1\n"
 
 
+# In a process of its own, since importing it makes Pillow accept truncated files.
+VALIDATE = """
+import json, sys
+from megadetector.postprocessing.validate_batch_results import validate_batch_results
+print(json.dumps(validate_batch_results(sys.argv[1])["validation_results"]))
+"""
+
+
 def test_megadetectors_validator_accepts_its_file(detected):
     path = client.export(detected, "megadetector").output
-    verdict = validate_batch_results(str(path))["validation_results"]
+    verdict = json.loads(subprocess.check_output([sys.executable, "-c", VALIDATE, path]))
     assert (verdict["errors"], verdict["warnings"]) == ([], [])
     written = json.loads(path.read_text())
     photo, empty, broken, _, video = written["images"]
