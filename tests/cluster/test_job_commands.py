@@ -173,7 +173,7 @@ def test_a_running_job_is_watched_changed_paused_and_cancelled(
         lambda: any(item["rate_10s"] for item in trio.json("stats") if item["model"] == "tiny.pt2")
     )
     top = trio.shoal("top", "--once").stdout
-    assert re.search(r"long +\S{10} +[\d,]+/10,000 .*share +ETA", top) and "Images/s" in top
+    assert re.search(r"long +[█░]{10,} +[\d,]+/10,000 .*share +ETA", top) and "Images/s" in top
     assert max(map(len, top.splitlines())) <= 80
     trio.client.models.set("tiny.pt2", batch_size=0)
 
