@@ -13,7 +13,7 @@ from .cluster import new_cluster
 
 with new_cluster(3) as cluster:
     cluster.client.store.put(sys.argv[1], "photos")
-    for name, model, count in [("archive", "resnet50", 2000), ("holiday", "resnet18", 1000)]:
+    for name, model, count in [("archive", "resnet50", 8000), ("holiday", "resnet18", 5000)]:
         cluster.client.jobs.submit(model, "store://photos", name=name, count=count)
     overview = next(item for item in cluster.client.watch() if all(item.rates[-40:]))
 console = Console(file=io.StringIO(), width=80, record=True)

@@ -76,7 +76,8 @@ def _header(file: io.BufferedReader, path: Path) -> tuple[list[str], str, bool]:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=separator), [])
                 names = [cell.strip() or str(number) for number, cell in enumerate(cells, 1)]
-                if "status" not in names:  # otherwise a function's Label and label stay apart
+                # Only a header that has been retyped, so a function's Label and label stay apart.
+                if "status" not in names or "class index" in names:
                     names = [re.sub(r"\s+", "_", name.lower()) for name in names]
                 if {"path", "status"} <= set(names) and len(set(names)) == len(names):
                     is_spaced = all(cell.startswith(" ") for cell in cells[1:])
