@@ -77,7 +77,7 @@ def _header(file: io.BufferedReader, path: Path) -> tuple[list[str], str, bool]:
                 cells = next(csv.reader([line], delimiter=separator), [])
                 names = [cell.strip() or str(number) for number, cell in enumerate(cells, 1)]
                 # Only a header that has been retyped, so a function's Label and label stay apart.
-                if "status" not in names or "class index" in names:
+                if "status" not in names or "class index" in map(str.lower, names):
                     names = [re.sub(r"\s+", "_", name.lower()) for name in names]
                 if {"path", "status"} <= set(names) and len(set(names)) == len(names):
                     is_spaced = all(cell.startswith(" ") for cell in cells[1:])
