@@ -180,7 +180,9 @@ def similar(report):
 
 
 def found_share(groups, vectors):
-    """Of the pairs that exact search finds for a sample, the share that are in one group."""
+    """Search a sample of rows exactly. Return the share of its pairs that `groups` has, and
+    the number of those pairs.
+    """
     group_of = -1 - np.arange(len(vectors))
     for number, group in enumerate(groups):
         group_of[group["indexes"]] = number

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from shoal.client.errors import ShoalError
+from shoal.client.inputs.table_columns import in_words
 
 SHOWN_NAMES = 4
 _WORDNET_ID = re.compile(r"n\d{8}")
@@ -40,9 +41,13 @@ class ClassMatcher:
         return self._of_imagenet(text[:9]) if _WORDNET_ID.match(text) else None
 
     def mismatch(self, true_classes: Iterable[str], origin: str, advice: str) -> ShoalError:
+        true, own = (
+            in_words(list(dict.fromkeys(names)), SHOWN_NAMES)
+            for names in (true_classes, self.names)
+        )
         return ShoalError(
-            f"no true class matches the model's names: {origin} {in_words(true_classes)}, and the "
-            f"model has {in_words(self.names)}.\n{advice}"
+            f"no true class matches the model's names: {origin} {true}, and the "
+            f"model has {own}.\n{advice}"
         )
 
     def _of_imagenet(self, wordnet_id: str) -> str | None:
@@ -56,13 +61,6 @@ class ClassMatcher:
         return next(filter(None, map(self._by_folded.get, synonyms)), None)
 
 
-def in_words(names: Iterable[str]) -> str:
-    listed = list(dict.fromkeys(names))
-    shown = ", ".join(repr(name[:40]) for name in listed[:SHOWN_NAMES])
-    more = len(listed) - SHOWN_NAMES
-    return f"{shown} and {more:,} more" if more > 0 else shown or "none"
-
-
 def _folded(name: str) -> str:
     letters = (c for c in unicodedata.normalize("NFKD", name) if not "\u0300" <= c <= "\u036f")
     return re.sub(r"[\s_-]+|\.$", "", "".join(letters)).casefold()
@@ -70,7 +68,10 @@ def _folded(name: str) -> str:
 
 @cache
 def _imagenet() -> tuple[dict[str, int], dict[str, str]]:
-    """By WordNet id: its class in ImageNet-1k, and its words. Importing timm would take seconds."""
+    """Return two dicts keyed by WordNet id: the ImageNet-1k class index, and the class's names.
+
+    They are read from timm's data files, since importing timm would take seconds.
+    """
     package = find_spec("timm")
     assert package and package.origin
     folder = Path(package.origin).parent / "data" / "_info"

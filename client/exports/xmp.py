@@ -50,7 +50,11 @@ class Sidecars:
         self._root = _common_folder(export) if export.place else None
 
     def of(self, photo: Path) -> list[Path]:
-        """By default these are the ones that it has. A first one suits Lightroom if it can."""
+        """Return the sidecar files to write for a photo.
+
+        By default these are its existing sidecars. If it has none, a RAW file gets Lightroom's
+        name for one, and any other file digiKam's.
+        """
         photo = Path(os.path.abspath(photo))
         folder = photo.parent
         if self._export.place and self._root:

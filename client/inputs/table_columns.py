@@ -76,7 +76,7 @@ def path_column(columns: Sequence[str], sample: Sequence[Mapping[str, Any]], tab
     )
 
 
-def in_words(columns: Sequence[str]) -> str:
-    shown = ", ".join(repr(column[:40]) for column in columns[:SHOWN_COLUMNS])
-    more = len(columns) - SHOWN_COLUMNS
+def in_words(names: Sequence[str], limit: int = SHOWN_COLUMNS) -> str:
+    shown = ", ".join(repr(name[:40]) for name in names[:limit])
+    more = len(names) - limit
     return f"{shown} and {more:,} more" if more > 0 else shown or "none"

@@ -21,7 +21,7 @@ from .value_columns import as_records, as_text
 
 # A cell that begins with one of these, even after spaces, may run in a spreadsheet.
 FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
-_RANK_FIELDS = "label", "class_index", "score"
+RANK_FIELDS = "label", "class_index", "score"
 # A spreadsheet takes this for a number, and runs nothing.
 _NUMBER = re.compile(r"[+-](\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 
@@ -124,7 +124,7 @@ def _csv_headers(column: OutputColumn) -> list[str]:
     """Predictions get columns from the second rank on, since the best has columns of its own."""
     if column.type != "predictions":
         return [column.name]
-    return [f"{name}_{rank}" for rank in range(2, column.length + 1) for name in _RANK_FIELDS]
+    return [f"{name}_{rank}" for rank in range(2, column.length + 1) for name in RANK_FIELDS]
 
 
 def _csv_cells(column: OutputColumn, value: Any) -> list[Any]:
@@ -132,7 +132,7 @@ def _csv_cells(column: OutputColumn, value: Any) -> list[Any]:
         cells: list[Any] = []
         for rank in (value or [])[1:]:
             cells += inert(rank["label"], "'"), rank["class_index"], rank["score"]
-        return cells + [None] * (len(_RANK_FIELDS) * (column.length - 1) - len(cells))
+        return cells + [None] * (len(RANK_FIELDS) * (column.length - 1) - len(cells))
     if column.type == "kept" and isinstance(value, str) and _NUMBER.fullmatch(value):
         return [value]
     if value is not None and column.type == "numbers":

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.client.inputs.kept import arrow_values
+from shoal.client.outputs.files import RANK_FIELDS
 from shoal.client.results.types import Row
 from shoal.vision.kinds.base import Detection, Prediction
 
@@ -26,7 +27,6 @@ SCALAR_TYPES = {
 }
 # The columns that say which image a row is for.
 IDENTITY = "index", "path", "path_bytes", "error", "frame", "time_s", INPUT
-_RANK_FIELDS = {"label", "class_index", "score"}
 
 
 class StoredRow(NamedTuple):
@@ -139,6 +139,6 @@ def _fits(name: str, found: Any) -> bool:
         return name == "embedding" and pa.types.is_fixed_size_list(found)
     if name == "embedding":
         return is_number(found.value_type)
-    needed = {"top": _RANK_FIELDS, "detections": {*_RANK_FIELDS, "box"}}.get(name)
+    needed = {"top": {*RANK_FIELDS}, "detections": {*RANK_FIELDS, "box"}}.get(name)
     is_struct = pa.types.is_struct(found.value_type)
     return bool(needed and is_struct and needed <= {field.name for field in found.value_type})

@@ -19,14 +19,13 @@ from shoal.client.errors import ShoalError
 from shoal.client.inputs.csv_tables import MAX_TITLE_ROWS, SEPARATORS
 from shoal.client.inputs.tables import MAX_LINE_CHARS
 from shoal.client.outputs.arrow_tables import type_of
-from shoal.client.outputs.files import FORMULA_STARTS
+from shoal.client.outputs.files import FORMULA_STARTS, RANK_FIELDS
 from shoal.vision.kinds.base import OutputColumn
 
 from .columns import SCALAR_TYPES, is_number
 
 BLOCK_BYTES = 8 << 20
 _STATUSES = "ok", "error"
-_RANK_FIELDS = "label", "class_index", "score"
 # Undoes `inert`.
 _GUARDED = rf"^'([\t\r\n]|\s*[{re.escape(''.join(FORMULA_STARTS))}])"
 _JSON_TYPES = {
@@ -111,7 +110,7 @@ def _typed(batch: Any, has_decimal_commas: bool, path: Path) -> Any:
     columns["path_bytes"] = pc.if_else(is_exact, None, batch["path"])
     ranks = ["", *list(takewhile(lambda n: f"label{n}" in columns, (f"_{n}" for n in count(2))))]
     numbers = {name: wanted for name, wanted in SCALAR_TYPES.items() if is_number(wanted)}
-    numbers |= {name + rank: numbers[name] for name in _RANK_FIELDS[1:] for rank in ranks}
+    numbers |= {name + rank: numbers[name] for name in RANK_FIELDS[1:] for rank in ranks}
     for name in numbers.keys() & columns.keys():
         text = (
             pc.replace_substring(columns[name], ",", ".") if has_decimal_commas else columns[name]
@@ -121,7 +120,7 @@ def _typed(batch: Any, has_decimal_commas: bool, path: Path) -> Any:
             columns[name] = number if pa.types.is_floating(numbers[name]) else number.cast("int64")
         except pa.ArrowInvalid as error:
             # A function may give a text of this name, and a model cannot.
-            if "class_index" in columns and name.startswith(_RANK_FIELDS[1:]):
+            if "class_index" in columns and name.startswith(RANK_FIELDS[1:]):
                 raise ShoalError(
                     f"the column {name} of {path} must have numbers: {error}"
                 ) from None
@@ -129,7 +128,7 @@ def _typed(batch: Any, has_decimal_commas: bool, path: Path) -> Any:
         with suppress(msgspec.DecodeError, pa.ArrowException):
             values = [cell and msgspec.json.decode(cell) for cell in columns[name].to_pylist()]
             columns[name] = pa.array(values, _JSON_TYPES[name])
-    needed = [name + rank for name in _RANK_FIELDS[1:] for rank in ranks]
+    needed = [name + rank for name in RANK_FIELDS[1:] for rank in ranks]
     is_ranking = all(name in columns and is_number(columns[name].type) for name in needed)
     if is_ranking and "label" in columns and "detections" not in columns:
         columns["top"] = _top(columns, ranks)
@@ -148,8 +147,8 @@ def _top(columns: dict[str, Any], ranks: list[str]) -> Any:
     """Gather the columns of the ranks into one of lists. Only the best rank keeps its own."""
     by_rank = [
         pa.StructArray.from_arrays(
-            [(columns.pop if rank else columns.get)(name + rank) for name in _RANK_FIELDS],
-            _RANK_FIELDS,
+            [(columns.pop if rank else columns.get)(name + rank) for name in RANK_FIELDS],
+            RANK_FIELDS,
         )
         for rank in ranks
     ]
