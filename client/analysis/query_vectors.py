@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shoal.actors.inference.api.text_encoder import text_encoder_spec
+from shoal.actors.inference.formats import ModelVersion
 from shoal.actors.inference.messages import EmbedText, TextEmbedding
 from shoal.bus import ChildDied
 from shoal.client.errors import ShoalError, UsageError, public_errors
@@ -86,7 +87,7 @@ class TextQueries:
         if not record.is_added:
             return parse_source(_recorded_model(results), Options())
         connection, silent = results.connection(), ProgressReporter(None, None)
-        added = find_registered(connection, record.model)
+        added = _added_model(results)
         preparation = prepare_for_cluster(connection, record.model, Options(), silent, added)
         self._held.enter_context(closing(preparation)).fetch_weights()
         return preparation.request.source
@@ -104,6 +105,7 @@ def image_vector(
     options = _recorded_options(results) if record.model else {"kind": "embed"}
     inputs = [image, *(content for _, content in known)]
     if record.is_added and not model:
+        _added_model(results)
         rows = predict(record.model, inputs, **options)
     else:
         rows = run(model or _safe_model(results, options), inputs, **options).rows or []
@@ -154,6 +156,16 @@ def _readable_rows(results: ResultSet) -> list[tuple[Row, bytes]]:
         except BadImage:
             continue
     return found
+
+
+def _added_model(results: ResultSet) -> ModelVersion:
+    """Look up the recorded model on the cluster. Any other name could be a program to run."""
+    if added := find_registered(results.connection(), results.record.model):
+        return added
+    raise ShoalError(
+        f"{results.name} was made by {results.record.model}, which the cluster does not have.\n"
+        "Name the model with --model."
+    )
 
 
 def _safe_model(results: ResultSet, options: dict[str, Any]) -> str:

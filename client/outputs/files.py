@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,6 +14,7 @@ from shoal.bus.atomic_files import publish
 from shoal.client.errors import ShoalError, UsageError
 from shoal.client.results.rows import RowBlocks, RowCounts
 from shoal.client.results.types import Row
+from shoal.client.run.run_folder import RECORD_FILE, state_path
 from shoal.vision.kinds.base import OutputColumn
 
 from .drafts import draft_beside
@@ -64,6 +65,12 @@ class Output(WholeFile):
         require_known_suffix(path)
         super().__init__(path)
         self._write_text = _TEXT_WRITERS.get(path.suffix.lower())
+
+    def make(self, write: Callable[[Path], object], draft: Path | None = None) -> None:
+        super().make(write, draft)
+        # An earlier run's record would name the wrong model for these rows.
+        with suppress(OSError):
+            (state_path(self.path) / RECORD_FILE).unlink()
 
     def write(
         self, rows: Iterator[Row], columns: Columns, draft: Path | None = None, record: bytes = b""

@@ -166,7 +166,7 @@ def test_an_example_image_is_embedded_as_the_rows_were_unless_the_model_has_chan
         client.search("../r.jsonl", like="../example.png", model="../m.pt2")
 
 
-def test_a_file_of_results_cannot_have_its_own_function_run():
+def test_a_file_of_results_cannot_have_its_own_function_run(trio):
     Path("f.py").write_text(
         "def embed(image):\n    open(__import__('os').environ['RAN'], 'w').close()\n"
         "    return {'embedding': [float(level) for level in image.getpixel((0, 0))]}"
@@ -176,6 +176,9 @@ def test_a_file_of_results_cannot_have_its_own_function_run():
     os.unlink("ran"), shutil.copy("p/0003.png", "example.png")
     search = "search", "r.csv", "--like", "example.png"
     assert "--model" in shoal_json(*search, env=ran, code=1)["error"] and not os.path.exists("ran")
+    record = Path("r.csv.shoal/run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"is_added": True}))
+    assert "the cluster does not have" in trio.json(*search, env=ran, code=1)["error"]
     assert shoal_json(*search, "--model", "py:f.py:embed", env=ran)[0]["path"] == "p/0003.png"
 
 

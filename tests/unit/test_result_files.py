@@ -129,3 +129,8 @@ def test_a_name_without_a_suffix_leads_to_jobs():
 def test_the_record_of_a_newer_release_is_refused(tmp_path):
     with pytest.raises(ShoalError, match="Upgrade Shoal"):
         client.evaluate(write_results(tmp_path / "r.csv", CLASSIFIED, format=2))
+
+
+def test_rows_that_replace_a_runs_do_not_inherit_its_record(tmp_path):
+    path = write_results(tmp_path / "r.csv", CLASSIFIED, kind="classify")
+    assert read_back(write_results(path, DETECTED))[1] == "detect"
