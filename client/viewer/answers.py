@@ -144,6 +144,8 @@ class ViewerAnswers:
             "folders": sorted(folders.most_common(MAX_LISTED)),
             "more_folders": max(0, len(folders) - MAX_LISTED),
             "statuses": queries.status_counts(selection),
+            # While rows come in, the page may hold an older range than these counts are for.
+            "score_range": score_range,
             "scores": score_range and queries.score_counts(selection, *score_range),
         }
 

@@ -248,6 +248,19 @@ def test_a_running_jobs_rows_appear_as_they_come(page, brake, tiny):
             expect(page.locator("#progress")).to_be_hidden()
 
 
+def test_scores_that_arrive_after_the_overview_are_drawn(page, animals):
+    def as_before_the_first_row(route):
+        overview = route.fetch().json()
+        route.fulfill(json=overview | {"score_range": None, "has_labels": False, "rows": 0})
+
+    page.route("**/api/status*", as_before_the_first_row)
+    with viewing(animals) as (url, _):
+        page.goto(url)
+        expect(page.locator("#histogram div").first).to_be_attached()
+        expect(page.locator("#statuses")).to_contain_text("Failed")
+        page.unroute_all(behavior="wait")
+
+
 def test_a_report_puts_what_needs_attention_first_and_filters_its_grid(page, animals):
     made = client.report(animals, "report.html", max_photos=60)
     page.goto(made.path.absolute().as_uri())

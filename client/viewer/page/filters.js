@@ -17,7 +17,7 @@ async function loadFilters() {
   const facets = await ask("facets", query, signal).catch(() => null);
   if (!facets) return;
   drawLabels(facets);
-  drawHistogram(facets.scores);
+  drawHistogram(facets);
   drawFolders(facets);
   drawStatuses(facets.statuses);
 }
@@ -58,10 +58,10 @@ function drawLabels({ labels, more_labels, chosen_labels }) {
   button.onclick = () => go({ label: [...new Set([...chosen, ...listed.keys()])] });
 }
 
-function drawHistogram(counts) {
+function drawHistogram({ scores: counts, score_range }) {
   byId("score-filter").hidden = !counts;
   if (!counts) return;
-  const [low, high] = overview.score_range;
+  const [low, high] = score_range;
   const [lowest, highest] = byId("score-filter").querySelectorAll("input");
   [lowest.placeholder, highest.placeholder] = [rounded(low), rounded(high)];
   const view = currentView();
