@@ -7,7 +7,7 @@ SAMPLE_NAMES := chelsea.png coffee.png rocket.jpg motorcycle_left.png
 # Through the environment, so that the shell takes any folder name as it is.
 export PHOTOS
 
-.PHONY: demo test test-slow test-browser test-hosts soak soak-cluster reference lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator benchmark-pilots benchmark-federation benchmark-peers benchmark-kinds benchmark-collection benchmark-results
+.PHONY: demo test test-slow test-browser test-hosts soak soak-cluster reference lint benchmark benchmark-cluster benchmark-store benchmark-jobs benchmark-online benchmark-tasks benchmark-simulator benchmark-pilots benchmark-federation benchmark-peers benchmark-kinds benchmark-collection benchmark-results benchmark-speed benchmark-overheads gpu-check
 
 demo: .venv/installed
 	@if [ -n "$$PHOTOS" ]; then $(BIN)/shoal run resnet50 --top-k 3 --limit 1000 -- "$$PHOTOS"; \
@@ -57,6 +57,13 @@ benchmark-peers: .venv/installed
 # Or, say, make benchmark-kinds KINDS='--only detr --rounds 1'.
 benchmark-kinds: .venv/installed
 	$(BIN)/python -m benchmarks.model_kinds $(KINDS)
+
+# Or, say, make benchmark-speed SPEED='--only-avx2 --only vit'.
+benchmark-speed: .venv/installed
+	$(BIN)/python -m benchmarks.speed $(SPEED)
+
+benchmark-overheads: .venv/installed
+	$(BIN)/python -m benchmarks.overheads
 
 benchmark-collection: .venv/installed
 	$(BIN)/python -m benchmarks.collection

@@ -18,6 +18,7 @@ from shoal.bus.keys import ClusterKey
 from shoal.bus.limits import raise_open_file_limit, require_room
 from shoal.bus.os_host import OsHost, ParentInfo
 from shoal.bus.zeromq import ZeroMQTransport
+from shoal.vision.gpus import try_gpus_in_child
 from shoal.vision.hardware import capabilities, total_memory_bytes, usable_cores
 from shoal.vision.images.decode_budget import budget_environment
 
@@ -185,10 +186,7 @@ class Node:
             node.start_storing(log, saved, blobs, config.replace_after_s, limits, not is_embedded)
         node.start_fetching(blobs, StagingFolder(data.staging, blobs))
         if me.slots:
-            plan = WorkerPlan(
-                config.slots, config.threads, 0, capabilities(), config.bind, config.worker_port
-            )
-            node.start_computing(plan)
+            node.start_computing(_worker_plan(config, runtime))
         if me.slots and config.cluster:
             node.start_tasks(
                 RunnerConfig(
@@ -287,3 +285,19 @@ def _open_log(log: LogStorage, config: NodeConfig) -> Opened:
         return Opened(open_private_log(log, config.data.log_database, new_id))
     has_peers = config.is_guest or bool(config.seeds or config.data.peers())
     return open_log(log, config.name, new_id, has_peers)
+
+
+def _worker_plan(config: NodeConfig, runtime: Runtime) -> WorkerPlan:
+    gpus = try_gpus_in_child()
+    if gpus.obstacle:
+        text = f"this node computes on its CPU, since {gpus.obstacle}"
+        emit_event(runtime.context("gpus"), text, is_warning=True)
+    return WorkerPlan(
+        workers=config.slots,
+        threads=config.threads,
+        gpus=gpus.count,
+        capabilities=capabilities(gpus.count),
+        bind=config.bind,
+        first_port=config.worker_port,
+        has_worker_per_gpu=gpus.count > 0,
+    )

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from shoal.vision.engines import open_engine
+from shoal.vision.engines import EngineResources, open_engine
 from shoal.vision.hardware import child_environment, usable_cores
 from shoal.vision.kinds.classify import Classify, ClassifyParams
 from shoal.vision.prepare.cache import MANIFEST_FILE, Manifest
@@ -28,7 +28,7 @@ class Bare:
         text = Path(model_folder, MANIFEST_FILE).read_bytes()
         model = msgspec.json.decode(text, type=Manifest).model
         model = msgspec.structs.replace(model, folder=os.fsencode(model_folder))
-        self._engine = open_engine(model, threads=1, gpu=0, batch_size=None)
+        self._engine = open_engine(model, EngineResources(threads=1))
         self._kind = Classify(ClassifyParams(), model)
         self._load = partial(
             load_pixels, preprocess_config=model.preprocess_config, decoding=DecodeConfig()

@@ -28,7 +28,6 @@ from tests.support.processes import SHOAL
 from . import photo_sets
 from .cluster import new_cluster, spread, timed
 from .measuring import ratio, run, run_parts, seconds
-from .store import peak_of
 
 HERE = Path(__file__).parent
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -225,38 +224,6 @@ def failures(report):
         )
 
 
-def million(report):
-    took_s = {}
-    for count in (100_000, 1_000_000):
-        root = Path(scratch.name, "many")
-        for folder in (root / f"{number:04}" for number in range(count // 1000)):
-            if not folder.exists():
-                folder.mkdir(parents=True)
-                for photo in photos().iterdir():
-                    os.link(photo, folder / photo.name)
-        with planted("trivial_engine"), cluster_with("resnet18") as cluster:
-            began = time.perf_counter()
-            # With --count, the links to one photo are all computed.
-            options = "--count", str(count), "--cluster", cluster.folder
-            with psutil.Popen([SHOAL, "job", "submit", "resnet18", root, *options], **QUIET):
-                while not any(cluster.rows().values()):
-                    time.sleep(0.05)
-                first_s = time.perf_counter() - began
-            job = cluster.client.jobs.wait(next(iter(cluster.rows())))
-            took_s[count], peak = (
-                time.perf_counter() - began,
-                peak_of(cluster.process(cluster.leader)),
-            )
-            assert job.done == count, job
-            results_s = timed(cluster.client.jobs.results, job, Path(scratch.name, "rows.csv"))
-    rate, growth = count / took_s[count], took_s[count] / took_s[100_000]
-    report("1,000,000 files, trivial engine: first rows", f"{first_s:.1f} s", "5 s", first_s <= 5)
-    report("Listed, scheduled and committed", f"{rate:,.0f}/s", "10,000/s", rate >= 10_000)
-    report("The leader's peak memory", f"{peak / 1e6:.0f} MB", "500 MB", peak <= 500e6)
-    report("Its time against that of 100,000", f"{growth:.1f}x", "about 10x", growth <= 12)
-    report("Writing its rows as CSV", f"{results_s:.0f} s")
-
-
 def simulated(report):
     async def share_busy():
         async with farming(0, 200, 8) as farm:
@@ -273,6 +240,4 @@ def simulated(report):
 
 if __name__ == "__main__":
     with scratch:
-        run_parts(
-            __doc__, [fairness, first_rows, together, against_run, failures, million, simulated]
-        )
+        run_parts(__doc__, [fairness, first_rows, together, against_run, failures, simulated])

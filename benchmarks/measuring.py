@@ -1,12 +1,14 @@
 """Timing whole processes, weighing them, and reporting on it."""
 
 import argparse
+import os
 import random
 import statistics
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -27,6 +29,12 @@ class Report:
         print(f"| {what} | {measured} | {target}{'' if met else ' (missed)'} |", flush=True)
 
 
+def report_ratio(report, what, slow, fast, target=None):
+    middle, low, high = ratio(slow, fast)
+    measured = f"{middle:.2f}x ({low:.2f} to {high:.2f}); {statistics.median(fast):.1f} s"
+    report(what, measured, f"{target}x" if target else "", middle >= (target or 0))
+
+
 def run_parts(description, parts):
     """A benchmark's command line. Each part is a function that takes the report."""
     by_name = {part.__name__: part for part in parts}
@@ -37,6 +45,14 @@ def run_parts(description, parts):
     for name in chosen:
         by_name[name](report)
     sys.exit(report.missed)
+
+
+def imitate_avx2(folder: Path) -> None:
+    """Make the processes that are started from here on see a CPU with nothing newer than AVX2."""
+    library = folder / "only_avx2.so"
+    run(["cc", "-O2", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("only_avx2.c")])
+    # Shoal itself goes by /proc/cpuinfo, and by the second variable.
+    os.environ |= {"LD_PRELOAD": str(library), "ONEDNN_MAX_CPU_ISA": "AVX2"}
 
 
 def run(command) -> str:

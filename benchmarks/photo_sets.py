@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
 CROPS_EACH = 5
 SMALLEST_CROP = 0.85
@@ -68,4 +68,34 @@ def make_counted(source: Path, folder: Path, count: int) -> Path:
     folder.mkdir()
     for number, path in zip(range(count), cycle(sorted(source.iterdir()))):
         write_distinct(path, folder / f"{number:06}{path.suffix}", number)
+    return folder
+
+
+def make_hard(source: Path, folder: Path) -> Path:
+    """Small, blurred parts of each original, on which a model is often unsure."""
+    folder.mkdir()
+    random = Random(1)
+    for path in originals(source):
+        photo = Image.open(path).convert("RGB")
+        for number in range(CROPS_EACH):
+            width, height = (round(side * random.uniform(0.35, 0.9)) for side in photo.size)
+            left = random.randint(0, photo.width - width)
+            top = random.randint(0, photo.height - height)
+            crop = photo.crop((left, top, left + width, top + height))
+            crop = crop.filter(ImageFilter.GaussianBlur(random.uniform(0, 2)))
+            crop.thumbnail((longest := random.randint(96, 400), longest))
+            crop.save(folder / f"{path.stem}_{number}.jpg", quality=random.randint(50, 90))
+    return folder
+
+
+def make_heic(large: Path, folder: Path, count: int) -> Path:
+    """Store 12 MP photos as an iPhone does: in tiles of 512 pixels, with a 320 x 240 preview."""
+    import pillow_heif
+
+    folder.mkdir()
+    paths = sorted(large.iterdir())
+    for path in paths[:: max(1, len(paths) // count)][:count]:
+        photo = pillow_heif.from_pillow(Image.open(path).resize((4032, 3024)))
+        settings = {"tile_size": 512, "thumbnails": [320], "enc_params": {"preset": "superfast"}}
+        photo.save(folder / f"{path.stem}.heic", quality=55, **settings)
     return folder

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from shoal.client.models.request import parse_source, request_for
 from shoal.client.options import Options
-from shoal.vision.engines import open_engine
+from shoal.vision.engines import EngineResources, open_engine
 from shoal.vision.hardware import cpu_has_bf16, usable_cores
 from shoal.vision.images.preprocess import load_pixels
 from shoal.vision.loaders.network import load_network
@@ -74,7 +74,7 @@ def measure(name, paths, cache):
     ]
     plain = logits(network.run_plain(photos))
     if cpu_has_bf16():
-        engine = open_engine(replace(model, precision="bf16"), usable_cores(), 0, None)
+        engine = open_engine(replace(model, precision="bf16"), EngineResources(usable_cores()))
         report("bf16", lambda pixels: logits(run_engine(engine, pixels)))
     for bits in ROUNDED_BITS:
         with rounding(network.module, bits):

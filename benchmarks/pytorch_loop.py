@@ -39,13 +39,14 @@ def classify(model, paths, batch_size, loaders):
             yield from top_five(model(batch))
 
 
-def classify_on_gpu(model, paths, batch_size, loaders):
-    """With what PyTorch's tuning guide advises."""
+def classify_in_half(model, paths, batch_size, loaders):
+    """With what PyTorch's tuning guide advises for a GPU."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
-    model = model.to("cuda", memory_format=torch.channels_last)
-    with torch.inference_mode(), torch.autocast("cuda"):
+    model = model.to(device, memory_format=torch.channels_last)
+    with torch.inference_mode(), torch.autocast(device):
         for batch in batches_for(model, paths, batch_size, num_workers=loaders, pin_memory=True):
-            images = batch.to("cuda", non_blocking=True, memory_format=torch.channels_last)
+            images = batch.to(device, non_blocking=True, memory_format=torch.channels_last)
             yield from top_five(model(images).float())
 
 
@@ -71,8 +72,12 @@ def main():
     parser.add_argument("output", type=Path, nargs="?", help="without one, sweep the settings")
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--loaders", type=int, default=1)
+    parser.add_argument("--model", default="resnet50.a1_in1k")
+    parser.add_argument("--weights", help="a file to use instead of the published weights")
+    parser.add_argument("--half", action="store_true", help="in half precision, on a GPU if any")
     args = parser.parse_args()
-    model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+    model = timm.create_model(args.model, not args.weights, checkpoint_path=args.weights).eval()
+    run = classify_in_half if args.half else classify
     paths = sorted(args.photos.iterdir())
     if args.output is None:
         sweep(model, paths)
@@ -80,7 +85,7 @@ def main():
     with args.output.open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["path", "class_index", "score", "score_2"])
-        answers = classify(model, paths, args.batch_size, args.loaders)
+        answers = run(model, paths, args.batch_size, args.loaders)
         for path, (classes, scores) in zip(paths, answers, strict=True):
             writer.writerow([path, classes[0], *scores[:2]])
 

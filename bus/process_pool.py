@@ -89,11 +89,15 @@ class ProcessPool(Generic[ProcessT]):
         unused = (process for process in self.living() if not process.users)
         return sorted(unused, key=lambda process: process.idle_since)
 
+    @property
+    def next_slot(self) -> int:
+        return next(slot for slot in itertools.count() if slot not in self.taken_slots)
+
     def spawn(self) -> ProcessT:
         """Start one more process. Raises `OutOfResources`."""
         if self._shortage and self._ctx.now() < self._retry_at:
             raise OutOfResources(self._shortage)
-        slot = next(slot for slot in itertools.count() if slot not in self.taken_slots)
+        slot = self.next_slot
         spec = self._spec_for_slot(slot)
         try:
             process = self._process_type(self._ctx.spawn(spec), slot)

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -36,8 +37,21 @@ def cpu_features() -> tuple[str, ...]:
     # The engine's own switch for staying away from newer instructions.
     if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ("SSE41", "AVX", "AVX2", "AVX512_CORE"):
         return ()
-    flags = set(Path("/proc/cpuinfo").read_text().split())
+    flags = set(_cpu_description().split())
     return tuple(sorted(flags & {*_BF16_FLAGS, "amx_int8", "avx512_vnni", "avx_vnni"}))
+
+
+def cpu_kind() -> tuple[str, ...]:
+    """The maker and the features, which decide how an engine rounds and which is fastest."""
+    words = set(_cpu_description().split())
+    return *cpu_features(), *sorted(words & {"AuthenticAMD", "GenuineIntel", "avx2", "avx512f"})
+
+
+@cache
+def _cpu_description() -> str:
+    """Read only the first core's, since asking each core is slow on a machine with many."""
+    with open("/proc/cpuinfo") as file:
+        return "".join(takewhile(str.strip, file))
 
 
 def cpu_has_bf16() -> bool:
@@ -62,9 +76,9 @@ def visible_gpus() -> int:
     return max(1, len(list(Path("/dev").glob("nvidia[0-9]*"))))
 
 
-def capabilities() -> tuple[str, ...]:
+def capabilities(gpus: int) -> tuple[str, ...]:
     """List the capabilities that a model's variants can require of a node."""
-    found = {"bf16": cpu_has_bf16(), "cuda": may_have_gpu()}
+    found = {"bf16": cpu_has_bf16(), "cuda": gpus > 0}
     return tuple(name for name, is_present in found.items() if is_present)
 
 

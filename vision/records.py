@@ -17,6 +17,10 @@ PARITY_FILE = "parity.msgpack"
 CLASS_VECTORS_FILE = "class-vectors.msgpack"
 # The files of the classifier that `--then` names lie beside the detector's, with this prefix.
 THEN_PREFIX = "then-"
+# Likewise beside an int8 model's: those of the same model in its default precision.
+DEFAULT_PREFIX = "default-"
+# The file that says how far int8 moves the embeddings of a model with a text tower.
+EMBEDDING_ERRORS_FILE = "embedding-errors.msgpack"
 BUILT_IN = "small-cnn"
 # Above the 201 million of a phone's "200 MP" photo.
 DEFAULT_MAX_PIXELS = 250_000_000
@@ -167,11 +171,42 @@ class CalibrationReport(Record, frozen=True):
     """How int8 was calibrated, and how well it then did."""
 
     images: int
-    # How many other images were tested, and on how many plain PyTorch gave the same top label.
+    # How many other images were tested, and on how many the default precision gave the same top
+    # label, once the close calls had been recomputed.
     tested: int
     agreed: int
     # How far the outputs are off, as `Kind.output_error` measures it.
     error: float | None = None
+    # For a classifier: the share of the images that were close calls, and the mean and the largest
+    # change of the others' top score.
+    recomputed_share: float | None = None
+    mean_score_error: float | None = None
+    max_score_error: float | None = None
+    # For embeddings: their mean cosine to those of the default precision.
+    cosine: float | None = None
+    # How many times faster than the default it was, with decoding and recomputing.
+    speedup: float | None = None
+
+
+class Margins(Record, frozen=True):
+    """How far int8 may be off, in logits."""
+
+    # In the gap between two classes that are close; in the log-odds of a softmax; in one logit.
+    gap: float
+    log_odds: float
+    logit: float
+
+
+class Recomputation(Record, frozen=True):
+    """How an int8 classifier's close calls are computed again; see `close_calls.py`."""
+
+    # Those of the model in its default precision.
+    engine: str
+    precision: Precision
+    # None for a model with a text tower, whose margins depend on its classes.
+    margins: Margins | None = None
+    # For an image that is first computed from its preview. Without them, no preview is used.
+    preview_margins: Margins | None = None
 
 
 class PreparedModel(
@@ -213,10 +248,24 @@ class PreparedModel(
     then: "PreparedModel | None" = None
     # What comes before the name of each of its files.
     file_prefix: str = ""
+    recomputation: Recomputation | None = None
+    # About how much of a core's time int8 would save on each image. It is 0 if that is not known.
+    int8_saving_s: float = 0.0
 
     def path(self, name: str) -> str:
         """Return the path of one of the model's files."""
         return os.path.join(os.fsdecode(self.folder), self.file_prefix + name)
+
+    def for_close_calls(self) -> Self:
+        """Return the model in the default precision that travels with this int8 one."""
+        assert self.recomputation
+        return replace(
+            self,
+            engine=self.recomputation.engine,
+            precision=self.recomputation.precision,
+            file_prefix=self.file_prefix + DEFAULT_PREFIX,
+            recomputation=None,
+        )
 
     def changed(self, **changes: object) -> Self:
         """Return a copy in which these fields are changed, also those of `then`."""
@@ -262,6 +311,8 @@ class Result(Record, frozen=True, array_like=True, omit_defaults=True, gc=False)
     # picture that was saved. They decide whether a later run may reuse the row.
     digest: bytes = b""
     picture_id: bytes = b""
+    # Whether int8 found the image a close call, so that it was computed in the default precision.
+    is_recomputed: bool = False
 
     @property
     def size_bytes(self) -> int:

@@ -22,6 +22,7 @@ from safetensors.torch import load_file, save_file
 
 from shoal.bus import Actor, Context, Refused, handles
 from shoal.bus.atomic_files import publish
+from shoal.vision.gpus import Gpus, try_gpus
 from shoal.vision.loaders.network import brief
 from shoal.vision.loaders.trainable import Trainable
 from shoal.vision.loaders.trained_network import with_head
@@ -201,9 +202,10 @@ class FineTuning:
 
 
 def _device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise Refused("this machine has no GPU; leave out --device cuda")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+    gpus = Gpus() if name == "cpu" else try_gpus()
+    if name == "cuda" and not gpus.count:
+        raise Refused(f"{gpus.obstacle or 'this machine has no GPU'}; leave out --device cuda")
+    return torch.device("cuda" if gpus.count else "cpu")
 
 
 def _samples(files: LabelledFiles) -> Samples:

@@ -15,6 +15,7 @@ import torch
 from msgspec.structs import replace
 
 from shoal.bus import Actor, Bulk, Context, Done, Refused, handles
+from shoal.vision.gpus import try_gpus
 from shoal.vision.loaders.network import brief
 
 from .aggregator import write
@@ -50,8 +51,8 @@ class Trainer(Actor):
         warnings.simplefilter("ignore")
         torch.set_num_threads(settings.threads)
         self._device, self._decoders = torch.device("cpu"), settings.threads
-        if torch.cuda.is_available():
-            self._device = torch.device("cuda", settings.number % torch.cuda.device_count())
+        if gpus := try_gpus().count:
+            self._device = torch.device("cuda", settings.number % gpus)
             self._decoders = GPU_DECODERS
         self._turn, self._dropped = asyncio.Lock(), 0
         self._latest = 0, RoundTaskDone(Bulk(b""))

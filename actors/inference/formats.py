@@ -188,6 +188,8 @@ class InferenceConfig(Message, frozen=True):
     waits: bool = False
     # Whether a worker checks its engine against the expected outputs before it computes.
     checks_parity: bool = False
+    # See `EngineResources`.
+    has_streams: bool = False
 
     def open_kind(self, labels: Sequence[str] = ()) -> Kind[Any, Any]:
         return kind_named(self.model.kind).from_packed(self.params, self.model, labels)

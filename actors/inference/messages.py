@@ -136,6 +136,8 @@ class WorkerSettings(Message, frozen=True):
     manager: Address
     threads: int
     gpu: int
+    # In place of `threads`, for a model that runs on the GPU.
+    gpu_threads: int = 1
 
 
 class Work(Message, frozen=True):

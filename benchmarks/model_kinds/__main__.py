@@ -19,7 +19,7 @@ from shoal.vision.hardware import cpu_has_bf16, usable_cores
 from shoal.vision.loaders.hub import download_matching
 
 from .. import photo_sets
-from ..measuring import ISOLATED, Report, interleaved, peak_bytes, ratio, run
+from ..measuring import ISOLATED, Report, imitate_avx2, interleaved, peak_bytes, ratio, run
 from ..peers.contest import QUIET
 from . import agreement, workload
 
@@ -39,12 +39,6 @@ MODELS = {
 }
 PARTS = [*MODELS, "yolo", "function", "memory"]
 FUNCTION = f"py:{workload.__file__}:measure"
-# These turn bf16 off for PyTorch and OpenVINO. The latter's matrix kernels may still use AVX-512.
-ONLY_AVX2 = {
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-}
 ULTRALYTICS = "ultralytics==8.4.*"
 RAY = "ray[data]==2.61.*"
 
@@ -106,7 +100,7 @@ class Bench:
 
     def compare_both(self, title, how, ours):
         self.compare(title, how, is_exact=False)
-        if not self.options.without_bf16:
+        if not self.options.only_avx2:
             run([*ours, "--precision", "fp32"])
             self.compare(title, how, is_exact=True)
 
@@ -164,10 +158,8 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--count", type=int, default=200, help="use at most this many photos")
-    parser.add_argument("--without-bf16", action="store_true", help="turn bf16 off for both sides")
+    parser.add_argument("--only-avx2", action="store_true", help="imitate a CPU with only AVX2")
     options = parser.parse_args()
-    os.environ |= ONLY_AVX2 if options.without_bf16 else {}
-    print(f"{usable_cores()} cores, {'with' if cpu_has_bf16() else 'without'} bf16")
     for model, *_ in MODELS.values():
         download_matching(model, "main", ["*.json", "*.model", "model.safetensors"])
     with tempfile.TemporaryDirectory() as folder:
@@ -177,6 +169,9 @@ def main():
             "YOLO_CONFIG_DIR": folder,
         }
         os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "YOLO_AUTOINSTALL": "0"}
+        if options.only_avx2:
+            imitate_avx2(Path(folder))
+        print(f"{usable_cores()} cores, {'with' if cpu_has_bf16() else 'without'} bf16")
         bench = Bench(Path(folder), options)
         for part in options.only:
             if part in MODELS:

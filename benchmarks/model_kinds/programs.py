@@ -26,6 +26,23 @@ def with_pipeline(photos, task, model, batch_size):
     return run(photos, batch_size=int(batch_size), **options)
 
 
+def with_image_tower(photos, model):
+    """SigLIP's image embeddings, for which the pipeline has no task."""
+    import torch
+    from PIL import Image
+    from transformers import AutoImageProcessor, SiglipVisionModel
+
+    tower, prepare = (
+        SiglipVisionModel.from_pretrained(model),
+        AutoImageProcessor.from_pretrained(model),
+    )
+    with torch.inference_mode():
+        inputs = (
+            prepare(Image.open(photo).convert("RGB"), return_tensors="pt") for photo in photos
+        )
+        return [tower(**one).pooler_output[0].tolist() for one in inputs]
+
+
 def measure_file(source):
     from PIL import Image, ImageOps
 

@@ -30,10 +30,10 @@ def with_shoal(task: Task):
 def with_loop(task: Task):
     import pyarrow.parquet
 
-    from ..pytorch_loop import classify, classify_on_gpu
+    from ..pytorch_loop import classify, classify_in_half
 
     paths, rows = sorted(Path(task.photos).iterdir()), []
-    loop = classify if task.device == "cpu" else classify_on_gpu
+    loop = classify if task.device == "cpu" else classify_in_half
     answers = loop(timm_model(task), paths, task.batch_size, task.workers)
     for path, (classes, scores) in zip(paths, answers, strict=True):
         rows.append({"path": str(path), "classes": classes, "scores": scores})

@@ -11,7 +11,7 @@ from shoal.cli.views.terminal import EXIT_FAILURE, EXIT_SOME_FAILED, Terminal
 _SUMMARY_FIELDS = (
     *("total", "done", "failed", "resumed", "seconds", "rate", "engine", "precision"),
     *("device", "workers", "skipped", "assumed_bits", "kind", "revision", "detections"),
-    *("new", "changed", "retried", "duplicates", "dropped"),
+    *("new", "changed", "retried", "duplicates", "dropped", "recomputed"),
 )
 
 

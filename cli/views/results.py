@@ -13,7 +13,7 @@ from rich.text import Text
 from shoal.client import Detection, ModelCheck, Predicted, Prediction, Preprocessing, Row, RunResult
 from shoal.client.inputs.filters import skipped_in_words
 from shoal.client.results.reuse_counts import reuse_in_words
-from shoal.client.results.rows import assumed_bits_in_words
+from shoal.client.results.rows import assumed_bits_in_words, recomputed_in_words
 from shoal.vision.kinds import KINDS
 
 from .terminal import plain
@@ -105,6 +105,8 @@ def run_summary(result: RunResult, has_prepared: bool) -> RenderableType:
         lines.append(plain(f"Since the last run: {reuse_in_words(*reuse)}."))
     if result.duplicates:
         lines.append(plain(f"Identical to others, and computed once: {result.duplicates:,}."))
+    if result.recomputed:
+        lines.append(plain(recomputed_in_words(result.recomputed, result.done)))
     if has_prepared:
         lines.append(plain("That time includes preparing the model."))
     if result.detections is not None:

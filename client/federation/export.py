@@ -15,8 +15,8 @@ from shoal.actors.federation.api.files import read, write
 from shoal.actors.federation.formats.rounds import GLOBAL, Checkpoint, TrainingState
 from shoal.bus.atomic_files import publish
 from shoal.client.errors import ShoalError
+from shoal.client.outputs.csv_files import inert
 from shoal.client.outputs.drafts import draft_folder_in
-from shoal.client.outputs.files import inert
 from shoal.client.store import blobs
 
 from .reader import TrainingReader

@@ -8,7 +8,12 @@ from shoal.client.folders import as_path
 from shoal.client.options import PathLike
 from shoal.client.outputs.files import Output
 from shoal.client.progress import ProgressReporter
-from shoal.client.results.rows import RowBlock, RowCounts, assumed_bits_in_words
+from shoal.client.results.rows import (
+    RowBlock,
+    RowCounts,
+    assumed_bits_in_words,
+    recomputed_in_words,
+)
 from shoal.client.results.types import Progress
 from shoal.client.transport.connection import Connection
 from shoal.client.viewer.results import REPORT_PHOTOS
@@ -34,6 +39,8 @@ def results_to(output: PathLike) -> Write:
         file.write_blocks(rows._replace(blocks=reporting()), count, record=reader.record)
         if count.assumed_bits:
             reporter.note(assumed_bits_in_words(count.assumed_bits))
+        if count.recomputed:
+            reporter.note(recomputed_in_words(count.recomputed, count.rows))
         return Written(job.id, file.path, count.rows, count.failed, max(job.total, count.rows))
 
     return write

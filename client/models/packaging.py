@@ -153,10 +153,10 @@ class ModelPackager:
             fallback = replace(
                 model_request, precision="auto", device="cpu", sample=None, sample_bits=None
             )
-            int8 = self._int8_variant(model_request, fallback, upload_items, sample, earlier)
+            int8 = self._int8_variants(model_request, fallback, upload_items, sample, earlier)
             if isinstance(int8, ModelReady):
                 return int8, _cpu_variants(int8, upload_items)
-            variants, model_request = [int8], fallback
+            variants, model_request = int8, fallback
         if needs_gpu or (has_gpu and model_request.device != "cpu"):
             on_torch = replace(
                 model_request, device="cpu", precision="fp32", has_bf16=None, for_torch=True
@@ -175,25 +175,30 @@ class ModelPackager:
             variants += _cpu_variants(ready, upload_items)
         return ready, variants
 
-    def _int8_variant(
+    def _int8_variants(
         self,
         model_request: ModelRequest,
         fallback: ModelRequest,
         upload_items: list[UploadItem],
         sample: SampleFiles | None,
         earlier: ModelBundle | None,
-    ) -> Variant | ModelReady:
-        """Return the int8 variant, or the model that is used instead if int8 fails its check."""
+    ) -> list[Variant] | ModelReady:
+        """Return the int8 variants, or the model that is used instead if int8 is of no use."""
         if earlier and earlier.variants[0].model.precision == "int8":
             # The fallback shows whether the earlier job had the same model.
             is_same = earlier.variants[-1].model.fingerprint == self._fingerprint(fallback)
             if is_same and earlier.settings.decoding.bits == model_request.sample_bits:
-                return earlier.variants[0]
+                return [one for one in earlier.variants if one.model.precision == "int8"]
         fetch_sample = sample.fetched if sample else nullcontext
         on_cpu = replace(model_request, device="cpu")
         ready = self.preparation.ready(on_cpu, fetch_sample=fetch_sample)
-        is_int8 = ready.model.precision == "int8"
-        return Variant(ready.model, _files(ready, upload_items)) if is_int8 else ready
+        if ready.model.precision != "int8":
+            return ready
+        files, again = _files(ready, upload_items), ready.model.recomputation
+        if not again or again.precision != "bf16":
+            return [Variant(ready.model, files)]
+        in_fp32 = replace(ready.model, recomputation=replace(again, precision="fp32"))
+        return [Variant(ready.model, files, ("bf16",)), Variant(in_fp32, files)]
 
     def _fingerprint(self, model_request: ModelRequest) -> str:
         return self.preparation.ready(model_request).model.fingerprint

@@ -27,6 +27,7 @@ from shoal.vision.kinds.function import Function
 from shoal.vision.labels import encode_labels
 from shoal.vision.loaders import LOADERS
 from shoal.vision.records import (
+    CalibrationReport,
     DecodeConfig,
     ModelReady,
     ModelRequest,
@@ -315,15 +316,20 @@ def _notes(model: PreparedModel) -> Iterator[str]:
         engine = ENGINES[model.engine].title
         yield f"Engine: {engine} in {model.precision} on {model.device.upper()} ({model.reason})."
     yield from model.notes
-    if trial := model.calibration:
-        sentences = [f"int8 was calibrated on {trial.images} of the images."]
-        if trial.tested:
-            agreement = trial.agreed / trial.tested
-            sentences.append(
-                f"Top-1 agreement with plain PyTorch on {trial.tested} more: {agreement:.1%}."
-            )
-        if trial.error is not None:
-            sentences.append(
-                f"Its outputs are off by {trial.error:.0%} of how much they vary between images."
-            )
-        yield " ".join(sentences)
+    if model.calibration:
+        yield " ".join(_calibration_in_words(model.calibration))
+
+
+def _calibration_in_words(trial: CalibrationReport) -> Iterator[str]:
+    yield f"int8 was calibrated on {trial.images} of the images."
+    if trial.tested:
+        agreement = trial.agreed / trial.tested
+        yield f"Top-1 agreement with the default precision on {trial.tested} more: {agreement:.1%}."
+    if trial.recomputed_share is not None:
+        yield (
+            f"Close calls are recomputed in that precision, and were {trial.recomputed_share:.0%} "
+            f"of the sample. In the rest, the top score was off by {trial.mean_score_error:.3f} on "
+            f"average, and by {trial.max_score_error:.3f} at most."
+        )
+    if trial.cosine is not None:
+        yield f"The embeddings' mean cosine to those of the default precision: {trial.cosine:.3f}."

@@ -1,11 +1,9 @@
 """Writing rows as CSV, JSON Lines, JSON or Parquet, without holding them all."""
 
-import csv
 import json
 import os
-import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -17,14 +15,9 @@ from shoal.client.results.types import Row
 from shoal.client.run.run_folder import RECORD_FILE, state_path
 from shoal.vision.kinds.base import OutputColumn
 
+from . import csv_files
+from .csv_files import shortened
 from .drafts import draft_beside
-from .value_columns import as_records, as_text
-
-# A cell that begins with one of these, even after spaces, may run in a spreadsheet.
-FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
-RANK_FIELDS = "label", "class_index", "score"
-# A spreadsheet takes this for a number, and runs nothing.
-_NUMBER = re.compile(r"[+-](\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 
 Columns = Sequence[OutputColumn]
 
@@ -86,7 +79,9 @@ class Output(WholeFile):
     def write_blocks(
         self, blocks: RowBlocks, counts: RowCounts, draft: Path | None = None, record: bytes = b""
     ) -> None:
-        """Write and count rows. Parquet is built a column at a time, if the kind can do that."""
+        """Write and count rows. The commonest kinds are written without making a `Row` of each."""
+        if self._write_text is csv_files.write_rows and csv_files.has_fast_path(blocks):
+            return self.make(lambda path: csv_files.write_blocks(path, blocks, counts), draft)
         if not self._write_text:
             from .parquet import has_fast_path, write_blocks
 
@@ -98,61 +93,6 @@ class Output(WholeFile):
 def require_known_suffix(path: Path) -> None:
     if path.suffix.lower() not in SUFFIXES:
         raise UsageError(f"the output {path} must end in {', '.join(SUFFIXES)}")
-
-
-def _write_csv(path: Path, rows: Iterator[Row], columns: Columns) -> None:
-    # A name that is not UTF-8 keeps its bytes, so that the path still opens.
-    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        csv.writer(file).writerows(csv_rows(rows, columns, path.parent))
-
-
-def csv_rows(rows: Iterable[Row], columns: Columns, folder: Path | None) -> Iterator[list[Any]]:
-    """Yield the header, and then each row's cells. `folder` is for a temporary file."""
-    columns = [column for column in columns if column.in_csv]
-    fixed = [column for column in columns if column.type != "json"]
-    with as_records(rows, columns, folder) as table:
-        headers = [header for column in fixed for header in _csv_headers(column)]
-        headers = [inert(header, "'") for header in headers]
-        headers += (inert(name, "'") for name in table.shapes)
-        yield ["index", "path", "status", "error", *headers]
-        for record in table.records:
-            cells = [record["index"], inert(record["path"] or "", "./"), record["status"]]
-            cells.append(inert(record["error"] or "", "'"))
-            for column in fixed:
-                cells += _csv_cells(column, record[column.name])
-            yield [*cells, *(_csv_value(record.get(name)) for name in table.shapes)]
-
-
-def _csv_value(value: Any) -> Any:
-    return inert(as_text(value), "'") if isinstance(value, str | list | dict) else value
-
-
-def _csv_headers(column: OutputColumn) -> list[str]:
-    """Predictions get columns from the second rank on, since the best has columns of its own."""
-    if column.type != "predictions":
-        return [column.name]
-    return [f"{name}_{rank}" for rank in range(2, column.length + 1) for name in RANK_FIELDS]
-
-
-def _csv_cells(column: OutputColumn, value: Any) -> list[Any]:
-    if column.type == "predictions":
-        cells: list[Any] = []
-        for rank in (value or [])[1:]:
-            cells += inert(rank["label"], "'"), rank["class_index"], rank["score"]
-        return cells + [None] * (len(RANK_FIELDS) * (column.length - 1) - len(cells))
-    if column.type == "kept" and isinstance(value, str) and _NUMBER.fullmatch(value):
-        return [value]
-    if value is not None and column.type == "numbers":
-        return [json.dumps(_shortened(value))]
-    if value is not None and column.type in ("text", "path"):
-        return [inert(value, "./" if column.type == "path" else "'")]
-    return [_csv_value(value)]
-
-
-def inert(text: str, guard: str) -> str:
-    """Put `guard` before text that a spreadsheet would otherwise run as a formula."""
-    is_risky = text.lstrip().startswith(FORMULA_STARTS) or text.startswith(("\t", "\r", "\n"))
-    return guard + text if is_risky else text
 
 
 def _write_jsonl(path: Path, rows: Iterator[Row], columns: Columns) -> None:
@@ -181,17 +121,12 @@ def json_record(row: Row, columns: Columns) -> dict[str, Any]:
     record = row.select(column.name for column in columns)
     for column in columns:
         if column.type == "numbers" and record[column.name]:
-            record[column.name] = _shortened(record[column.name])
+            record[column.name] = shortened(record[column.name])
     return record
 
 
-def _shortened(embedding: list[float]) -> list[float]:
-    """Keep nine digits, which pin down a float32. The rest would double the file."""
-    return [float(f"{value:.9g}") for value in embedding]
-
-
 _TEXT_WRITERS: dict[str, Callable[[Path, Iterator[Row], Columns], None]] = {
-    ".csv": _write_csv,
+    ".csv": csv_files.write_rows,
     ".jsonl": _write_jsonl,
     ".json": _write_json,
 }

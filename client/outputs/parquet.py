@@ -88,7 +88,7 @@ def _table_of(block: RowBlock, kind: Kind[Any, Any], schema: Any, counts: RowCou
     arrays["index"], arrays["error"] = pa.array(block.indexes), pa.array(errors, pa.string())
     arrays["status"] = pa.array(["ok", "error"]).take(arrays["error"].is_valid().cast(pa.int8()))
     counts.rows += len(errors) - (failed := len(errors) - errors.count(None))
-    counts.assumed_bits.update([r.assumed_bits for r in block.results if r.assumed_bits])
+    counts.add_marks(block.results)
     for index, file, result in zip(*block, strict=True) if failed else ():
         if result.error:
             counts.add(to_row(index, file, result, kind))

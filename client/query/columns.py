@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.client.inputs.kept import arrow_values
-from shoal.client.outputs.files import RANK_FIELDS
+from shoal.client.outputs.csv_files import RANK_FIELDS
 from shoal.client.results.types import Row
 from shoal.vision.kinds.base import Detection, Prediction
 

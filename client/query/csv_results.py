@@ -19,7 +19,7 @@ from shoal.client.errors import ShoalError
 from shoal.client.inputs.csv_tables import MAX_TITLE_ROWS, SEPARATORS
 from shoal.client.inputs.tables import MAX_LINE_CHARS
 from shoal.client.outputs.arrow_tables import type_of
-from shoal.client.outputs.files import FORMULA_STARTS, RANK_FIELDS
+from shoal.client.outputs.csv_files import FORMULA_STARTS, RANK_FIELDS
 from shoal.vision.kinds.base import OutputColumn
 
 from .columns import SCALAR_TYPES, is_number

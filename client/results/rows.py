@@ -48,8 +48,8 @@ def to_row(
     if file.target:
         fields["output"] = os.fsdecode(pictures) + file.target
     known = {name: fields.pop(name) for name in _ROW_FIELDS if name in fields}
-    bits = result.assumed_bits
-    return Row(index, path, "ok", None, **known, **own, assumed_bits=bits, extra=fields | kept)
+    own |= {"assumed_bits": result.assumed_bits, "is_recomputed": result.is_recomputed}
+    return Row(index, path, "ok", None, **known, **own, extra=fields | kept)
 
 
 @lru_cache(1024)
@@ -87,7 +87,7 @@ class RowCounts:
     """What a summary says of the rows that have been added."""
 
     def __init__(self) -> None:
-        self.rows = self.failed = self.detections = 0
+        self.rows = self.failed = self.detections = self.recomputed = 0
         self.labels: Counter[str] = Counter()
         self.first_errors: list[Row] = []
         self.assumed_bits: Counter[int] = Counter()
@@ -95,9 +95,15 @@ class RowCounts:
     def commonest_labels(self) -> list[tuple[str, int]]:
         return self.labels.most_common(COMMONEST_LABELS)
 
+    def add_marks(self, results: Sequence[Result]) -> None:
+        """Count what is noted of results that are written without being made into `Row`s."""
+        self.assumed_bits.update([one.assumed_bits for one in results if one.assumed_bits])
+        self.recomputed += sum([one.is_recomputed for one in results])
+
     def add(self, row: Row) -> Row:
         """Count the row, and return it."""
         self.rows += 1
+        self.recomputed += row.is_recomputed
         if row.assumed_bits:
             self.assumed_bits[row.assumed_bits] += 1
         if row.detections is not None:
@@ -112,6 +118,12 @@ class RowCounts:
             if len(self.first_errors) < FIRST_ERRORS:
                 self.first_errors.append(row)
         return row
+
+
+def recomputed_in_words(count: int, rows: int) -> str:
+    return (
+        f"Close calls in int8, recomputed in the default precision: {count:,} ({count / rows:.1%})."
+    )
 
 
 def assumed_bits_in_words(counts: Mapping[int, int]) -> str:

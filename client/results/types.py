@@ -38,6 +38,8 @@ class Row:
     # For a frame of a video: its number among all the frames, and when it is shown.
     frame: int | None = None
     time_s: float | None = None
+    # Whether int8 found it a close call, so that it was computed in the default precision.
+    is_recomputed: bool = field(default=False, compare=False)
 
     @property
     def place(self) -> str:
@@ -99,12 +101,21 @@ class Progress:
 
 @dataclass(frozen=True)
 class Calibration:
-    """How int8 was calibrated, and how well it agreed with plain PyTorch."""
+    """How int8 was calibrated, and how well it agreed with the default precision."""
 
     images: int
-    # Other images of the job, and the share of them on which plain PyTorch gave the same label.
+    # Other images of the job, and the share of them on which the default gave the same label.
     tested: int
     agreement: float | None
+    # For a classifier: the share of the sample that was recomputed, and the mean and the largest
+    # change of the top score in the rest.
+    recomputed_share: float | None = None
+    mean_score_error: float | None = None
+    max_score_error: float | None = None
+    # For embeddings: their mean cosine to the default's.
+    cosine: float | None = None
+    # How many times faster than the default it was on the sample.
+    speedup: float | None = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +158,8 @@ class RunResult:
     duplicates: int = 0
     # The inputs of the earlier run that are inputs no longer.
     dropped: int = 0
+    # With int8: the rows that were close calls, and were computed in the default precision.
+    recomputed: int = 0
     _columns: tuple[OutputColumn, ...] = field(default=(), repr=False, compare=False)
     _record: bytes = field(default=b"", repr=False, compare=False)
 

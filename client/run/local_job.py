@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from shoal.actors.coordinator.messages.jobs import JobStatus
 from shoal.actors.inference.api.source_check import require_folder_of
-from shoal.actors.inference.api.worker_plan import plan_workers
+from shoal.actors.inference.api.worker_plan import may_have_streams, plan_workers
 from shoal.actors.inference.formats import InferenceConfig, InputFile, InputPage
 from shoal.client.errors import UsageError
 from shoal.client.inputs.arguments import Inputs
@@ -36,7 +36,7 @@ from shoal.vision.hardware import free_memory_bytes, usable_cores
 from shoal.vision.kinds.base import BatchedKind, Kind
 from shoal.vision.records import Result
 
-from .calibration import calibrated
+from .calibration import calibrated, int8_advice
 from .embedded_job import PROGRESS_INTERVAL_S, EmbeddedJob
 from .manifest import InputManifest
 from .run_folder import RunFolder
@@ -74,7 +74,7 @@ class LocalJob:
         # For each input: the number of its earlier row, `TO_COMPUTE` or `_LISTED_ERROR`.
         self._sources = array("i")
         self._listed_errors, self._is_computing, self._reported_at = 0, False, 0.0
-        self._has_lost_pictures = False
+        self._has_lost_pictures = self._has_advised_int8 = False
 
     def close(self) -> None:
         self._held.close()
@@ -118,7 +118,9 @@ class LocalJob:
         else:
             ready = preparation.ready(preparation.request, self.total)
         pictures = self.destination.prefix if self.destination else ""
-        self._bundle = preparation.local_bundle(ready, pictures)
+        bundle = preparation.local_bundle(ready, pictures)
+        settings = replace(bundle.settings, has_streams=may_have_streams(ready.model))
+        self._bundle = replace(bundle, settings=settings)
         cores, free_bytes = usable_cores(), free_memory_bytes()
         self.plan = plan_workers(ready.model, ready.gpus, self._options.workers, cores, free_bytes)
         self.labels = preparation.labels(ready)
@@ -259,6 +261,11 @@ class LocalJob:
         failed, rate = self.count_failed(), job.rate if job else 0.0
         eta_s = (self.total - done) / rate if rate else None
         self._reporter.progress(Progress("running", self.total, done, failed, rate, eta_s))
+        if job and self._options.precision == "auto" and not self._has_advised_int8:
+            cores = self.plan.workers * self.plan.threads
+            if advice := int8_advice(self.settings.model, job.done, rate, eta_s, cores):
+                self._has_advised_int8 = True
+                self._reporter.note(advice)
 
     def _open_earlier(self, key: str) -> "EarlierRows | None":
         if not (paths := self._folder.row_files()):

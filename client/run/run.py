@@ -116,6 +116,7 @@ def run(
         retried=reused["retried"],
         duplicates=job.status.duplicates if job.status else 0,
         dropped=dropped,
+        recomputed=counts.recomputed,
         _columns=tuple(rows.columns),
         _record=record,
     )
@@ -164,5 +165,12 @@ def _calibration(model: PreparedModel) -> Calibration | None:
     if (trial := model.calibration) is None:
         return None
     return Calibration(
-        trial.images, trial.tested, trial.agreed / trial.tested if trial.tested else None
+        images=trial.images,
+        tested=trial.tested,
+        agreement=trial.agreed / trial.tested if trial.tested else None,
+        recomputed_share=trial.recomputed_share,
+        mean_score_error=trial.mean_score_error,
+        max_score_error=trial.max_score_error,
+        cosine=trial.cosine,
+        speedup=trial.speedup,
     )

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 import pyarrow.compute as pc
 
-from shoal.client.outputs.files import csv_rows
+from shoal.client.outputs.csv_files import csv_rows
 from shoal.client.query.columns import IDENTITY, column
 from shoal.client.query.result_set import ResultSet
 from shoal.vision.kinds.base import ColumnType, OutputColumn

@@ -269,7 +269,7 @@ def test_files_in_the_working_folder_do_not_shadow_modules(resnet18, samples, tm
             "shoal.actors.inference.worker.actor, shoal.vision.engines.openvino_engine",
             "torch",
         ),
-        ("shoal.vision.prepare.calibration, nncf", "openvino_telemetry"),
+        ("shoal.vision.prepare.static_int8, nncf", "openvino_telemetry"),
     ],
 )
 def test_what_each_process_does_not_import(module, unwanted):

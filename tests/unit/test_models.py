@@ -13,7 +13,7 @@ import torch
 import torchvision
 
 from shoal.bus import Refused
-from shoal.vision.engines import open_engine
+from shoal.vision.engines import EngineResources, open_engine
 from shoal.vision.loaders.network import load_network
 from shoal.vision.loaders.torch_network import TorchNetwork
 from shoal.vision.prepare import preparation
@@ -214,7 +214,10 @@ def test_an_exports_limit_on_the_batch_is_kept(prepare, tmp_path):
     module, shapes = Small(), [{0: torch.export.Dim("batch", max=3)}]
     program = torch.export.export(module, (torch.zeros(2, 3, 224, 224),), dynamic_shapes=shapes)
     torch.export.save(program, tmp_path / "m.pt2")
-    assert open_engine(prepare(tmp_path / "m.pt2", "crashed").model, 1, 0, None).batch_size == 3
+    assert (
+        open_engine(prepare(tmp_path / "m.pt2", "crashed").model, EngineResources(1)).batch_size
+        == 3
+    )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

@@ -9,7 +9,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import msgspec
 
@@ -25,6 +25,19 @@ Tensors = dict[str, "np.ndarray"]
 OUTPUT_NAMES = "output", "features"
 # Calling it waits for a batch, and returns each image's outputs.
 Pending = Callable[[], list[Tensors]]
+# A model for ONNX Runtime has this file if it has been converted, and is not the user's own file.
+ONNX_GRAPH_FILE = "graph.onnx"
+
+
+class EngineResources(NamedTuple):
+    """What a worker gives its engine."""
+
+    threads: int
+    gpu: int = 0
+    # The user's.
+    batch_size: int | None = None
+    # Whether each thread may compute an image of its own, instead of all sharing each image's work.
+    has_streams: bool = False
 
 
 class Engine(Protocol):
@@ -41,9 +54,8 @@ class Engine(Protocol):
 class EngineInfo:
     """What is known of an engine without importing it."""
 
-    # Takes the model, the number of threads, the GPU's number and the user's batch size.
     # A function runs without an engine, and has None.
-    open: Callable[[PreparedModel, int, int, int | None], Engine] | None
+    open: Callable[[PreparedModel, EngineResources], Engine] | None
     # Its name for people, and its platform in the Open Inference Protocol.
     title: str
     platform: str
@@ -54,21 +66,24 @@ class EngineInfo:
     model_copies: int
 
 
-def _open_openvino(model: PreparedModel, threads: int, gpu: int, batch_size: int | None) -> Engine:
-    from .openvino_engine import OpenVinoEngine
+def _open_openvino(model: PreparedModel, resources: EngineResources) -> Engine:
+    from .openvino_engine import OpenVinoEngine, OpenVinoStreams
 
-    return OpenVinoEngine(model, threads)
+    has_streams = resources.has_streams and resources.threads > 1
+    return (OpenVinoStreams if has_streams else OpenVinoEngine)(model, resources.threads)
 
 
-def _open_torch(model: PreparedModel, threads: int, gpu: int, batch_size: int | None) -> Engine:
+def _open_torch(model: PreparedModel, resources: EngineResources) -> Engine:
     from .torch_engine import TorchEngine
 
-    return TorchEngine.open(model, threads, gpu, batch_size)
+    return TorchEngine.open(model, resources.threads, resources.gpu, resources.batch_size)
 
 
-def _open_onnxruntime(
-    model: PreparedModel, threads: int, gpu: int, batch_size: int | None
-) -> Engine:
+def _open_onnxruntime(model: PreparedModel, resources: EngineResources) -> Engine:
+    if os.path.exists(model.path(ONNX_GRAPH_FILE)):
+        from .onnxruntime_engine import OnnxRuntimeEngine
+
+        return OnnxRuntimeEngine(model, resources.threads)
     from shoal.vision.loaders.network import load_network
     from shoal.vision.loaders.onnx_network import OnnxNetwork
 
@@ -76,7 +91,7 @@ def _open_onnxruntime(
 
     network = load_network(saved_source(model), "cpu", model.size_constraints is not None)
     assert isinstance(network, OnnxNetwork)
-    return PlainEngine(dataclasses.replace(network, threads=threads))
+    return PlainEngine(dataclasses.replace(network, threads=resources.threads))
 
 
 # The keys are stored, as `PreparedModel.engine`.
@@ -88,10 +103,10 @@ ENGINES = {
 }
 
 
-def open_engine(model: PreparedModel, threads: int, gpu: int, batch_size: int | None) -> Engine:
+def open_engine(model: PreparedModel, resources: EngineResources) -> Engine:
     opener = ENGINES[model.engine].open
     assert opener, "a function has no engine"
-    return opener(model, threads, gpu, batch_size)
+    return opener(model, resources)
 
 
 def saved_source(model: PreparedModel) -> ModelSource:

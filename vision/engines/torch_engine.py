@@ -1,13 +1,19 @@
 """The engine for CUDA, and for models that OpenVINO cannot run."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from shoal.vision.kinds import KINDS
-from shoal.vision.loaders.torch_network import TorchNetwork, load_torch_network
+from shoal.vision.loaders.torch_network import (
+    TorchNetwork,
+    is_out_of_gpu_memory,
+    load_torch_network,
+)
 from shoal.vision.records import PreparedModel
 
 from . import Pending, Tensors, saved_source
@@ -35,10 +41,13 @@ class TorchEngine:
         network = load_torch_network(
             saved_source(model), str(device), KINDS[model.kind].makes_pictures
         )
-        return cls(network, model, (batch_size or GPU_BATCH_SIZE) if on_gpu else CPU_BATCH_SIZE)
+        batch_size = (batch_size or GPU_BATCH_SIZE) if on_gpu else CPU_BATCH_SIZE
+        return cls(network, model, batch_size, threads)
 
-    def __init__(self, network: TorchNetwork, model: PreparedModel, batch_size: int) -> None:
-        self._device = network.device
+    def __init__(
+        self, network: TorchNetwork, model: PreparedModel, batch_size: int, threads: int = 1
+    ) -> None:
+        self._device, self._model, self._threads = network.device, model, threads
         self._fixed_batch = model.fixed_batch
         self._half_type = _HALF_TYPES.get(model.precision)
         self._layout = torch.channels_last if model.tuned else torch.contiguous_format
@@ -57,13 +66,22 @@ class TorchEngine:
             pixels = torch.from_numpy(stack_pixels(batch, self._fixed_batch))
             pending = self._on_gpu(pixels) if self._device.type == "cuda" else self._on_cpu(pixels)
             return lambda: split_outputs(pending(), len(batch))
-        except torch.OutOfMemoryError:
-            if len(batch) == 1 or self._fixed_batch:
+        except RuntimeError as error:
+            can_halve = len(batch) > 1 and not self._fixed_batch
+            if not (is_out_of_gpu_memory(error) and (can_halve or self._model.device == "cuda")):
                 raise
         # Outside the handler, whose traceback keeps the failed step's tensors alive.
-        self.batch_size = (len(batch) + 1) // 2
         torch.cuda.empty_cache()
+        if not can_halve:
+            return self._cpu_engine.start(batch)
+        self.batch_size = (len(batch) + 1) // 2
         return self.start(batch)
+
+    @cached_property
+    def _cpu_engine(self) -> "TorchEngine":
+        """For an image that does not fit the GPU even by itself, which is no fault of its own."""
+        model = replace(self._model, device="cpu", precision="fp32", tuned=False)
+        return TorchEngine.open(model, self._threads, 0, None)
 
     def _on_cpu(self, batch: torch.Tensor) -> Callable[[], list[np.ndarray]]:
         outputs = [output.numpy() for output in self._forward(batch)]

@@ -53,3 +53,16 @@ class ZeroShotEngine:
         pending = self._tower.start(batch)
         self.batch_size = self._tower.batch_size
         return lambda: [self._vectors.score(outputs) for outputs in pending()]
+
+
+def save_embedding_errors(path: str, errors: np.ndarray) -> None:
+    """Store how far int8 moved each unit embedding of its sample, and not the embeddings."""
+    stored = len(errors), errors.astype("<f4").tobytes()
+    Path(path).write_bytes(msgspec.msgpack.encode([FORMAT, stored]))
+
+
+def load_embedding_errors(path: str) -> np.ndarray:
+    version, raw = msgspec.msgpack.decode(Path(path).read_bytes(), type=tuple[int, msgspec.Raw])
+    require_format(version, FORMAT, "the errors of a model's embeddings")
+    count, errors = msgspec.msgpack.decode(raw)
+    return np.frombuffer(errors, "<f4").reshape(count, -1)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import pillow_heif
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
@@ -15,11 +15,16 @@ from . import depth, jpeg, png, raw
 from .inputs import BadImage, Unreadable, is_read_error, over_pixel_limit
 from .jpeg_xl import JpegXlImage, is_jpeg_xl
 
+if TYPE_CHECKING:
+    from .heic import HeicPhoto
+
 # Pillow knows others, and for some, such as EPS, would start another program. JPEG covers MPO.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
 _JPEG_FORMATS = "JPEG", "MPO"
 _NEVER_RAW = b"\xff\xd8", png.SIGNATURE
 MAX_HEIF_BOXES = 1000
+# A HEIC's tiles cost the same at any size, so it is kept this much larger than a JPEG.
+HEIC_MARGIN = 1.5
 STRIP_PIXELS = 1 << 20
 # The peak memory for each pixel: two copies of the picture, as it is converted or turned upright.
 GREY_PIXEL_BYTES = 2
@@ -57,7 +62,7 @@ class EncodedImage:
         bits: int | None = None,
         least_px: int | None = None,
     ) -> None:
-        """Read the header. A JPEG may later be decoded smaller, with no side under `enough_px`.
+        """Read the header. A JPEG or HEIC may be decoded smaller, with no side under `enough_px`.
 
         A RAW file's preview is used if it has no side under `least_px`.
         """
@@ -111,9 +116,21 @@ class EncodedImage:
             + max(image.size) * LINE_BYTES
         )
 
-    def decode(self, keeps_grey: bool = False, as_stored: bool = False) -> Image.Image:
-        """Decode the first frame, upright and in RGB. This can be called only once."""
+    def decode(
+        self,
+        keeps_grey: bool = False,
+        as_stored: bool = False,
+        shares: tuple[float, float] = (1, 1),
+    ) -> Image.Image:
+        """Decode the first frame, upright and in RGB. This can be called only once.
+
+        Outside these shares of its width and height, around its middle, it may be left black.
+        """
         with _as_bad_image(self._max_pixels):
+            heic = self._enough_px and self.heic_photo()
+            if heic and (reduced := heic.decode(HEIC_MARGIN * (self._enough_px or 0), shares)):
+                self.full_size = self._image.size
+                return reduced
             if self._other:
                 picture = self._other.decode()
                 self.full_size, self.assumed_bits = self._other.size, self._other.assumed_bits
@@ -132,6 +149,21 @@ class EncodedImage:
             width, height = self._undrafted_size or image.size
             self.full_size = (height, width) if turn in _SIDEWAYS else (width, height)
             return image if turn is None else image.transpose(turn)
+
+    @property
+    def heic_size(self) -> tuple[int, int] | None:
+        """The upright width and height, if this is a HEIF file."""
+        return None if self._other or self._image.format != "HEIF" else self._image.size
+
+    def heic_photo(self) -> "HeicPhoto | None":
+        """Return the photo as tiles, if it is an ordinary HEIC without transparency."""
+        if not (size := self.heic_size) or self._image.mode != "RGB":
+            return None
+        from .heic import HeicPhoto  # FFmpeg is slow to import
+
+        with _as_bad_image(self._max_pixels):
+            self._file.seek(0)
+            return HeicPhoto.read(self._file.read(), size)
 
     def _in_other_library(
         self, start: bytes, least_px: int | None

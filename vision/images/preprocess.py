@@ -1,8 +1,8 @@
 """From an input to the pixels that an engine takes. The engine itself normalises them.
 
 The exact mode gives the very pixels that the model's own library gives, down to how
-they round. The fast mode scales only the part that is kept, which rounds a few pixels otherwise,
-and first reduces a much larger picture cheaply.
+they round. The fast mode scales only the part that is kept, with SIMD instructions, which rounds
+some pixels otherwise. It first reduces a much larger picture cheaply.
 """
 
 from collections.abc import Iterator
@@ -19,10 +19,12 @@ from .decode_budget import process_budget
 from .inputs import open_input
 from .placement import Size, place
 from .resizers import TORCHVISION_FILTERS, resize_as_opencv, resize_as_torchvision
+from .simd_resize import resize_quickly
 
 # The cheap reductions stop this many times above the final size, and leave the rest to the filter.
 JPEG_MARGIN = 2
-REDUCE_MARGIN = 3.0
+# How far beyond a crop the widest filter reads, in pixels of the result, and one for rounding.
+FILTER_REACH_PX = 4
 # A sliver such as 1 x 50,000 would fill the memory if all of it were scaled up.
 MAX_SCALED_PIXELS = 16_000_000
 
@@ -81,23 +83,48 @@ def load_pixels(
 ) -> np.ndarray:
     """Decode an image, and scale and crop it for a model. Raises `BadImage`."""
     with open_for_model(source, preprocess_config, decoding) as image:
-        return fit(image.decode(keeps_grey=True), preprocess_config, decoding.exact)
+        return decode_and_fit(image, preprocess_config, decoding.exact)
 
 
-def fit(picture: Image.Image, config: PreprocessConfig, exact: bool) -> np.ndarray:
-    """Scale and crop a picture that is in RGB or mode L."""
+def decode_and_fit(image: EncodedImage, config: PreprocessConfig, exact: bool) -> np.ndarray:
+    """Decode as much of an image as the model will see, and scale and crop it."""
+    shares = 1.0, 1.0
+    if size := image.heic_size:
+        scaled, kept, _ = place(size, config)
+        across, down = (
+            (part + 2 * FILTER_REACH_PX) / whole for part, whole in zip(kept, scaled, strict=True)
+        )
+        shares = across, down
+    picture = image.decode(keeps_grey=True, shares=shares)
+    return fit(picture, config, exact, image.full_size)
+
+
+def fitted_preview(image: EncodedImage, config: PreprocessConfig) -> np.ndarray | None:
+    """Scale and crop a HEIC's preview, if it has one that shows the photo and is large enough."""
+    photo = image.heic_photo()
+    preview = photo.preview(config.needed_px) if photo else None
+    return fit(preview, config, False, image.heic_size) if preview else None
+
+
+def fit(
+    picture: Image.Image, config: PreprocessConfig, exact: bool, full_size: Size | None = None
+) -> np.ndarray:
+    """Scale and crop a picture that is in RGB or mode L, and may be reduced from `full_size`."""
     mode = "L" if len(config.mean) == 1 else "RGB"
     if mode == "L" and picture.mode != "L":
         picture = picture.convert("L")
-    scaled_size, (width, height), (left, top) = place(picture.size, config)
+    scaled_size, (width, height), (left, top) = place(full_size or picture.size, config)
     is_sliver = scaled_size[0] * scaled_size[1] > MAX_SCALED_PIXELS and scaled_size != picture.size
     takes_shortcut = not exact and config.convention != "opencv"
     if (is_sliver or takes_shortcut) and min(left, top) >= 0:
         x, y = picture.width / scaled_size[0], picture.height / scaled_size[1]
         right = min((left + width) * x, picture.width)
         bottom = min((top + height) * y, picture.height)
-        box, gap = (left * x, top * y, right, bottom), None if exact else REDUCE_MARGIN
-        result = picture.resize((width, height), _filter_of(config), box, gap)
+        box = left * x, top * y, right, bottom
+        if not exact:
+            pixels = resize_quickly(picture, (width, height), config.interpolation, box)
+            return pixels if picture.mode == mode else pixels.repeat(3, axis=2)
+        result = picture.resize((width, height), _filter_of(config), box)
     else:
         result = Image.new(mode, (width, height), _border_colour(config))
         result.paste(_resized(picture, scaled_size, config, exact), (-left, -top))
@@ -114,9 +141,10 @@ def _resized(
         pixels = resize_as_opencv(np.atleast_3d(np.asarray(picture)), *size)
     elif config.convention == "transformers" and exact and interpolation in TORCHVISION_FILTERS:
         pixels = resize_as_torchvision(np.atleast_3d(np.asarray(picture)), *size, interpolation)
+    elif exact:
+        return picture.resize(size, _filter_of(config))
     else:
-        gap = None if exact else REDUCE_MARGIN
-        return picture.resize(size, _filter_of(config), reducing_gap=gap)
+        pixels = resize_quickly(picture, size, interpolation, (0, 0, *picture.size))
     return Image.fromarray(pixels[..., 0] if picture.mode == "L" else pixels)
 
 

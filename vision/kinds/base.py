@@ -16,7 +16,7 @@ import msgspec
 
 from shoal.bus import Record
 from shoal.vision.images.inputs import BadImage, error_result
-from shoal.vision.records import ModelSource, ModelTask, PreparedModel, Result
+from shoal.vision.records import Margins, ModelSource, ModelTask, PreparedModel, Result
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -215,11 +215,9 @@ class BatchedKind(Kind[ParamsT, PayloadT]):
         The second value is passed on to `postprocess`, for a kind that must map its outputs back
         onto the image.
         """
-        from shoal.vision.images.preprocess import fit
+        from shoal.vision.images.preprocess import decode_and_fit
 
-        return {
-            "pixels": fit(image.decode(keeps_grey=True), self.model.preprocess_config, exact)
-        }, None
+        return {"pixels": decode_and_fit(image, self.model.preprocess_config, exact)}, None
 
     @abstractmethod
     def postprocess(self, outputs: Tensors, geometry: Any) -> PayloadT:
@@ -227,6 +225,10 @@ class BatchedKind(Kind[ParamsT, PayloadT]):
 
         The model's first output is named "output", and its pooled features "features".
         """
+
+    def is_close_call(self, outputs: Tensors, margins: Margins) -> bool:
+        """Whether int8's rounding may have changed what matters in these outputs."""
+        return False
 
     def result_of(self, outputs: Tensors, geometry: Any) -> Result:
         """Postprocess and pack one image's outputs. A `BadImage` becomes an error result."""

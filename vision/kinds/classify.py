@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from shoal.bus import Record, Refused
 from shoal.vision.loaders import is_model_file
 from shoal.vision.options import Option
-from shoal.vision.records import ModelSource, Result
+from shoal.vision.records import Margins, ModelSource, Result
 
 from .base import (
     RANKING_TENSORS,
@@ -156,6 +156,17 @@ class Classify(BatchedKind[ClassifyParams, Ranking]):
             classes, scores = classes[is_kept], scores[is_kept]
         embedding = outputs["features"].astype("<f4").tobytes() if self.params.embeddings else None
         return Ranking(tuple(classes.tolist()), tuple(scores.tolist()), embedding)
+
+    def is_close_call(self, outputs: Tensors, margins: Margins) -> bool:
+        from shoal.vision.close_calls import as_logits, has_close_rival, is_near_threshold
+
+        model, threshold = self.model, self.params.threshold
+        logits = as_logits(outputs["output"], model)
+        activation = model.final_activation if model.gives_probabilities else self.activation
+        return has_close_rival(logits, margins) or (
+            threshold is not None
+            and is_near_threshold(logits, margins, activation, threshold, self.top_k)
+        )
 
     def columns(self) -> Sequence[OutputColumn]:
         embedding = [OutputColumn("embedding", "numbers")] if self.params.embeddings else []

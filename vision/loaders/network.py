@@ -79,6 +79,10 @@ class Network(ABC):
         """Convert the network to an OpenVINO graph. `size` is a height and width that it takes."""
 
     @abstractmethod
+    def to_onnx(self) -> bytes:
+        """Return the network as a serialised ONNX model, for one image of its usual size."""
+
+    @abstractmethod
     def save(self, source: ModelSource, path: Path) -> None:
         """Write the one file that, as `source.file`, loads this network on any machine."""
 

@@ -76,6 +76,9 @@ class OnnxNetwork(Network):
         # `ov.convert_model` would import torch, to see whether the model is one of its modules.
         return CORE.read_model(self.content)
 
+    def to_onnx(self) -> bytes:
+        return self.content
+
     def save(self, source: ModelSource, path: Path) -> None:
         pack(source, path)
 

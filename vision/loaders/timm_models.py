@@ -1,9 +1,15 @@
 """Models from timm, with the preprocessing that their model cards give."""
 
+import os
+import zipfile
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import timm
 import torch
+from huggingface_hub import hf_hub_download
+from msgspec.structs import replace
 from timm.data.config import resolve_model_data_config
 from timm.data.imagenet_info import ImageNetInfo, infer_imagenet_subset
 from timm.data.transforms_factory import create_transform
@@ -14,11 +20,31 @@ from shoal.vision.records import ModelSource, PreprocessConfig
 from .class_names import names_by_index
 from .model_spec import suggest
 from .network import brief, resize_for
-from .repository import is_timm_encoder
+from .repository import CONFIG_FILE, is_timm_encoder
 from .state_dicts import class_count, fit_names, load_state
 from .torch_network import TorchNetwork
 from .torchvision_models import imagenet_names
 from .weights import read_checkpoint, unreachable
+
+_SAVED_CONFIG = "/shoal-timm-config.json"
+
+
+class TimmNetwork(TorchNetwork):
+    # Set if it was loaded from a file that `save` wrote.
+    saved_config: bytes | None = None
+
+    def save(self, source: ModelSource, path: Path) -> None:
+        """A model from the Hub or a folder takes its config along, since workers have neither."""
+        if ":" not in source.name:
+            return super().save(source, path)
+        assert self.published
+        with path.open("wb") as file:
+            torch.save(self.published.state_dict(), file)
+        # PyTorch's file is a zip with one folder, and it ignores what else is in that.
+        with zipfile.ZipFile(path, "a") as archive:
+            name = archive.namelist()[0].partition("/")[0] + _SAVED_CONFIG
+            archive.writestr(zipfile.ZipInfo(name), self.saved_config or _config_of(source.name))
+        return None
 
 
 class TimmWithFeatures(torch.nn.Module):
@@ -36,6 +62,36 @@ class TimmWithFeatures(torch.nn.Module):
 
 def load(source: ModelSource, is_timms_own: bool = False) -> TorchNetwork:
     """`is_timms_own` says that a folder is a copy of one of timm's own repositories."""
+    if not (saved_config := _saved_config(source)):
+        return _load(source, is_timms_own)
+    with TemporaryDirectory() as folder:
+        Path(folder, CONFIG_FILE).write_bytes(saved_config)
+        network = _load(replace(source, name=f"local-dir:{folder}"), is_timms_own)
+    network.saved_config = saved_config
+    return network
+
+
+def _saved_config(source: ModelSource) -> bytes | None:
+    if not (":" in source.name and source.file and zipfile.is_zipfile(os.fsdecode(source.file))):
+        return None
+    with zipfile.ZipFile(os.fsdecode(source.file)) as archive:
+        names = [name for name in archive.namelist() if name.endswith(_SAVED_CONFIG)]
+        return archive.read(names[0]) if names else None
+
+
+def _config_of(name: str) -> bytes:
+    """Read the config.json of a model that timm has just loaded from the Hub or from a folder."""
+    scheme, _, place = name.partition(":")
+    if scheme == "local-dir":
+        return Path(place, CONFIG_FILE).read_bytes()
+    repository, _, revision = place.partition("@")
+    path = hf_hub_download(
+        repository, CONFIG_FILE, revision=revision or None, local_files_only=True
+    )
+    return Path(path).read_bytes()
+
+
+def _load(source: ModelSource, is_timms_own: bool) -> TimmNetwork:
     name = _registered(source.name)
     model = create(name, is_pretrained=source.file is None)
     labels, notes = _published_names(name, model, is_timms_own), []
@@ -49,7 +105,7 @@ def load(source: ModelSource, is_timms_own: bool = False) -> TorchNetwork:
         # Even with the published number of classes, they may be other classes.
         labels, notes = checkpoint.class_names, checkpoint.notes
     is_encoder = is_timm_encoder(model.pretrained_cfg, model.num_classes)
-    return TorchNetwork(
+    return TimmNetwork(
         module=(TimmWithFeatures(model, is_encoder) if source.embeddings else model).eval(),
         embeddings=source.embeddings,
         preprocess_config=_preprocess_config(model),

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from io import BytesIO
 from pathlib import Path
 from typing import Any, Self
 
@@ -68,8 +69,10 @@ class TorchNetwork(Network):
             filled = torch.cat([batch, *[batch[:1]] * ((self.fixed_batch or 0) - len(batch))])
             try:
                 outputs = self.run(filled)
-            except torch.OutOfMemoryError as error:
-                raise MemoryError from error
+            except RuntimeError as error:
+                if is_out_of_gpu_memory(error):
+                    raise MemoryError from error
+                raise
             results += split_outputs([output.cpu().numpy() for output in outputs], len(batch))
         return results
 
@@ -86,6 +89,12 @@ class TorchNetwork(Network):
             free = [dict.fromkeys([2, 3], torch.export.Dim.AUTO)] if has_free_size else None
             module = torch.export.export(module, (example,), dynamic_shapes=free)
         return ov.convert_model(module, example_input=example)
+
+    def to_onnx(self) -> bytes:
+        file: Any = BytesIO()
+        # By tracing. The newer exporter needs another package, and takes ten times as long.
+        torch.onnx.export(self.module, (self.example(1),), file, dynamo=False, opset_version=20)
+        return bytes(file.getbuffer())
 
     def save(self, source: ModelSource, path: Path) -> None:
         if source.file:
@@ -106,6 +115,12 @@ def load_torch_network(
     network = load_network(source, device, makes_pictures)
     assert isinstance(network, TorchNetwork)
     return network
+
+
+def is_out_of_gpu_memory(error: RuntimeError) -> bool:
+    """TorchScript raises every error anew as a plain `RuntimeError`, and so do cuBLAS and cuDNN."""
+    words = "out of memory", "_STATUS_ALLOC_FAILED"
+    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
 
 
 def head_name(model: torch.nn.Module) -> str:

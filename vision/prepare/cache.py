@@ -22,13 +22,14 @@ from msgspec.structs import replace
 from shoal.bus import Bulk, Record, Refused
 from shoal.bus.atomic_files import publish, sync
 from shoal.bus.file_locks import EXCLUSIVE, SHARED, is_still_at, locked
-from shoal.vision.hardware import cpu_features, may_have_gpu
+from shoal.vision.gpus import Gpus
+from shoal.vision.hardware import cpu_kind, may_have_gpu
 from shoal.vision.loaders.repository import model_files
 from shoal.vision.records import ModelReady, ModelRequest, ModelSource, PreparedModel
 
 from .target import Target, choose_target, may_use_gpu
 
-FORMAT = 2
+FORMAT = 3
 MODELS_FOLDER = "models"
 DRAFT_SUFFIX = ".partial"
 LOCK_SUFFIX = ".lock"
@@ -36,7 +37,7 @@ MANIFEST_FILE = "model.json"
 LABELS_FILE = "labels.json"
 _TORCH_PACKAGES = "torch", "torchvision", "timm"
 # By loader, where they are not just those.
-_PACKAGES = {"repository": (*_TORCH_PACKAGES, "transformers"), "onnx": ("onnx", "onnxruntime")}
+_PACKAGES = {"repository": (*_TORCH_PACKAGES, "transformers"), "onnx": ("onnx",)}
 # How often a model is converted if the cache is deleted meanwhile, and the error after that.
 PREPARE_ATTEMPTS = 3
 KEEPS_VANISHING = (
@@ -208,7 +209,11 @@ class ModelCache:
 
     def entry(self, model_request: ModelRequest, target: Target, weights_digest: str) -> CacheEntry:
         # The model libraries define the preprocessing, so their versions stand in for those.
-        tools = ["openvino", *_PACKAGES.get(model_request.source.library, _TORCH_PACKAGES)]
+        tools = [
+            "openvino",
+            "onnxruntime",
+            *_PACKAGES.get(model_request.source.library, _TORCH_PACKAGES),
+        ]
         if model_request.sample:
             tools.append("nncf")
         source = replace(model_request.source, file=None)
@@ -216,8 +221,8 @@ class ModelCache:
         wanted = replace(
             model_request, source=source, precision="auto", device="auto", has_bf16=None
         )
-        # An entry counts as checked only on this kind of CPU, and machines may share a cache.
-        facts = FORMAT, wanted, target, weights_digest, [*map(version, tools)], cpu_features()
+        # An entry is checked and timed on one kind of CPU, and machines may share a cache.
+        facts = FORMAT, wanted, target, weights_digest, [*map(version, tools)], cpu_kind()
         key = hashlib.sha256(msgspec.msgpack.encode(facts)).hexdigest()[:32]
         return CacheEntry(self._root / MODELS_FOLDER / key, model_request.source)
 
@@ -231,6 +236,6 @@ def look_up(
     """
     if may_use_gpu(model_request) and may_have_gpu():
         return None
-    target = choose_target(model_request, gpus=0, gpu_has_bf16=False)
+    target = choose_target(model_request, Gpus())
     digest = source_digest(model_request.source, file_digest)
     return ModelCache(cache).entry(model_request, target, digest).read() if digest else None

@@ -1,11 +1,11 @@
 """Choosing the engine for a model: the fastest one whose answers match its own library's.
 
-On a CPU that is OpenVINO, in the precision wanted or else the next that passes its check. Failing
-that, it is the model's own library: PyTorch, which also serves a GPU, or ONNX Runtime. Whatever was
-passed over, the user is told why. torch is imported only for a model that needs it.
+On a CPU that is OpenVINO, in the precision wanted or else the next that passes its check; or ONNX
+Runtime, where `engine_choice.py` or `quantisation.py` finds that faster. Failing that, it is the
+model's own library: PyTorch, which also serves a GPU, or ONNX Runtime. Whatever was passed over,
+the user is told why. torch is imported only for a model that needs it.
 """
 
-import dataclasses
 import hashlib
 import os
 from collections.abc import Sequence
@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from shoal.bus import Refused
-from shoal.bus.limits import describe_failure, is_shortage
 from shoal.vision.engines import ENGINES
 from shoal.vision.engines.openvino_engine import OpenVinoEngine
-from shoal.vision.hardware import cpu_has_bf16, may_have_gpu
+from shoal.vision.gpus import Gpus, try_gpus
+from shoal.vision.hardware import cpu_has_bf16
 from shoal.vision.kinds import KINDS
 from shoal.vision.loaders.network import Network, brief, load_network
 from shoal.vision.records import (
@@ -31,7 +31,8 @@ from shoal.vision.records import (
     PreparedModel,
 )
 
-from . import calibration, conversion, winograd
+from . import conversion, winograd
+from .arithmetic import count_arithmetic
 from .cache import (
     KEEPS_VANISHING,
     PREPARE_ATTEMPTS,
@@ -41,12 +42,11 @@ from .cache import (
     source_digest,
 )
 from .calibration import CalibrationSample
-from .parity import TOLERANCES
+from .candidates import raise_unless_models_fault
+from .engine_choice import choose_engine, with_int8_saving
 from .probes import Probes
+from .quantisation import Quantiser
 from .target import Target, choose_target, may_use_gpu, not_used_note
-
-# A node's error in int8 may be this many times the error where the model was quantised.
-NODE_INT8_MARGIN = 1.5
 
 
 class Conversion(NamedTuple):
@@ -69,12 +69,8 @@ def prepare(request: Conversion, cache: ModelCache, threads: int) -> ModelReady:
 
 def _prepare_once(request: Conversion, cache: ModelCache, threads: int) -> ModelReady:
     model_request, source = request.model_request, request.model_request.source
-    gpus, has_bf16 = 0, False
-    if may_use_gpu(model_request) and may_have_gpu():
-        from .torch_tuning import count_gpus
-
-        gpus, has_bf16 = count_gpus()
-    target = choose_target(model_request, gpus, has_bf16)
+    gpus = try_gpus() if may_use_gpu(model_request) else Gpus()
+    target = choose_target(model_request, gpus)
     load = cache_result(
         lambda: load_network(source, target.device, KINDS[model_request.kind].makes_pictures)
     )
@@ -85,7 +81,7 @@ def _prepare_once(request: Conversion, cache: ModelCache, threads: int) -> Model
         digest = network_digest(load())
     entry = cache.entry(model_request, target, digest)
     if found := entry.read():
-        return replace(found, gpus=gpus)
+        return _on_this_machine(found, gpus)
     if model_request.prompts_digest:
         return entry.build(lambda draft: (_class_vectors(request, draft), []))
     loaded = load()
@@ -94,7 +90,14 @@ def _prepare_once(request: Conversion, cache: ModelCache, threads: int) -> Model
         model = _build(request, loaded, target, draft, threads)
         return _with_fingerprint(model, entry.key, draft), loaded.labels
 
-    return replace(entry.build(convert), gpus=gpus)
+    return _on_this_machine(entry.build(convert), gpus)
+
+
+def _on_this_machine(ready: ModelReady, gpus: Gpus) -> ModelReady:
+    """Add what may be otherwise the next time, and so is not cached."""
+    notes = [f"The CPU is used, since {gpus.obstacle}."] if gpus.obstacle else []
+    model = replace(ready.model, notes=(*ready.model.notes, *notes))
+    return replace(ready, model=model, gpus=gpus.count)
 
 
 def _build(
@@ -128,23 +131,10 @@ def _build(
         model = replace(model, precision="fp32", notes=(*model.notes, *notes))
     if target.device == "cuda" or request.model_request.for_torch:
         return _unconverted(replace(model, reason="the engine for CUDA"), network, probes, draft)
-    if request.crash:
-        obstacle = f"converting it crashed ({request.crash})"
-    else:
-        try:
-            return _for_openvino(model, request, network, probes, draft, threads)
-        except (Refused, OSError, MemoryError):  # no fault of the model's, so not to be cached
-            raise
-        except Exception as error:
-            _refuse_if_shortage(error)
-            obstacle = brief(error)
-    if target.precision == "int8":
-        model = _without_int8(model, request, "it needs OpenVINO")
-    model = replace(model, reason=f"OpenVINO cannot run this model: {obstacle}")
-    return _unconverted(model, network, probes, draft)
+    return _for_cpu(model, request, network, probes, draft, threads)
 
 
-def _for_openvino(
+def _for_cpu(
     model: PreparedModel,
     request: Conversion,
     network: Network,
@@ -152,16 +142,34 @@ def _for_openvino(
     draft: Path,
     threads: int,
 ) -> PreparedModel:
-    graph = conversion.convert(network, model.size_constraints)
+    # int8 is measured against the default precision, and recomputes its close calls in that.
+    if wants_int8 := model.precision == "int8":
+        by_default = replace(request.model_request, precision="auto", device="cpu")
+        model = replace(model, precision=choose_target(by_default, Gpus()).precision)
+    try:
+        if request.crash:
+            raise ValueError(f"converting it crashed ({request.crash})")
+        graph = conversion.convert(network, model.size_constraints)
+        arithmetic = count_arithmetic(graph)
+        converted = _for_openvino(model, graph, network, probes, draft, threads)
+    except Exception as error:
+        raise_unless_models_fault(error)
+        notes = [not_used_note("int8", "it needs OpenVINO")] if wants_int8 else []
+        reason = f"OpenVINO cannot run this model: {brief(error)}"
+        model = replace(model, reason=reason, notes=(*model.notes, *notes))
+        return _unconverted(model, network, probes, draft)
+    model = choose_engine(converted, network, arithmetic, probes.outputs, threads)
+    if wants_int8:
+        return Quantiser(model, network, graph, probes.outputs, threads).quantise(request.sample)
+    if KINDS[model.kind].may_use_int8:
+        return with_int8_saving(model, arithmetic, probes.outputs)
+    return model
+
+
+def _for_openvino(
+    model: PreparedModel, graph: Any, network: Network, probes: Probes, draft: Path, threads: int
+) -> PreparedModel:
     probes.outputs.save(draft)
-    if model.precision == "int8":
-        try:
-            return _in_int8(model, request, graph, network, probes, draft, threads)
-        except (Refused, OSError, MemoryError):
-            raise
-        except Exception as error:
-            _refuse_if_shortage(error)
-            model = _without_int8(model, request, brief(error))
     if model.precision == "fp32" and not (
         network.makes_pictures or model.preprocess_config.has_free_size
     ):
@@ -178,39 +186,9 @@ def _for_openvino(
         try:
             probes.outputs.check(OpenVinoEngine(model, threads), model)
         except Exception as error:
-            _refuse_if_shortage(error)
+            raise_unless_models_fault(error)
             return replace(exact, notes=(*model.notes, not_used_note("bf16", brief(error))))
     return model
-
-
-def _in_int8(
-    model: PreparedModel,
-    request: Conversion,
-    graph: Any,
-    network: Network,
-    probes: Probes,
-    draft: Path,
-    threads: int,
-) -> PreparedModel:
-    """Quantise the model and check it. Raises `ParityError` if it is too far off."""
-    some, others = calibration.split_sample(request.sample, network.preprocess_config)
-    conversion.save(calibration.quantise(graph.clone(), network, some), network, draft)
-    engine = OpenVinoEngine(model, threads)
-    result = calibration.check_on_sample(engine, network, model, some, others)
-    # The user's photos do not stay with the model, so other nodes have only the generated images.
-    # They must do about as well on those as this machine, which has passed on the photos.
-    allowed = max(TOLERANCES["int8"], NODE_INT8_MARGIN * probes.outputs.error(engine, model))
-    dataclasses.replace(probes.outputs, tolerances=TOLERANCES | {"int8": allowed}).save(draft)
-    return replace(model, calibration=result)
-
-
-def _without_int8(model: PreparedModel, request: Conversion, reason: str) -> PreparedModel:
-    """The model in the precision that it would have by default."""
-    default = choose_target(
-        replace(request.model_request, precision="auto", device="cpu"), 0, False
-    )
-    notes = (*model.notes, not_used_note("int8", reason))
-    return replace(model, precision=default.precision, notes=notes)
 
 
 def _unconverted(
@@ -230,17 +208,10 @@ def _unconverted(
     return tune(model, network, probes.outputs)
 
 
-def _refuse_if_shortage(error: Exception) -> None:
-    """Fail on a passing lack of threads or files, which would otherwise cache a slower engine for
-    good.
-    """
-    if is_shortage(error):
-        raise Refused(f"cannot prepare the model: {describe_failure(error)}") from error
-
-
 def _with_fingerprint(model: PreparedModel, key: str, draft: Path) -> PreparedModel:
-    files = sorted({draft / ENGINES[model.engine].weights_file, *draft.glob("*.bin")})
-    facts = " ".join([key, model.engine, model.precision, *map(file_digest, files)])
+    files = sorted({*draft.glob("*weights"), *draft.glob("*.bin")})
+    again = repr(model.recomputation)
+    facts = " ".join([key, model.engine, model.precision, again, *map(file_digest, files)])
     fingerprint = hashlib.sha256(facts.encode()).hexdigest()
     return replace(model, fingerprint=fingerprint, size_bytes=sum(f.stat().st_size for f in files))
 

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from shoal.bus import Record, Refused
+from shoal.vision.gpus import Gpus
 from shoal.vision.hardware import cpu_has_bf16
 from shoal.vision.kinds import KINDS
 from shoal.vision.loaders import LOADERS
@@ -21,7 +22,7 @@ def may_use_gpu(model_request: ModelRequest) -> bool:
     return LOADERS[model_request.source.library].uses_torch and not is_for_cpu
 
 
-def choose_target(model_request: ModelRequest, gpus: int, gpu_has_bf16: bool) -> Target:
+def choose_target(model_request: ModelRequest, gpus: Gpus) -> Target:
     wanted = model_request.precision
     if wanted == "int8":
         if find_spec("nncf") is None:
@@ -31,14 +32,15 @@ def choose_target(model_request: ModelRequest, gpus: int, gpu_has_bf16: bool) ->
         return Target("cpu", "int8")
     if model_request.device == "cuda" and not LOADERS[model_request.source.library].uses_torch:
         raise Refused("an ONNX model runs on CPUs only; leave out --device cuda")
-    if model_request.device == "cuda" and not gpus:
-        raise Refused("PyTorch finds no CUDA device on this machine; use --device cpu")
-    device: Device = "cuda" if gpus and model_request.device != "cpu" else "cpu"
+    if model_request.device == "cuda" and not gpus.count:
+        obstacle = gpus.obstacle or "PyTorch finds no CUDA device on this machine"
+        raise Refused(f"{obstacle}; use --device cpu")
+    device: Device = "cuda" if gpus.count and model_request.device != "cpu" else "cpu"
     # Half precision, which seldom changes a label, shows as noise in a picture.
     if wanted == "fp32" or (wanted == "auto" and KINDS[model_request.kind].makes_pictures):
         return Target(device, "fp32")
     on_cpu = cpu_has_bf16() if model_request.has_bf16 is None else model_request.has_bf16
-    if gpu_has_bf16 if device == "cuda" else on_cpu:
+    if gpus.have_bf16 if device == "cuda" else on_cpu:
         return Target(device, "bf16")
     instead: Precision = "fp16" if device == "cuda" else "fp32"
     note = f"This hardware has no bf16, so {instead} is used." if wanted == "bf16" else None

@@ -16,12 +16,6 @@ from .parity import ExpectedOutputs
 from .target import not_used_note
 
 
-def count_gpus() -> tuple[int, bool]:
-    """Return the number of usable GPUs, and whether they all have bf16."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return gpus, all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in range(gpus))
-
-
 def tune(model: PreparedModel, network: Network, outputs: ExpectedOutputs) -> PreparedModel:
     """Return the model with the lowest precision, and the most tuning, that pass the check."""
     assert isinstance(network, TorchNetwork)

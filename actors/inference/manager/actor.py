@@ -223,7 +223,8 @@ class WorkerManager(Actor):
             is_new = not job_context.packed
             await self._prefetcher.fetch_model(job_context)
             if self._work_queue.wants(batch):
-                self._work_queue.add(batch, await self._prefetcher.inputs(job_context, batch))
+                page = await self._prefetcher.inputs(job_context, batch)
+                self._work_queue.add(batch, page, job_context.needs_gpu)
             if is_new:
                 self._work_queue.make_way(batch)
                 self._cancel_unwanted()

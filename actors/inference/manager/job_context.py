@@ -48,6 +48,10 @@ class JobContext:
         return not self.settings or self.settings.waits
 
     @property
+    def needs_gpu(self) -> bool:
+        return bool(self.variants) and self.variants[0].model.device == "cuda"
+
+    @property
     def remark(self) -> str | None:
         """The precision, engine and device of the variant in use, with spaces between them."""
         if not self.variants:

@@ -27,6 +27,7 @@ class BatchSlice:
     page: InputPage
     needs_fresh_worker: bool = False
     strikes: int = 0
+    needs_gpu: bool = False
 
     @property
     def count(self) -> int:
@@ -50,6 +51,10 @@ class WorkerState:
     has_served: bool = False
     # Whether it has a served model now, and so takes a slot whether or not it has slices.
     is_serving: bool = False
+    may_use_gpu: bool = True
+
+    def may_take(self, batch_slice: BatchSlice) -> bool:
+        return self.may_use_gpu or not batch_slice.needs_gpu
 
     @property
     def is_fresh(self) -> bool:
@@ -133,10 +138,10 @@ class WorkQueue:
     def wants(self, batch: Batch) -> bool:
         return batch in self._wanted
 
-    def add(self, batch: Batch, page: InputPage) -> None:
+    def add(self, batch: Batch, page: InputPage, needs_gpu: bool = False) -> None:
         """Queue a batch whose inputs have been fetched. `page` has just those inputs."""
         self._awaited.discard(batch)
-        self._put_back([BatchSlice(batch, batch.first, page)])
+        self._put_back([BatchSlice(batch, batch.first, page, needs_gpu=needs_gpu)])
 
     def held(self) -> dict[Batch, int]:
         """The batches that the node is not done with, and how much of each it has computed."""
@@ -185,11 +190,18 @@ class WorkQueue:
             if worker_state.is_serving or self._is_busy(worker_state)
         ]
 
-    def needs_worker(self) -> bool:
-        fresh = sum(worker_state.is_fresh for worker_state in self.worker_states.values())
+    def needs_worker(self, may_use_gpu: bool = True) -> bool:
+        """Whether there is work for a new worker, which may or may not be one for a GPU."""
+        states = self.worker_states.values()
         room = self._limit - len(self._busy())
-        slices = min(room, len(self._queue) + len(self._for_fresh))
-        return min(room, len(self._for_fresh)) > fresh or slices > self._idle()
+        if min(room, len(self._for_fresh)) > sum(one.is_fresh for one in states):
+            return True
+        for_gpu = sum(batch_slice.needs_gpu for batch_slice in self._queue)
+        idle_with_gpu = sum(one.may_use_gpu and not one.slices for one in states)
+        if may_use_gpu and min(room, for_gpu) > idle_with_gpu:
+            return True
+        slices = len(self._queue) + len(self._for_fresh) - (0 if may_use_gpu else for_gpu)
+        return min(room, slices) > self._idle()
 
     def take(self, worker: str, ticket: int) -> BatchSlice | None:
         worker_state = self.worker_states[worker]
@@ -201,13 +213,12 @@ class WorkQueue:
         room = self._limit - sum(other is not worker_state for other in self._busy())
         if room < 1:
             return None
-        # No worker gets a slice in reserve while another has none.
         if worker_state.is_fresh and self._for_fresh:
             worker_state.slices[ticket] = self._for_fresh.popleft()
         elif not self._has_slot_for(worker):
             return None
-        elif len(self._queue) > (min(self._idle(), room - 1) if worker_state.slices else 0):
-            worker_state.slices[ticket] = self._queue.pop(self._next_position(worker_state))
+        elif (place := self._next_position(worker_state, room)) is not None:
+            worker_state.slices[ticket] = self._queue.pop(place)
         else:
             return None
         worker_state.last_ticket = ticket
@@ -269,21 +280,25 @@ class WorkQueue:
         self._unsaved[batch_slice.batch] += batch_slice.count
         return batch_slice
 
-    def _next_position(self, worker_state: WorkerState) -> int:
-        """Choose a worker's next slice.
+    def _next_position(self, worker_state: WorkerState, room: float) -> int | None:
+        """Choose a worker's next slice, if there is one for it.
 
         It stays with its job if others will soon take what it passes over.
         """
-        near = enumerate(self._queue[: max(0, len(self.worker_states) - self._times_passed)])
-        place = next(
-            (
-                index
-                for index, batch_slice in near
-                if batch_slice.batch.job == worker_state.latest_job
-            ),
-            0,
+        places = [index for index, one in enumerate(self._queue) if worker_state.may_take(one)]
+        if not places:
+            return None
+        # No worker gets a slice in reserve while another that could take it has none.
+        idle = sum(
+            not other.slices and other.may_take(self._queue[places[0]])
+            for other in (self.worker_states.values() if worker_state.slices else ())
         )
-        self._times_passed = self._times_passed + 1 if place else 0
+        if len(places) <= min(idle, room - 1):
+            return None
+        near = places[: max(0, len(self.worker_states) - self._times_passed)]
+        same_job = (i for i in near if self._queue[i].batch.job == worker_state.latest_job)
+        place = next(same_job, places[0])
+        self._times_passed = self._times_passed + 1 if place != places[0] else 0
         return place
 
     def _has_slot_for(self, worker: str) -> bool:

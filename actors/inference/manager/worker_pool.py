@@ -55,7 +55,9 @@ class WorkerPool:
         self._pool = ProcessPool(
             ctx,
             WorkerHandle,
-            lambda slot: worker_spec(WorkerSettings(ctx.address, plan.threads, plan.gpu(slot))),
+            lambda slot: worker_spec(
+                WorkerSettings(ctx.address, plan.threads, plan.gpu(slot), plan.gpu_threads)
+            ),
             on_shortage=partial(emit_event, ctx, is_warning=True),
             on_exit=self._on_exit,
             on_free_slot=on_free_slot,
@@ -65,10 +67,10 @@ class WorkerPool:
 
     def start_needed(self) -> None:
         """Start the workers that batches need. Raises `OutOfResources`."""
-        while self._has_free_slot() and self._work_queue.needs_worker():
+        while self._has_free_slot() and self._work_queue.needs_worker(self._next_may_use_gpu):
             self._start_one()
 
-    def choose_worker(self, taken: Container[str], slots: int) -> str | None:
+    def choose_worker(self, taken: Container[str], slots: int, needs_gpu: bool) -> str | None:
         """Choose a worker for a served model: one that serves none, or a new one, or else any
         other.
 
@@ -79,13 +81,15 @@ class WorkerPool:
         active = [worker for worker in self._work_queue.active_workers() if worker in living]
         has_room = len(active) < slots
         allowed = living if has_room else active if len(serving) < slots else serving
-        others = (worker for worker in allowed if worker not in taken)
+        states = self._work_queue.worker_states
+        others = (w for w in allowed if w not in taken and (states[w].may_use_gpu or not needs_gpu))
         best = min(
             others, key=lambda worker: len(self.processes[worker].served_models), default=None
         )
         if (
             has_room
             and self._has_free_slot()
+            and (self._next_may_use_gpu or not needs_gpu)
             and (best is None or self.processes[best].served_models)
         ):
             try:
@@ -136,12 +140,17 @@ class WorkerPool:
             if (worker_state := self._work_queue.worker_states[worker])
         )
 
+    @property
+    def _next_may_use_gpu(self) -> bool:
+        return self._plan.may_use_gpu(self._pool.next_slot)
+
     def _has_free_slot(self) -> bool:
         return len(self._pool.taken_slots) < self._plan.workers
 
     def _start_one(self) -> str:
-        worker = self._pool.spawn().child.address.peer
-        self._work_queue.worker_states[worker] = WorkerState()
+        process = self._pool.spawn()
+        worker, may_use_gpu = process.child.address.peer, self._plan.may_use_gpu(process.slot)
+        self._work_queue.worker_states[worker] = WorkerState(may_use_gpu=may_use_gpu)
         if not self._is_watching:
             self._is_watching = True
             self._ctx.start_task(self._watch())

@@ -205,7 +205,9 @@ class ReplicaManager:
 
     def _scale(self, deployment: Deployment, leaving: set[str]) -> None:
         pool, now = deployment.pool, self._ctx.now()
-        pool.slots = self._slots
+        needs_gpu = deployment.job_context.needs_gpu
+        is_limited = needs_gpu and self._plan.has_worker_per_gpu
+        pool.slots = min(self._slots, self._plan.gpus) if is_limited else self._slots
         pool.drop(leaving)
         for worker in pool.surplus(now):
             del pool.replicas[worker]
@@ -213,7 +215,8 @@ class ReplicaManager:
             self._workers.kill(worker, f"did not start in {pool.scaling.start_timeout_s:g} s")
         try:
             for _ in range(pool.shortfall(now, leaving)):
-                if chosen := self._workers.choose_worker(leaving.union(pool.replicas), self._slots):
+                taken = leaving.union(pool.replicas)
+                if chosen := self._workers.choose_worker(taken, self._slots, needs_gpu):
                     pool.replicas[chosen] = Replica(now, now)
                     self._channels.setdefault(chosen, WorkerChannel())
                     self._workers.processes[chosen].served_models.append(deployment.demand.model)

@@ -127,9 +127,9 @@ class Worker(Actor):
         self.ctx.start_task(self._report_waits())
 
     async def open(self, job: InferenceConfig) -> tuple[Pipeline, float]:
-        return await self.ctx.offload(
-            open_pipeline, job, self._settings.threads, self._settings.gpu
-        )
+        own = self._settings
+        threads = own.gpu_threads if job.model.device == "cuda" else own.threads
+        return await self.ctx.offload(open_pipeline, job, threads, own.gpu)
 
     async def step(self, steps: Iterator[list[Result]]) -> list[Result]:
         return await self.ctx.offload(steps.__next__)

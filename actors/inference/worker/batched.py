@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, repeat
 from typing import Any, BinaryIO, NamedTuple
 
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from shoal.actors.inference.formats import InferenceConfig, InputPage
 from shoal.actors.serving.messages import OnlineImage
-from shoal.vision.engines import Engine, Pending, Tensors
+from shoal.vision.engines import Engine, Tensors
 from shoal.vision.images.preprocess import open_for_model
 from shoal.vision.kinds.base import BatchedKind
 from shoal.vision.records import Result
@@ -27,6 +27,37 @@ class Preprocessed(NamedTuple):
     geometry: Any
     assumed_bits: int | None
     digest: bytes
+    # The file's bytes, if `inputs` are from its preview.
+    previewed: bytes | None = None
+
+
+class Computed(NamedTuple):
+    """An image that has been through an engine."""
+
+    image: Preprocessed
+    kind: BatchedKind[Any, Any]
+    outputs: Tensors
+    is_recomputed: bool = False
+
+    def result(self) -> Result:
+        image, own = self.image, self.kind.result_of(self.outputs, self.image.geometry)
+        bits, is_recomputed = image.assumed_bits, self.is_recomputed
+        return replace(own, assumed_bits=bits, digest=image.digest, is_recomputed=is_recomputed)
+
+
+# Calling it waits for one step of an engine. An image that has failed is a `Result` already.
+Step = Callable[[], list[Computed | Result]]
+
+
+def started_ahead(steps: Iterator[Step], count: int) -> Iterator[list[Computed | Result]]:
+    """Start `count` more steps before collecting one, which keeps a GPU or several threads busy."""
+    started: deque[Step] = deque()
+    for step in steps:
+        started.append(step)
+        if len(started) > count:
+            yield started.popleft()()
+    while started:
+        yield started.popleft()()
 
 
 class BatchedPipeline:
@@ -39,12 +70,12 @@ class BatchedPipeline:
 
     def warm_up(self) -> float:
         """Run one step. Returns how long a step may take, beyond the time for one image."""
-        preprocess_config = self._kind.model.preprocess_config
-        began = time.monotonic()
-        self._engine.start(
-            [{"pixels": np.zeros((*preprocess_config.size, len(preprocess_config.mean)), np.uint8)}]
-        )()
-        in_flight = self._engine.batch_size * (1 + self._engine.steps_ahead)
+        return self._warm_up(self._engine)
+
+    def _warm_up(self, engine: Engine) -> float:
+        config, began = self._kind.model.preprocess_config, time.monotonic()
+        engine.start([{"pixels": np.zeros((*config.size, len(config.mean)), np.uint8)}])()
+        in_flight = engine.batch_size * (1 + engine.steps_ahead)
         decoding_s = (in_flight - 1) / self._threads * SLOW_DECODE_S
         return TIMEOUT_STEPS * (time.monotonic() - began) + decoding_s
 
@@ -65,24 +96,24 @@ class BatchedPipeline:
     def _steps(
         self, decoded: Iterator[Preprocessed | Result], kinds: Iterator[BatchedKind[Any, Any]]
     ) -> Iterator[list[Result]]:
-        """Start the next step before collecting the last, which keeps a GPU busy."""
+        for step in self._computed(decoded, kinds):
+            yield [one if isinstance(one, Result) else one.result() for one in step]
 
-        def collect(items: list[Preprocessed | Result], pending: Pending | None) -> list[Result]:
-            outputs, results = iter(pending() if pending else ()), []
-            for preprocessed, kind in zip(items, kinds, strict=False):
-                if isinstance(preprocessed, Result):
-                    results.append(preprocessed)
-                else:
-                    result = kind.result_of(next(outputs), preprocessed.geometry)
-                    bits, digest = preprocessed.assumed_bits, preprocessed.digest
-                    results.append(replace(result, assumed_bits=bits, digest=digest))
-            return results
+    def _computed(
+        self, decoded: Iterator[Preprocessed | Result], kinds: Iterator[BatchedKind[Any, Any]]
+    ) -> Iterator[list[Computed | Result]]:
+        def start(items: list[Preprocessed | Result]) -> Step:
+            batch = [one.inputs for one in items if not isinstance(one, Result)]
+            pending = self._engine.start(batch) if batch else list
 
-        steps: deque[tuple[list[Preprocessed | Result], Pending | None]] = deque()
-        while items := list(islice(decoded, self._engine.batch_size)):
-            batch = [other.inputs for other in items if not isinstance(other, Result)]
-            steps.append((items, self._engine.start(batch) if batch else None))
-            if len(steps) > self._engine.steps_ahead:
-                yield collect(*steps.popleft())
-        while steps:
-            yield collect(*steps.popleft())
+            def collect() -> list[Computed | Result]:
+                outputs = iter(pending())
+                return [
+                    one if isinstance(one, Result) else Computed(one, kind, next(outputs))
+                    for one, kind in zip(items, kinds, strict=False)
+                ]
+
+            return collect
+
+        batches = iter(lambda: list(islice(decoded, self._engine.batch_size)), [])
+        return started_ahead(map(start, batches), self._engine.steps_ahead)

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from shoal.actors.inference.formats import InferenceConfig, InputPage
 from shoal.actors.serving.messages import OnlineImage
-from shoal.vision.engines import Engine, open_engine
+from shoal.vision.engines import Engine, EngineResources, open_engine
 from shoal.vision.engines.zero_shot import ClassVectors, ZeroShotEngine
 from shoal.vision.kinds.base import BatchedKind, PictureKind
+from shoal.vision.kinds.classify import Classify
 from shoal.vision.kinds.detect import Detect
 from shoal.vision.kinds.function import Function
 from shoal.vision.prepare.parity import ExpectedOutputs
@@ -19,6 +20,7 @@ from .batched import BatchedPipeline
 from .boxes import BoxPipeline
 from .functions import FunctionPipeline
 from .pictures import PicturePipeline
+from .recomputing import RecomputingPipeline
 
 
 class Pipeline(Protocol):
@@ -38,7 +40,9 @@ def open_pipeline(config: InferenceConfig, threads: int, gpu: int) -> tuple[Pipe
     """
 
     def open_checked(model: PreparedModel) -> Engine:
-        engine = open_engine(model, threads, gpu, config.batch_size)
+        engine = open_engine(
+            model, EngineResources(threads, gpu, config.batch_size, config.has_streams)
+        )
         if config.checks_parity:
             ExpectedOutputs.load(model).check_on_node(engine, model)
         return engine
@@ -51,10 +55,11 @@ def build_pipeline(
 ) -> tuple[Pipeline, float]:
     """Do what `open_pipeline` does, with the engines that `engine_for` opens."""
 
-    def scoring(model: PreparedModel) -> Engine:
+    def scoring(model: PreparedModel, is_for_close_calls: bool = False) -> Engine:
+        engine = engine_for(model.for_close_calls() if is_for_close_calls else model)
         if not model.is_zero_shot:
-            return engine_for(model)
-        return ZeroShotEngine(engine_for(model), ClassVectors.load(model.path(CLASS_VECTORS_FILE)))
+            return engine
+        return ZeroShotEngine(engine, ClassVectors.load(model.path(CLASS_VECTORS_FILE)))
 
     kind, model = config.open_kind(), config.model
     pipeline: BatchedPipeline | BoxPipeline | FunctionPipeline | PicturePipeline
@@ -65,6 +70,9 @@ def build_pipeline(
     elif isinstance(kind, Detect) and model.then:
         then = scoring(replace(model.then, folder=model.folder))
         pipeline = BoxPipeline(kind, config, scoring(model), then, threads)
+    elif isinstance(kind, Classify) and model.recomputation and model.classes:
+        default_engine = scoring(model, is_for_close_calls=True)
+        pipeline = RecomputingPipeline(kind, config, scoring(model), default_engine, threads)
     else:
         assert isinstance(kind, BatchedKind)
         pipeline = BatchedPipeline(kind, config, scoring(model), threads)
