@@ -27,6 +27,14 @@ test-browser: .venv/installed
 test-hosts: .venv/installed
 	$(BIN)/pytest tests/hosts
 
+# It installs nothing, so without .venv it uses the packages that PYTHON has.
+gpu-check: GPU_PYTHON = $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+gpu-check:
+	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && ln -s "$(CURDIR)" "$$folder/shoal" && \
+	export PYTHONPATH="$$folder" SHOAL_CACHE="$$folder/cache" HF_HUB_OFFLINE=1 && \
+	$(GPU_PYTHON) -m pytest -n auto --maxprocesses 4 tests/gpu tests/unit/test_engines.py && \
+	$(GPU_PYTHON) -m benchmarks.gpu
+
 # For 30 minutes; or, say, make soak SOAK='--seeds 300'.
 soak: .venv/installed
 	$(BIN)/python -m tests.sim.soak $(SOAK)

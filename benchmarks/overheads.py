@@ -19,6 +19,7 @@ from tests.support.models import Small, save_export
 from tests.support.pictures import write_swatches
 from tests.support.processes import SHOAL
 
+from . import photo_sets
 from .cluster import new_cluster, timed
 from .jobs import QUIET, cluster_with, photos, planted, scratch
 from .measuring import run, run_parts, seconds
@@ -44,12 +45,14 @@ def tiny(report):
         return sum(after[:2]) - sum(before[:2])
 
     swatches = write_swatches(FOLDER / "swatches", 200_000)
-    command = [SHOAL, "run", tiny_model(), swatches, "-o", FOLDER / "tiny.csv"]
-    cpu_s(1)
-    each_ms = median((cpu_s(21_000) - cpu_s(1_000)) / 20 for _ in range(3))
-    report(
-        "CPU time for a small image and a tiny model", f"{each_ms:.2f} ms", "0.5 ms", each_ms <= 0.5
-    )
+    many = photo_sets.make_counted(photos(), FOLDER / "photos", 21_000)
+    for what, inputs in [("a photo of 0.2 MP", many), ("a tiny image", swatches)]:
+        command = [SHOAL, "run", tiny_model(), inputs, "-o", FOLDER / "tiny.csv"]
+        cpu_s(1)
+        each_ms = median((cpu_s(21_000) - cpu_s(1_000)) / 20 for _ in range(3))
+        report(
+            f"CPU time for {what} with a tiny model", f"{each_ms:.2f} ms", "0.5 ms", each_ms <= 0.5
+        )
     run([*command, "--limit", 199_999, "--fresh"])
     report("200,000 inputs, of which one is new: the whole command", f"{seconds(command):.1f} s")
 

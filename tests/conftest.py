@@ -11,6 +11,7 @@ from hypothesis import settings
 from PIL import Image
 
 from shoal import client
+from tests.support import always_int8 as always_int8_module
 from tests.support import brake as brake_module
 from tests.support import pictures
 from tests.support import probe as probe_module
@@ -99,6 +100,16 @@ def tiny_without_ties(tmp_path_factory):
 
     module = Ending(lambda logits: logits + 3 * torch.arange(7))
     return save_export(module, tmp_path_factory.mktemp("tiny") / "apart.pt2", size=(32, 32))
+
+
+@pytest.fixture
+def always_int8(tmp_path_factory, monkeypatch):
+    """int8 is used however long it takes, in this process and in those that the test starts."""
+    folder = tmp_path_factory.mktemp("site")
+    shutil.copy(always_int8_module.__file__, folder / "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    monkeypatch.setattr("shoal.vision.prepare.quantisation.LEAST_SPEEDUP", 0)
+    return folder / "sitecustomize.py"
 
 
 class Probe:

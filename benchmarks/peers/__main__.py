@@ -28,9 +28,9 @@ MODELS = {
     "resnet18": "resnet18.a1_in1k",
     "inception_v3": "inception_v3.tv_in1k",
 }
-CPU_PARTS = [*MODELS, "int8", "overhead"]
-BATCH_SIZES, GPU_BATCH_SIZES = (1, 4, 8, 16), (32, 64, 128, 256)
-SWEEP_PHOTOS, INT8_PHOTOS, GPU_PHOTOS = 96, 5000, 20_000
+PARTS = [*MODELS, "int8", "overhead"]
+BATCH_SIZES = 1, 4, 8, 16
+SWEEP_PHOTOS, INT8_PHOTOS = 96, 5000
 LEAST_AGREEMENT = 0.9
 OURS = "Shoal"
 
@@ -153,25 +153,12 @@ def int8_row(comparison, rounds):
     later = comparison.race(finalists, rounds - 1) if rounds > 1 else {}
     outcomes = {name: heat[name] + later.get(name, []) for name in finalists}
     what = "resnet50 in `int8`, against the best with PyTorch"
-    return against_the_best(what, outcomes, [best], 7)
-
-
-def gpu_row(comparison, rounds):
-    ours = replace(comparison.ours, photos=some_photos(GPU_PHOTOS), device="cuda")
-    comparison.contest.run(replace(ours, photos=some_photos(1)))  # prepares the model
-    loops = (
-        replace(ours, framework="loop", batch_size=size, workers=usable_cores() - spare)
-        for size in GPU_BATCH_SIZES
-        for spare in (0, 1)
-    )
-    loop = {"PyTorch loop": comparison.best(loops, GPU_PHOTOS // 2)}
-    outcomes = comparison.race({OURS: ours} | loop, rounds)
-    return against_the_best("resnet50 on a GPU, against a tuned loop", outcomes, loop, 1.5)
+    return against_the_best(what, outcomes, [best], 7.5)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*CPU_PARTS, "gpu"], default=CPU_PARTS)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--kills", type=int, default=3, help="rounds in which each is killed")
     parser.add_argument("--count", type=int, default=1000, help="photos in a run")
@@ -179,14 +166,12 @@ def main():
     print(f"{usable_cores()} cores, {'with' if cpu_has_bf16() else 'without'} bf16")
     os.environ |= {"SHOAL_CACHE": f"{scratch.name}/cache", "HF_HUB_DISABLE_TELEMETRY": "1"}
     contest, rows = Contest(packages := Path(scratch.name, "peers")), []
-    if set(args.only) - {"overhead", "gpu"}:
+    if set(args.only) - {"overhead"}:
         run([sys.executable, "-m", "pip", "install", "--target", packages, *PACKAGES])
     comparison = cache(lambda model: Comparison(contest, model, args.count))
     for part in args.only:
         if part == "int8":
             rows.append(int8_row(comparison("resnet50"), args.rounds))
-        elif part == "gpu":
-            rows.append(gpu_row(comparison("resnet50"), args.rounds))
         elif part == "overhead":
             share = share_outside_the_engine(contest, comparison("resnet50").ours)
             rows.append(

@@ -21,7 +21,7 @@ def with_shoal(task: Task):
             noted = progress.done
 
     noted, model = 0, f"timm:{task.model}"
-    options = {"precision": task.precision, "device": task.device}
+    options = {"precision": task.precision, "device": "cpu"}
     client.run(
         model, task.photos, task.rows / "all.parquet", fresh=True, on_progress=note, **options
     )
@@ -30,11 +30,10 @@ def with_shoal(task: Task):
 def with_loop(task: Task):
     import pyarrow.parquet
 
-    from ..pytorch_loop import classify, classify_in_half
+    from ..pytorch_loop import classify
 
     paths, rows = sorted(Path(task.photos).iterdir()), []
-    loop = classify if task.device == "cpu" else classify_in_half
-    answers = loop(timm_model(task), paths, task.batch_size, task.workers)
+    answers = classify(timm_model(task), paths, task.batch_size, task.workers)
     for path, (classes, scores) in zip(paths, answers, strict=True):
         rows.append({"path": str(path), "classes": classes, "scores": scores})
         task.note_answers(1)

@@ -16,7 +16,6 @@ class Task:
     # One of Shoal's converted models. Without it, a peer uses plain PyTorch.
     engine: str | None = None
     precision: str = "auto"
-    device: str = "cpu"
     checkpoints: bool = False
 
     @property

@@ -48,6 +48,7 @@ POLL_S = 0.2
 # The most bytes of row blocks that are read at once, and kept for the next pages.
 BLOCK_BYTES = 8 << 20
 CACHED_PAGES = 32
+PAGES_AHEAD = 16
 
 
 class PageRows(NamedTuple):
@@ -84,7 +85,7 @@ class JobReader:
 
     def pages(self) -> Iterator[InputPage]:
         for numbers in self._groups():
-            self._load_pages(numbers)
+            self._load_in_order(numbers)
             yield from (self._pages[number] for number in numbers)
 
     @cached_property
@@ -106,7 +107,7 @@ class JobReader:
             while start < stop and (some := self._ask(ListRows(self._id, start, stop)).segments):
                 segments += some
                 start = some[-1].first + some[-1].count
-            self._load_pages(numbers)
+            self._load_in_order(numbers)
             results = dict(self._results(segments))
             for number in numbers:
                 page, start = self._pages[number], self._starts[number]
@@ -192,6 +193,12 @@ class JobReader:
             for page in pages:
                 self._digests.append(page.digest)
                 self._starts.append(self._starts[-1] + page.count)
+
+    def _load_in_order(self, numbers: range) -> None:
+        """Load the pages that follow too, since each request to the store takes milliseconds."""
+        if any(number not in self._pages for number in numbers):
+            stop = min(numbers.start + PAGES_AHEAD, self.page_count)
+            self._load_pages(range(numbers.start, max(stop, numbers.stop)))
 
     def _load_pages(self, numbers: Sequence[int]) -> None:
         contents = self._read([self._digests[number] for number in numbers], "the job's inputs")

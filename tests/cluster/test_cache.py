@@ -64,6 +64,7 @@ def test_a_run_brings_the_cache_back_to_its_limit(cache, tiny, swatches, monkeyp
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("always_int8")
 def test_calibrating_on_stored_photos_leaves_no_copy(cache, cluster, tiny_without_ties, tmp_path):
     cluster.up(1, workers=1)
     cluster.client.store.put(photos := write_crops(tmp_path / "photos", 100), "photos")

@@ -101,8 +101,12 @@ def poisoned(tmp_path):
 
 
 @pytest.mark.slow
-def test_images_that_crash_or_hang_do_not_stop_an_int8_calibration(poisoned, tiny_without_ties):
+def test_images_that_crash_or_hang_do_not_stop_an_int8_calibration(
+    poisoned, tiny_without_ties, always_int8
+):
     (photos, _, env), model = poisoned, tiny_without_ties
+    with open(f"{env['PYTHONPATH']}/sitecustomize.py", "a") as site:
+        site.write(always_int8.read_text())
     options = "--precision", "int8", "--image-timeout", "3s"
     summary = shoal_json("run", model, photos, *options, code=3, env=env)
     assert summary["failed"] == 2 and summary["calibration"]["images"] == 16

@@ -259,6 +259,7 @@ def test_large_stored_containers_and_duplicates_survive_the_leaders_death(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("always_int8")
 def test_a_real_model_is_checked_calibrated_and_reported_on_containers(trio, resnet18, tmp_path):
     model, photos = resnet18, sorted(write_crops(tmp_path / "p", 16).iterdir())
     for number, write in enumerate([write_zip, write_tar, write_tar, write_data_set]):

@@ -231,6 +231,7 @@ def test_uploads_are_freed_once_their_rows_succeed_and_the_rest_with_the_job(tri
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("always_int8")
 def test_int8_is_calibrated_once_for_all_nodes_even_on_stored_images(
     trio, tiny_without_ties, tmp_path
 ):

@@ -186,11 +186,15 @@ def test_a_torch_worker_runs_what_does_not_convert(samples, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("always_int8")
 def test_int8_is_calibrated_on_some_images_and_measured_on_others(crops, undisturbed):
     arguments = "run", "resnet18", crops, "--limit", "30", "--precision", "int8", "--json"
     done = shoal(*arguments)
     result = json.loads(done.stdout)
-    assert result["precision"] == "int8" and "agreement with plain PyTorch on 10" in done.stderr
+    assert (
+        result["precision"] == "int8"
+        and "agreement with the default precision on 10" in done.stderr
+    )
     assert result["calibration"]["images"] == 20
     pairs = list(zip(result["rows"], undisturbed, strict=False))
     assert all(ours["label"] in [item["label"] for item in exact["top"]] for ours, exact in pairs)

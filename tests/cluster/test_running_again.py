@@ -141,6 +141,7 @@ def test_the_model_and_options_are_recorded_and_a_change_reuses_nothing(tiny, ph
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("always_int8")
 def test_with_int8_new_photos_keep_the_calibration(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_CACHE", str(tmp_path / "cache"))
     folder, output = write_crops(tmp_path / "p", 30), tmp_path / "o.jsonl"

@@ -47,6 +47,16 @@ def as_png(picture):
     return png.getvalue()
 
 
+def as_heic(picture, **options):
+    """In tiles and with a preview, as a phone stores a photo."""
+    import pillow_heif
+
+    options = {"tile_size": 64, "thumbnails": [320], "quality": 70} | options
+    file = io.BytesIO()
+    pillow_heif.from_pillow(picture).save(file, enc_params={"preset": "ultrafast"}, **options)
+    return file.getvalue()
+
+
 def write_swatches(folder, count):
     """Tiny pictures, each of another colour."""
     folder.mkdir(parents=True, exist_ok=True)

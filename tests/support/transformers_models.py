@@ -33,6 +33,12 @@ def vit(**changes):
     return tf.ViTForImageClassification(config), tf.ViTImageProcessor(size=SQUARE)
 
 
+def deep_vit():
+    """As in a real one, nearly all of its work is in matrix products."""
+    config = tf.ViTConfig(**VISION | {"num_hidden_layers": 5}, **LABELS)
+    return tf.ViTForImageClassification(config), tf.ViTImageProcessor(size=SQUARE)
+
+
 def dinov2():
     return tf.Dinov2Model(tf.Dinov2Config(**VISION)), tf.BitImageProcessor(**CROPPED)
 

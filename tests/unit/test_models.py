@@ -220,14 +220,6 @@ def test_an_exports_limit_on_the_batch_is_kept(prepare, tmp_path):
     )
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_fp32_on_a_gpu_answers_as_plain_pytorch_does_on_a_cpu(prepare):
-    module = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
-    model = prepare("resnet50", device="cuda").model
-    assert (model.device, model.tuned) == ("cuda", True)
-    assert_matches(model, module, timm_transform(module), threads=2)
-
-
 def test_a_model_that_does_not_convert_runs_on_torch_and_says_why(prepare, tmp_path):
     module = Unconvertible()
     path = save_export(module, tmp_path / "m.pt2")

@@ -81,6 +81,7 @@ def page_of(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.usefixtures("always_int8")
 def test_int8_that_fails_its_check_gives_way_to_the_next_precision(prepare, tmp_path, count):
     module = Fragile()
     path, sample = save_export(module, tmp_path / "m.pt2"), sample_page().part(0, count)
@@ -91,6 +92,7 @@ def test_int8_that_fails_its_check_gives_way_to_the_next_precision(prepare, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("always_int8")
 def test_int8_is_checked_on_embeddings_too(prepare, tmp_path, swatches):
     module = Fragile()
     module.head.weight.data.zero_()  # the scores are then the same in any precision
@@ -100,6 +102,7 @@ def test_int8_is_checked_on_embeddings_too(prepare, tmp_path, swatches):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("always_int8")
 def test_int8_that_passes_is_used_and_passes_on_a_node(prepare, tiny_without_ties, tmp_path):
     sample = page_of(write_crops(tmp_path / "p", 30))
     model = prepare(tiny_without_ties, precision="int8", sample=sample).model

@@ -8,6 +8,7 @@ from shoal.actors.inference.api.worker_plan import WorkerPlan, plan_workers
 from shoal.bus import Refused
 from shoal.bus.cgroups import cpu_quotas, memory_limits
 from shoal.vision import hardware
+from shoal.vision.gpus import Gpus
 from shoal.vision.prepare import target
 from shoal.vision.records import ModelRequest, ModelSource
 from tests.support.records import prepared_model
@@ -27,6 +28,22 @@ GB = 1 << 30
 )
 def test_workers_follow_cores_memory_and_gpus(device, gpus, wanted, free_bytes, plan):
     assert plan_workers(prepared_model(device=device), gpus, wanted, 8, free_bytes) == plan
+
+
+@pytest.mark.parametrize(
+    "cores, engine, size_mb, plan",
+    [
+        (64, "openvino", 10, WorkerPlan(64, 1)),
+        (64, "openvino", 100, WorkerPlan(8, 8)),
+        (12, "openvino", 330, WorkerPlan(3, 4)),
+        (7, "openvino", 330, WorkerPlan(1, 7)),
+        (2, "openvino", 330, WorkerPlan(2, 1)),
+        (64, "onnxruntime", 100, WorkerPlan(64, 1)),
+    ],
+)
+def test_cores_share_a_worker_where_each_would_copy_large_weights(cores, engine, size_mb, plan):
+    model = prepared_model(engine=engine, size_bytes=size_mb << 20)
+    assert plan_workers(model, 0, None, cores, 256 * GB) == plan
 
 
 def test_cores_follow_the_affinity():
@@ -138,11 +155,11 @@ def test_precision_follows_the_hardware(
 ):
     monkeypatch.setattr(target, "cpu_has_bf16", lambda: cpu_bf16)
     found = target.choose_target(
-        ModelRequest(ModelSource("timm", ""), wanted, "auto"), gpus, gpu_bf16
+        ModelRequest(ModelSource("timm", ""), wanted, "auto"), Gpus(gpus, gpu_bf16)
     )
     assert (found.device, found.precision) == chosen and bool(found.note) == is_noted
 
 
 def test_cuda_without_a_gpu_is_refused():
     with pytest.raises(Refused, match="no CUDA device"):
-        target.choose_target(ModelRequest(ModelSource("timm", ""), "auto", "cuda"), 0, False)
+        target.choose_target(ModelRequest(ModelSource("timm", ""), "auto", "cuda"), Gpus())

@@ -179,6 +179,11 @@ class NodeStore(Actor):
             raise Unavailable(f"cannot fetch from the store: {why}")
         lost = tuple((blob.digest, why) for blob, why in missed.items())
         fetched_bytes = sum(blob.size_bytes for blob in lacking if blob not in missed)
+        # Two files may have the same content, and one pass gives a blob only one name.
+        others = tuple((name, blob) for name, blob in request.files if names[blob] != name)
+        if others and not lost:
+            rest = await self._stage(StageBlobs(request.folder, others, request.nearby))
+            lost, fetched_bytes = rest.lost, fetched_bytes + rest.fetched_bytes
         return Staged(self._staging.path(request.folder), lost, fetched_bytes)
 
     @handles(Unstage)
