@@ -7,15 +7,18 @@ with 1 if a target is missed. Run nothing else meanwhile.
 import argparse
 import json
 import os
+import shutil
 import sys
 import tempfile
 from functools import cached_property
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 from shoal.vision.hardware import cpu_has_bf16, usable_cores
 from shoal.vision.loaders.hub import download_matching
+from tests.support import always_int8
 
 from . import photo_sets
 from .measuring import Report, imitate_avx2, interleaved, report_ratio, run
@@ -93,6 +96,12 @@ class SpeedBench:
         )
         return commands
 
+    def always_int8(self):
+        """With many close calls int8 is no faster, and is not used unless it is forced."""
+        (site := self.folder / "site").mkdir(exist_ok=True)
+        shutil.copy(always_int8.__file__, site / "sitecustomize.py")
+        return patch.dict(os.environ, PYTHONPATH=str(site))
+
     def race(self, what, peer, commands, targets):
         times = interleaved({"peer": peer, **commands}, self.rounds)
         for name in commands:
@@ -133,7 +142,8 @@ class SpeedBench:
         return command
 
     def resnet50(self):
-        self.int8("ResNet50, hard photos", "resnet50", self.hard, 0.995)
+        with self.always_int8():
+            self.int8("ResNet50, hard photos", "resnet50", self.hard, 0.995)
         commands = self.int8("ResNet50", "resnet50", self.crops, 0.995)
         targets = {"int8": 5.5 if cpu_has_bf16() else 2.6}
         self.race("ResNet50, against the loop", self.loop("resnet50.a1_in1k"), commands, targets)
@@ -144,7 +154,8 @@ class SpeedBench:
         self.race("MobileNetV3, against the loop", self.loop(MOBILENET), commands, targets)
 
     def vit(self):
-        self.int8("ViT-B, hard photos", VIT, self.some(self.hard), 0.99)
+        with self.always_int8():
+            self.int8("ViT-B, hard photos", VIT, self.some(self.hard), 0.99)
         commands = self.int8("ViT-B", VIT, photos := self.some(self.crops), 0.99)
         peer = self.pipeline("image-classification", VIT, photos)
         self.race(

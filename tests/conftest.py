@@ -107,7 +107,7 @@ def always_int8(tmp_path_factory, monkeypatch):
     """int8 is used however long it takes, in this process and in those that the test starts."""
     folder = tmp_path_factory.mktemp("site")
     shutil.copy(always_int8_module.__file__, folder / "sitecustomize.py")
-    monkeypatch.setenv("PYTHONPATH", str(folder))
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=":")
     monkeypatch.setattr("shoal.vision.prepare.quantisation.LEAST_SPEEDUP", 0)
     return folder / "sitecustomize.py"
 

@@ -13,7 +13,7 @@ from .records import Margins, PreparedModel
 
 # A margin is this many times the root mean square of the errors. A swap of two classes needs both
 # a small gap and a large error, and so is rare at the lower figure.
-GAP_DEVIATIONS, THRESHOLD_DEVIATIONS = 1.7, 2.5
+GAP_DEVIATIONS, THRESHOLD_DEVIATIONS = 2.0, 2.5
 # The errors are measured on each image's best classes.
 MEASURED_CLASSES = 3
 # With fewer images, the gap's margin is taken from all of them.

@@ -25,8 +25,12 @@ class Gpus(Record, frozen=True):
 
 
 @cache
-def try_gpus() -> Gpus:
-    """Run one kernel on each GPU, in this process. Unless all of them work, none is used."""
+def try_gpus(only: int | None = None) -> Gpus:
+    """Run one kernel on each GPU, in this process. Unless all of them work, none is used.
+
+    Each then holds memory for the process. So one that goes on to use a single GPU tries `only`
+    that, whose number counts modulo the number of GPUs.
+    """
     if not may_have_gpu():
         return Gpus()
     import torch
@@ -35,7 +39,7 @@ def try_gpus() -> Gpus:
         cause = "finds no GPU that works with it" if torch.version.cuda else "is built without CUDA"
         return Gpus(obstacle=f"there is a CUDA driver, but PyTorch {cause}")
     numbers, name = range(torch.cuda.device_count()), ""
-    for number in numbers:
+    for number in numbers if only is None else [only % len(numbers)]:
         try:
             name = f" ({torch.cuda.get_device_name(number)})"
             torch.ones(2, device=f"cuda:{number}").sum().item()

@@ -200,7 +200,7 @@ class Margins(Record, frozen=True):
 class Recomputation(Record, frozen=True):
     """How an int8 classifier's close calls are computed again; see `close_calls.py`."""
 
-    # Those of the model in its default precision.
+    # The engine and the precision that the model has by default.
     engine: str
     precision: Precision
     # None for a model with a text tower, whose margins depend on its classes.

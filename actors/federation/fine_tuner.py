@@ -202,7 +202,7 @@ class FineTuning:
 
 
 def _device(name: str) -> torch.device:
-    gpus = Gpus() if name == "cpu" else try_gpus()
+    gpus = Gpus() if name == "cpu" else try_gpus(only=0)
     if name == "cuda" and not gpus.count:
         raise Refused(f"{gpus.obstacle or 'this machine has no GPU'}; leave out --device cuda")
     return torch.device("cuda" if gpus.count else "cpu")

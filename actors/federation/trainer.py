@@ -4,6 +4,7 @@ The names of the images that it skips go to its own log, and so stay at the site
 """
 
 import asyncio
+import logging
 import os
 import warnings
 from collections.abc import Iterator
@@ -51,8 +52,10 @@ class Trainer(Actor):
         warnings.simplefilter("ignore")
         torch.set_num_threads(settings.threads)
         self._device, self._decoders = torch.device("cpu"), settings.threads
-        if gpus := try_gpus().count:
-            self._device = torch.device("cuda", settings.number % gpus)
+        if (gpus := try_gpus(only=settings.number)).obstacle:
+            logging.getLogger(__name__).warning("training on the CPU, since %s", gpus.obstacle)
+        if gpus.count:
+            self._device = torch.device("cuda", settings.number % gpus.count)
             self._decoders = GPU_DECODERS
         self._turn, self._dropped = asyncio.Lock(), 0
         self._latest = 0, RoundTaskDone(Bulk(b""))

@@ -29,7 +29,9 @@ class PrepareModel(Request[ModelReady], frozen=True):
     """Convert and check a model, unless the cache has it."""
 
     model_request: ModelRequest
-    # Set once converting has crashed a process.
+    # Cleared once converting has crashed a process. The model is then not exported to ONNX.
+    may_try_onnx: bool = True
+    # Set once converting has crashed a second one.
     crash: str | None = None
     image_timeout_s: float = DEFAULT_IMAGE_TIMEOUT_S
     max_pixels: int = DEFAULT_MAX_PIXELS

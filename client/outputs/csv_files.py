@@ -14,6 +14,7 @@ from shoal.client.results.rows import RowBlocks, RowCounts, to_row
 from shoal.client.results.types import Row
 from shoal.vision.kinds.base import OutputColumn, rounded
 from shoal.vision.kinds.classify import Classify, Ranking
+from shoal.vision.records import Result
 
 from .value_columns import as_records, as_text
 
@@ -58,30 +59,31 @@ def write_blocks(path: Path, rows: RowBlocks, counts: RowCounts) -> None:
         writer = csv.writer(file)
         writer.writerows(csv_rows((), rows.columns, None))
         for block in rows.blocks:
-            usual, best = [], []
+            usual, best = list[Result](), list[int]()
             for index, input_file, result in zip(*block, strict=True):
                 ranking, name = (
                     None if result.error else decode(result.payload),
                     input_file.row_path,
                 )
-                if not (ranking and len(ranking.classes) == ranks):
+                if not ranking:
                     row = counts.add(to_row(index, input_file, result, kind))
                     writer.writerow([*csv_rows([row], rows.columns, None)][1])
                     continue
                 classes, scores = ranking.classes, ranking.scores
-                if scores[-1] > 0 and scores[0] < _BELOW_ONE:
+                if scores and scores[-1] > 0 and scores[0] < _BELOW_ONE:
                     cells = "".join([templates[one] for one in classes]) % scores
                 else:
                     pairs = zip(classes, scores, strict=True)
                     cells = "".join([f"{starts[one]}{rounded(score)}" for one, score in pairs])
+                cells += ",,," * (ranks - len(classes))  # for those below a threshold
                 text = os.fsdecode(name)
                 if not _PLAIN_PATH.fullmatch(name):
                     text = _quoted(inert(text, "./"))
                 file.write(f"{index},{text},ok,{cells}\r\n")
                 usual.append(result)
-                best.append(labels[classes[0]])
+                best += classes[:1]
             counts.rows += len(usual)
-            counts.labels.update(best)
+            counts.labels.update([labels[one] for one in best])
             counts.add_marks(usual)
 
 

@@ -122,7 +122,9 @@ class LocalJob:
         settings = replace(bundle.settings, has_streams=may_have_streams(ready.model))
         self._bundle = replace(bundle, settings=settings)
         cores, free_bytes = usable_cores(), free_memory_bytes()
-        self.plan = plan_workers(ready.model, ready.gpus, self._options.workers, cores, free_bytes)
+        self.plan = plan_workers(
+            ready.model, ready.gpus, self._options.workers, cores, free_bytes, settings.has_streams
+        )
         self.labels = preparation.labels(ready)
 
     @property

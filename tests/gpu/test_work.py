@@ -26,7 +26,7 @@ def test_a_node_runs_one_worker_for_each_gpu(device, tiny, swatches, tmp_path):
         assert [row.score for row in jobs.rows(job)] == pytest.approx(20 * expected, abs=0.02)
         workers = cluster.process(cluster.leader).children()
         count = sum(one.cmdline()[-1].startswith("worker-") for one in workers)
-        assert 0 < count <= (torch.cuda.device_count() if device == "cuda" else 4)
+        assert count and (device == "cpu" or count <= torch.cuda.device_count())
         with cluster.client.predictor(tiny, device=device) as predictor:
             (row,) = predictor.predict([min(swatches.iterdir())])
         assert row.score == pytest.approx(expected[0], abs=0.02)

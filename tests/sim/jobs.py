@@ -80,7 +80,8 @@ class TimedWorker(Worker):
 
     async def open(self, job):
         await self.ctx.sleep(self.farm.load_s)
-        if (self.node, job.model.source.name) in self.farm.unloadable or job.model.device == "cuda":
+        has_no_gpu = job.model.device == "cuda" and not self.farm.cluster[self.node].plan.gpus
+        if (self.node, job.model.source.name) in self.farm.unloadable or has_no_gpu:
             raise OSError("it is damaged")
         self.farm.loads += 1
         self.farm.precisions[job.model.source.name] = job.model.precision

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from shoal.actors.coordinator.messages.batches import MANAGER
+from shoal.actors.coordinator.messages.batches import MANAGER, ListWorkers
 from shoal.actors.coordinator.messages.jobs import (
     COORDINATOR,
     JobSpec,
@@ -166,6 +166,19 @@ async def test_a_job_with_no_workers_says_so_and_runs_on_a_guest_in_what_precisi
         assert await farm.is_exact("a", 200) and (await farm.status("a")).remarks == {
             "g1": "fp32 openvino cpu"
         }
+
+
+@simulated
+async def test_a_node_with_two_gpus_runs_two_workers_and_is_sent_work_for_two():
+    async with farming(0, 3, workers=0) as farm:
+        guest = farm.cluster.add("g1", seeds=["n1"], is_guest=True)
+        guest.plan = WorkerPlan(16, 1, 2, ("cuda",), has_worker_per_gpu=True)
+        guest.boot()
+        await farm.submit("a", 2000)
+        await farm.cluster.pass_time(20)
+        (node,) = (await farm.ask(ListWorkers())).nodes
+        assert len(node.workers) == 2 and 2 <= len(node.held) <= 12
+        assert await farm.is_exact("a", 2000) and "cuda" in (await farm.status("a")).remarks["g1"]
 
 
 @simulated

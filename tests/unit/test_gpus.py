@@ -117,3 +117,15 @@ def test_only_the_gpus_workers_get_its_batches_and_all_are_done(seed):
         else:
             work_queue.take(name, state.last_ticket + 1)
     assert sorted(done) == list(range(30)) and (len(states) == 2) == all(needs_gpu)
+
+
+def test_a_worker_without_a_gpu_gives_up_the_only_slot_to_an_earlier_batch_for_one():
+    work_queue, page = WorkQueue(), InputPage(b"/", (InputFile(b"a", b""),))
+    for batch in work_queue.assign(Batch("job", first, 1, b"", 0) for first in range(4)):
+        work_queue.add(batch, page, needs_gpu=batch.first == 1)
+    work_queue.worker_states |= {"gpu": WorkerState(), "cpu": WorkerState(may_use_gpu=False)}
+    work_queue.limit_to(1)
+    assert work_queue.take("cpu", 1).first == 0
+    assert not work_queue.take("gpu", 1) and not work_queue.take("cpu", 2)
+    work_queue.deliver("cpu", 1, 0, 1)
+    assert not work_queue.take("cpu", 2) and work_queue.take("gpu", 1).first == 1

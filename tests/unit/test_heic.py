@@ -1,5 +1,6 @@
 """HEIC photos that FFmpeg decodes by tiles, against libheif."""
 
+import struct
 from io import BytesIO
 from random import Random
 
@@ -120,3 +121,10 @@ def test_no_damage_to_the_boxes_raises_anything():
             picture = photo.decode(90, (1, 1))
             assert picture is None or picture.size in ((128, 96), (256, 192))
             photo.preview(36)
+
+
+def test_tiles_that_claim_to_be_huge_are_not_believed():
+    content = as_heic(PHOTO.resize((256, 128)), tile_size=128, thumbnails=[])
+    own, claimed = (b"ispe" + struct.pack(">III", 0, 128, side) for side in (128, 8_000_000))
+    assert HeicPhoto.read(content, (256, 128)) and own in content
+    assert not HeicPhoto.read(content.replace(own, claimed), (256, 128))

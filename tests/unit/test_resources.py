@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from shoal.actors.inference.api.worker_plan import WorkerPlan, plan_workers
+from shoal.actors.inference.api.worker_plan import WorkerPlan, may_have_streams, plan_workers
 from shoal.bus import Refused
 from shoal.bus.cgroups import cpu_quotas, memory_limits
 from shoal.vision import hardware
@@ -43,7 +43,7 @@ def test_workers_follow_cores_memory_and_gpus(device, gpus, wanted, free_bytes, 
 )
 def test_cores_share_a_worker_where_each_would_copy_large_weights(cores, engine, size_mb, plan):
     model = prepared_model(engine=engine, size_bytes=size_mb << 20)
-    assert plan_workers(model, 0, None, cores, 256 * GB) == plan
+    assert plan_workers(model, 0, None, cores, 256 * GB, may_have_streams(model)) == plan
 
 
 def test_cores_follow_the_affinity():

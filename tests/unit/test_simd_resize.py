@@ -26,3 +26,9 @@ def test_it_gives_pillows_pixels_but_for_rounding(have, want, cut, interpolation
         np.abs(resize_quickly(picture, want, interpolation, box) - np.atleast_3d(expected)).max()
         <= 2
     )
+
+
+def test_a_tall_sliver_is_not_scaled_whole(monkeypatch):
+    monkeypatch.setattr("shoal.vision.images.simd_resize.simd", object())  # any use of it fails
+    sliver = Image.new("L", (1, 300_000), 7)
+    assert (resize_quickly(sliver, (224, 224), "bicubic", (0, 9, 1, 10)) == 7).all()

@@ -34,7 +34,7 @@ class EngineResources(NamedTuple):
 
     threads: int
     gpu: int = 0
-    # The user's.
+    # From `--batch-size`.
     batch_size: int | None = None
     # Whether each thread may compute an image of its own, instead of all sharing each image's work.
     has_streams: bool = False

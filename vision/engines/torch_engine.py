@@ -1,5 +1,6 @@
 """The engine for CUDA, and for models that OpenVINO cannot run."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Self
@@ -80,6 +81,7 @@ class TorchEngine:
     @cached_property
     def _cpu_engine(self) -> "TorchEngine":
         """For an image that does not fit the GPU even by itself, which is no fault of its own."""
+        logging.getLogger(__name__).warning("the GPU is too full for an image, so the CPU is used")
         model = replace(self._model, device="cpu", precision="fp32", tuned=False)
         return TorchEngine.open(model, self._threads, 0, None)
 

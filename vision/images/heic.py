@@ -22,7 +22,7 @@ _UNUSUAL = ValueError, LookupError, struct.error, av.FFmpegError
 _BT_601 = 0.299, 0.114
 _LUMA_WEIGHTS = {1: (0.2126, 0.0722), 2: _BT_601, 5: _BT_601, 6: _BT_601, 9: (0.2627, 0.0593)}
 _FULL_RANGE = 2
-# By the property's one byte.
+# What a rotation or a mirroring does, by the type of its box and the one byte in that.
 _TURNS = {
     (b"irot", 0): None,
     (b"irot", 1): Image.Transpose.ROTATE_90,
@@ -32,6 +32,8 @@ _TURNS = {
     (b"imir", 1): Image.Transpose.FLIP_LEFT_RIGHT,
 }
 _SIDEWAYS = Image.Transpose.ROTATE_90, Image.Transpose.ROTATE_270
+# What a small picture's tiles may cover beyond it.
+SPARE_PIXELS = 1 << 20
 # A preview is compared with two tiles, which must be cheap beside the whole photo.
 MIN_TILES_FOR_PREVIEW = 6
 COMPARED_PX = 8
@@ -61,6 +63,8 @@ class _Grid(NamedTuple):
         )
         is_covered = (columns - 1) * tile_width < width <= columns * tile_width
         is_covered &= (rows - 1) * tile_height < height <= rows * tile_height
+        # Only the picture's own size has been held against the pixel limit.
+        is_covered &= len(tiles) * tile_width * tile_height <= 4 * width * height + SPARE_PIXELS
         is_changed = any(one.property(b"clap") for one in (item, *tiles)) or (
             item.type == b"grid" and any(map(_turns_of, tiles))
         )
@@ -130,7 +134,7 @@ class HeicPhoto:
         return None
 
     def _is_shown_by(self, preview: Image.Image) -> bool:
-        """An editor may leave the preview of the unedited photo in the file."""
+        """Compare two tiles with the preview, since an editor may have left an outdated one."""
         grid, small = self._grid, (COMPARED_PX, COMPARED_PX)
         (tile_width, tile_height), scale = grid.tile_size, preview.width / grid.size[0]
         decoder = _TileDecoder(grid)

@@ -12,7 +12,7 @@ except ImportError:  # it is built only for x86-64
 
 # The cheap reduction stops this many times above the final size, and leaves the rest to the filter.
 REDUCE_MARGIN = 3.0
-# A larger picture is left to Pillow, which reduces it without first making a copy.
+# A larger picture, or a tall sliver, is left to Pillow, which makes no copy of all its rows.
 MAX_COPIED_PIXELS = 2_000_000
 _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
 
@@ -22,7 +22,7 @@ def resize_quickly(
 ) -> np.ndarray:
     """Scale the box of an RGB or L picture. Returns height x width x channels."""
     (width, height), (left, top, right, bottom) = size, box
-    is_small = picture.width * picture.height <= MAX_COPIED_PIXELS
+    is_small = max(width, picture.width) * picture.height <= MAX_COPIED_PIXELS
     if not (simd and is_small and interpolation in _FILTERS):
         resized = picture.resize(size, Image.Resampling[interpolation.upper()], box, REDUCE_MARGIN)
         return np.asarray(resized).reshape(height, width, -1)

@@ -12,7 +12,7 @@ from shoal.vision.records import PreparedModel
 
 from . import timing
 from .arithmetic import Arithmetic
-from .candidates import adopt, candidate_for, folder_of, raise_unless_models_fault
+from .candidates import adopt, candidate_for, folder_of
 from .parity import ExpectedOutputs
 
 # With fewer multiplications, a model takes less time than decoding a photo does.
@@ -35,14 +35,15 @@ def choose_engine(
 ) -> PreparedModel:
     """Return the model that is prepared for OpenVINO, or a faster one in its place."""
     is_worth_timing = arithmetic.is_like_transformer and arithmetic.total >= LEAST_TIMED
-    if not (model.precision == "fp32" and is_worth_timing and may_export(model)):
+    size_bytes = sum(file.stat().st_size for file in folder_of(model).iterdir())
+    has_room = EXPORT_COPIES * size_bytes < free_memory_bytes()
+    if not (model.precision == "fp32" and is_worth_timing and has_room and may_export(model)):
         return model
     with candidate_for(model, engine="onnxruntime") as candidate:
         try:
             save_for_onnxruntime(network.to_onnx(), candidate)
             outputs.check(open_engine(candidate, EngineResources(threads)), candidate)
-        except Exception as error:
-            raise_unless_models_fault(error)
+        except Exception:  # whatever the cause, the model works without it
             return model
         own_s, other_s = timing.seconds_per_image([model, candidate], outputs.inputs[0])
         if own_s < LEAST_LEAD * other_s:
@@ -52,11 +53,9 @@ def choose_engine(
 
 
 def may_export(model: PreparedModel) -> bool:
-    """Whether `OnnxRuntimeEngine` takes such a model, and there is the memory to convert it."""
+    """Whether `OnnxRuntimeEngine` takes such a model."""
     gives_rows = not (model.detector or model.size_constraints)
-    size_bytes = sum(file.stat().st_size for file in folder_of(model).iterdir())
-    has_room = EXPORT_COPIES * size_bytes < free_memory_bytes()
-    return gives_rows and model.fixed_batch in (None, 1) and has_room
+    return gives_rows and model.fixed_batch in (None, 1)
 
 
 def save_for_onnxruntime(content: bytes, model: PreparedModel) -> None:

@@ -58,6 +58,8 @@ class Conversion(NamedTuple):
     crash: str | None = None
     # Those of `ModelRequest.prompts_digest`.
     prompts: Sequence[str] = ()
+    # See `PrepareModel`.
+    may_try_onnx: bool = True
 
 
 def prepare(request: Conversion, cache: ModelCache, threads: int) -> ModelReady:
@@ -158,9 +160,12 @@ def _for_cpu(
         reason = f"OpenVINO cannot run this model: {brief(error)}"
         model = replace(model, reason=reason, notes=(*model.notes, *notes))
         return _unconverted(model, network, probes, draft)
-    model = choose_engine(converted, network, arithmetic, probes.outputs, threads)
+    model = converted
+    if request.may_try_onnx:
+        model = choose_engine(model, network, arithmetic, probes.outputs, threads)
     if wants_int8:
-        return Quantiser(model, network, graph, probes.outputs, threads).quantise(request.sample)
+        quantiser = Quantiser(model, network, graph, probes.outputs, threads)
+        return quantiser.quantise(request.sample, request.may_try_onnx)
     if KINDS[model.kind].may_use_int8:
         return with_int8_saving(model, arithmetic, probes.outputs)
     return model

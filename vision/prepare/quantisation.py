@@ -6,7 +6,7 @@ A convolutional network goes to `static_int8.py`, for OpenVINO, and a transforme
 
 import dataclasses
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from shoal.vision.engines.zero_shot import save_embedding_errors
 from shoal.vision.loaders.network import Network, brief
 from shoal.vision.records import DEFAULT_PREFIX, EMBEDDING_ERRORS_FILE, PreparedModel, Recomputation
 
-from . import conversion, timing
+from . import conversion, timing, winograd
 from .arithmetic import count_arithmetic
 from .calibration import CalibrationSample, DecodedSample, Measurement
 from .candidates import adopt, candidate_for, folder_of, raise_unless_models_fault
@@ -47,14 +47,14 @@ class Quantiser:
         self._default, self._network, self._graph = default, network, graph
         self._outputs, self._threads = outputs, threads
 
-    def quantise(self, sample: CalibrationSample) -> PreparedModel:
+    def quantise(self, sample: CalibrationSample, may_try_onnx: bool) -> PreparedModel:
         """Return the int8 model, or else the default one with a note that says why."""
         default, resources = self._default, EngineResources(self._threads)
         decoded = DecodedSample(sample, default, open_engine(default, resources), self._threads)
         passed: list[tuple[float, PreparedModel, Measurement]] = []
-        obstacle = "this model cannot be converted for ONNX Runtime here"
+        obstacle = "this model cannot be converted for ONNX Runtime"
         with ExitStack() as removing:
-            for engine, save in self._methods().items():
+            for engine, save in self._methods(may_try_onnx).items():
                 changes = {"engine": engine, "precision": "int8", "int8_saving_s": 0.0}
                 model = removing.enter_context(candidate_for(default, **changes))
                 try:
@@ -73,11 +73,13 @@ class Quantiser:
                 )
         return replace(default, notes=(*default.notes, not_used_note("int8", obstacle)))
 
-    def _methods(self) -> dict[str, Callable[[PreparedModel, list[Tensors]], None]]:
+    def _methods(
+        self, may_try_onnx: bool
+    ) -> dict[str, Callable[[PreparedModel, list[Tensors]], None]]:
         arithmetic, methods = count_arithmetic(self._graph), {}
         if arithmetic.is_convolutional:
             methods["openvino"] = self._save_with_fixed_ranges
-        if arithmetic.is_like_transformer and may_export(self._default):
+        if may_try_onnx and arithmetic.is_like_transformer and may_export(self._default):
             methods["onnxruntime"] = self._save_with_dynamic_ranges
         return dict(methods)
 
@@ -85,7 +87,11 @@ class Quantiser:
         size, config = model.fixed_batch or 1, model.preprocess_config
         starts = range(0, len(images), size)
         batches = [normalise(stack_pixels(images[at : at + size], size), config) for at in starts]
-        conversion.save(quantise_layers(self._graph, batches), self._network, folder_of(model))
+        graph = quantise_layers(self._graph, batches)
+        if self._default.precision == "fp32":
+            with suppress(ValueError, RuntimeError):  # for the layers that are not quantised
+                graph = winograd.rewrite(graph)
+        conversion.save(graph, self._network, folder_of(model))
 
     def _save_with_dynamic_ranges(self, model: PreparedModel, images: list[Tensors]) -> None:
         from .dynamic_int8 import quantise_products

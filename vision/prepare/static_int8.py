@@ -13,8 +13,8 @@ from shoal.vision.engines.openvino_import import ov  # noqa: F401 (it turns off 
 
 from .arithmetic import multiplications
 
-# Of all the multiplications.
-UNQUANTISED_SHARE = 0.1
+# The first layers are those that do this share of the model's multiplications.
+UNQUANTISED_SHARE = 0.09
 
 
 def quantise_layers(graph: Any, batches: Sequence[np.ndarray]) -> Any:

@@ -70,7 +70,8 @@ class BatchNode(ReportingNode):
     @property
     def slots(self) -> int:
         """The number of its slots that are free for batches."""
-        return max(0, self.offered - self.reserved_slots)
+        free = max(0, self.offered - self.reserved_slots)
+        return min(free, self.report.gpu_slots or free)
 
     @property
     def due(self) -> list[BatchLease]:

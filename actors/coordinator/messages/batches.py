@@ -102,6 +102,8 @@ class BatchReport(Request[NodeReportReply], frozen=True):
     workers: tuple[WorkerStatus, ...] = ()
     # What its hardware can do, such as "bf16".
     capabilities: tuple[str, ...] = ()
+    # Set while all its work is for its GPUs: only this many of its workers can then take batches.
+    gpu_slots: Index | None = None
 
 
 class RequestReport(Message, frozen=True):

@@ -47,16 +47,23 @@ class WorkerPlan:
 
 
 def plan_workers(
-    model: PreparedModel, gpus: int, wanted: int | None, cores: int, free_bytes: int
+    model: PreparedModel,
+    gpus: int,
+    wanted: int | None,
+    cores: int,
+    free_bytes: int,
+    has_streams: bool = False,
 ) -> WorkerPlan:
     """Plan one worker for each GPU or core.
 
-    Where memory is short, or the weights would be copied many times, plan fewer with more threads.
+    Where memory is short, plan fewer, with more threads each. With `has_streams`, that is also
+    done where the weights would be copied many times.
     """
     engine = ENGINES[model.engine]
     worker_bytes = engine.base_memory_bytes + engine.model_copies * model.size_bytes
     room = int(free_bytes * MEMORY_SHARE) // worker_bytes
-    most = gpus if model.device == "cuda" else cores // _cores_per_worker(model, cores)
+    on_cpu = cores // _cores_per_worker(model, cores) if has_streams else cores
+    most = gpus if model.device == "cuda" else on_cpu
     workers = wanted or max(1, min(room, most))
     return WorkerPlan(workers, max(1, cores // workers), gpus)
 
@@ -67,8 +74,6 @@ def may_have_streams(model: PreparedModel) -> bool:
 
 
 def _cores_per_worker(model: PreparedModel, cores: int) -> int:
-    if not may_have_streams(model):
-        return 1
     choices = [count for count in range(1, MAX_STREAMS + 1) if cores % count == 0]
     enough = (count for count in choices if cores // count * model.size_bytes <= MAX_COPIES_BYTES)
     return next(enough, choices[-1])

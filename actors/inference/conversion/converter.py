@@ -27,7 +27,9 @@ class Converter(Actor):
     @handles(PrepareModel)
     async def _prepare(self, request: PrepareModel) -> ModelReady:
         prompts = decode_labels(request.prompts.data) if request.prompts else []
-        conversion = Conversion(request.model_request, _sample_of(request), request.crash, prompts)
+        conversion = Conversion(
+            request.model_request, _sample_of(request), request.crash, prompts, request.may_try_onnx
+        )
         return await self.ctx.offload(prepare, conversion, self._cache, self._threads)
 
     @handles(RunReference)

@@ -57,14 +57,20 @@ class ModelPreparer(Actor):
             if sample := request.readable_sample:
                 unsafe = await self._find_unsafe_images(decode_page(sample), request)
                 request = replace(request, unsafe=unsafe)
-            try:
-                return await self._ask_converter(request)
-            except ChildDied as death:
-                if death.exit_status.code not in _CRASHES or shortage_behind(death.exit_status):
-                    raise
-                return await self._ask_converter(replace(request, crash=str(death)))
+            return await self._convert(request)
         except ChildDied as death:
             raise Refused(f"the process that prepares the model ended: {death}") from death
+
+    async def _convert(self, request: PrepareModel) -> ModelReady:
+        """After a crash, try again without ONNX Runtime, and then without OpenVINO too."""
+        try:
+            return await self._ask_converter(request)
+        except ChildDied as death:
+            is_crash = death.exit_status.code in _CRASHES and not shortage_behind(death.exit_status)
+            if request.crash or not is_crash:
+                raise
+            crash = None if request.may_try_onnx else str(death)
+        return await self._convert(replace(request, may_try_onnx=False, crash=crash))
 
     @handles(RunReference)
     async def _run_reference(self, request: RunReference) -> Reference:

@@ -79,6 +79,7 @@ class WorkerManager(Actor):
         self._job_contexts: dict[tuple[str, int], JobContext] = {}
         self._changed = asyncio.Event()
         self._worked_at: float | None = None
+        self._has_only_gpu_work = False
 
     async def start(self) -> None:
         await self._prefetcher.clear()
@@ -366,6 +367,15 @@ class WorkerManager(Actor):
             blockers=tuple(blockers)[:MAX_BLOCKERS],
             workers=self._workers.states(),
             capabilities=self._plan.capabilities,
+            gpu_slots=self._gpu_slots(in_use),
+        )
+
+    def _gpu_slots(self, in_use: set[JobContext]) -> int | None:
+        """Between two batches, the last answer holds, or the node would be sent far too many."""
+        if known := [job_context for job_context in in_use if job_context.variants]:
+            self._has_only_gpu_work = all(job_context.needs_gpu for job_context in known)
+        return (
+            self._plan.gpus if self._plan.has_worker_per_gpu and self._has_only_gpu_work else None
         )
 
     def _on_reply(self, reply: NodeReportReply) -> None:

@@ -286,7 +286,7 @@ class WorkQueue:
         It stays with its job if others will soon take what it passes over.
         """
         places = [index for index, one in enumerate(self._queue) if worker_state.may_take(one)]
-        if not places:
+        if not places or (places[0] and self._must_free_slot(worker_state)):
             return None
         # No worker gets a slice in reserve while another that could take it has none.
         idle = sum(
@@ -300,6 +300,12 @@ class WorkQueue:
         place = next(same_job, places[0])
         self._times_passed = self._times_passed + 1 if place != places[0] else 0
         return place
+
+    def _must_free_slot(self, worker_state: WorkerState) -> bool:
+        """Whether a slice for a GPU, which this worker would pass over, waits only for a slot."""
+        if self._limit == math.inf or worker_state.is_serving:
+            return False
+        return not any(other.may_use_gpu for other in self._busy())
 
     def _has_slot_for(self, worker: str) -> bool:
         if self._limit == math.inf or self.worker_states[worker].is_serving:
