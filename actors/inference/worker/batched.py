@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from shoal.actors.inference.api.source_check import SourceGone
 from shoal.actors.inference.formats import InferenceConfig, InputPage
 from shoal.actors.serving.messages import OnlineImage
 from shoal.vision.engines import Engine, Tensors
@@ -52,12 +53,15 @@ Step = Callable[[], list[Computed | Result]]
 def started_ahead(steps: Iterator[Step], count: int) -> Iterator[list[Computed | Result]]:
     """Start `count` more steps before collecting one, which keeps a GPU or several threads busy."""
     started: deque[Step] = deque()
-    for step in steps:
-        started.append(step)
-        if len(started) > count:
-            yield started.popleft()()
-    while started:
-        yield started.popleft()()
+    try:
+        for step in steps:
+            started.append(step)
+            if len(started) > count:
+                yield started.popleft()()
+    except SourceGone:  # the images that were read before that still get their rows
+        yield from (step() for step in started)
+        raise
+    yield from (step() for step in started)
 
 
 class BatchedPipeline:
