@@ -21,7 +21,7 @@ SHOAL = Path(sys.executable).with_name("shoal")
 LOOP = [sys.executable, HERE / "pytorch_loop.py"]
 PARTS = ["speed", "large", "start", "memory"]
 SPEED_TARGETS = {"auto": 3.5, "fp32": 1.9, "int8": 5.5}
-AGREEMENT_TARGETS = {"auto": 0.99, "fp32": 1.0, "int8": 0.97}
+AGREEMENT_TARGETS = {"auto": 0.99, "fp32": 1.0, "int8": 0.99}
 
 
 class Benchmark:

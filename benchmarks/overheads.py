@@ -119,7 +119,7 @@ def shared_weights(report):
     """Proportional sets count a shared page once among the processes that share it."""
 
     def peak_and_time(*options):
-        command = [SHOAL, "run", model, photos(), "--limit", "200", "--fresh", *options]
+        command = [SHOAL, "run", model, photos(), "--limit", "100", "--fresh", *options]
         run(command := [*command, "-o", FOLDER / "rows.csv"])
         began, peak = time.perf_counter(), 0
         with psutil.Popen(command, **QUIET) as parent:
@@ -134,10 +134,8 @@ def shared_weights(report):
 
     model = "google/vit-base-patch16-224"
     for what, *options in [("default",), ("`int8`", "--precision", "int8")]:
-        measured = "; ".join(
-            peak_and_time(*options, "--workers", str(count)) for count in (1, 2, 4)
-        )
-        report(f"ViT-B, {what}: memory of 1, 2 and 4 workers", measured)
+        measured = "; ".join(peak_and_time(*options, "--workers", str(count)) for count in (1, 2))
+        report(f"ViT-B, {what}: memory of 1 and 2 workers", measured)
 
 
 if __name__ == "__main__":

@@ -128,7 +128,7 @@ class SpeedBench:
         return source.parent
 
     def released(self, photos):
-        output = "-o", self.folder / "released.jsonl", "--fresh"
+        output = "-o", self.folder / "released.jsonl"  # it keeps no rows for the next run
         command = [
             "env",
             f"PYTHONPATH={self.release_folder}",
