@@ -14,7 +14,7 @@ from statistics import median
 from shoal.vision.hardware import cpu_has_bf16, usable_cores
 
 from . import photo_sets
-from .measuring import Report, interleaved, peak_bytes, ratio, run, seconds
+from .measuring import Report, interleaved, peak_bytes, report_ratio, run, seconds
 
 HERE = Path(__file__).parent
 SHOAL = Path(sys.executable).with_name("shoal")
@@ -55,12 +55,6 @@ class Benchmark:
     def report_rate(self, what, times, photos):
         self.report(what, f"{len(os.listdir(photos)) / median(times):.1f} images/s")
 
-    def report_ratio(self, what, slow, fast, target):
-        middle, low, high = ratio(slow, fast)
-        self.report(
-            what, f"{middle:.2f}x ({low:.2f} to {high:.2f})", f"{target}x", middle >= target
-        )
-
     def speed(self):
         setting, loop = self.best_loop(self.crops)
         bare = [sys.executable, HERE / "bare_engine.py", self.model_folder, self.crops, self.folder]
@@ -72,8 +66,10 @@ class Benchmark:
         self.report_rate("Bare engine processes", times["bare"], self.crops)
         for precision, target in SPEED_TARGETS.items():
             self.report_rate(f"Shoal, `{precision}`", times[precision], self.crops)
-            self.report_ratio(f"`{precision}` / loop", times["loop"], times[precision], target)
-        self.report_ratio("`auto` / bare engine", times["bare"], times["auto"], 0.9)
+            report_ratio(
+                self.report, f"`{precision}` / loop", times["loop"], times[precision], target
+            )
+        report_ratio(self.report, "`auto` / bare engine", times["bare"], times["auto"], 0.9)
         self.agreement()
         extra_s = uncalibrated_s - median(times["int8"])
         self.report("Converting and calibrating for `int8`, once", f"{extra_s:.0f} s")
@@ -84,7 +80,9 @@ class Benchmark:
         times = interleaved({"auto": self.shoal(self.crops), "loop": loop}, self.rounds)
         self.report_rate(f"PyTorch loop ({setting})", times["loop"], self.crops)
         self.report_rate("Shoal, `auto`", times["auto"], self.crops)
-        self.report_ratio("`auto` / loop", times["loop"], times["auto"], SPEED_TARGETS["auto"])
+        report_ratio(
+            self.report, "`auto` / loop", times["loop"], times["auto"], SPEED_TARGETS["auto"]
+        )
 
     def agreement(self):
         plain = self.rows("loop")
@@ -114,7 +112,7 @@ class Benchmark:
         times = interleaved({"loop": loop, "auto": self.shoal(photos)}, self.rounds)
         self.report_rate(f"12 MP: PyTorch loop ({setting})", times["loop"], photos)
         self.report_rate("12 MP: Shoal, `auto`", times["auto"], photos)
-        self.report_ratio("12 MP: `auto` / loop", times["loop"], times["auto"], 4)
+        report_ratio(self.report, "12 MP: `auto` / loop", times["loop"], times["auto"], 4)
 
     def start(self):
         one = [SHOAL, "run", "resnet50", min(self.crops.iterdir())]

@@ -24,16 +24,21 @@ def originals(folder: Path) -> list[Path]:
     return sorted(p for p in folder.iterdir() if p.suffix.lower() in (".jpg", ".jpeg"))
 
 
+def _random_crop(photo: Image.Image, random: Random, least: float, most: float) -> Image.Image:
+    """Keep between these shares of each side."""
+    width, height = (round(side * random.uniform(least, most)) for side in photo.size)
+    left = random.randint(0, photo.width - width)
+    top = random.randint(0, photo.height - height)
+    return photo.crop((left, top, left + width, top + height))
+
+
 def make_crops(source: Path, folder: Path) -> Path:
     folder.mkdir()
     random = Random(0)
     for path in originals(source):
         photo = Image.open(path).convert("RGB")
         for number in range(CROPS_EACH):
-            width, height = (round(side * random.uniform(SMALLEST_CROP, 1)) for side in photo.size)
-            left = random.randint(0, photo.width - width)
-            top = random.randint(0, photo.height - height)
-            crop = photo.crop((left, top, left + width, top + height))
+            crop = _random_crop(photo, random, SMALLEST_CROP, 1)
             crop.save(folder / f"{path.stem}_{number}.jpg", quality=90)
     return folder
 
@@ -78,10 +83,7 @@ def make_hard(source: Path, folder: Path) -> Path:
     for path in originals(source):
         photo = Image.open(path).convert("RGB")
         for number in range(CROPS_EACH):
-            width, height = (round(side * random.uniform(0.35, 0.9)) for side in photo.size)
-            left = random.randint(0, photo.width - width)
-            top = random.randint(0, photo.height - height)
-            crop = photo.crop((left, top, left + width, top + height))
+            crop = _random_crop(photo, random, 0.35, 0.9)
             crop = crop.filter(ImageFilter.GaussianBlur(random.uniform(0, 2)))
             crop.thumbnail((longest := random.randint(96, 400), longest))
             crop.save(folder / f"{path.stem}_{number}.jpg", quality=random.randint(50, 90))

@@ -22,7 +22,7 @@ def vit(tmp_path_factory):
 
 @pytest.fixture
 def times(monkeypatch):
-    """By engine and precision."""
+    """Replaces timing with this dict, of the seconds for each pair of engine and precision."""
     times = {}
     monkeypatch.setattr(engine_choice, "LEAST_TIMED", 0)
     monkeypatch.setattr(
