@@ -57,8 +57,9 @@ PEERS = {
     "Ray Data": "with_ray_model",
     "Daft": "with_daft_model",
 }
-# The peers' batch sizes. A batch of DETR's is padded to its largest image, which only costs time.
-BATCH_SIZES = {"vit": 8, "dinov2": 8, "detr": 1}
+# The peers' batch size, and the most photos. A batch of DETR's is padded to its largest image,
+# which only costs time, and the peers take over a second for each of its photos.
+PEER_WORKLOADS = {"vit": (8, 200), "dinov2": (8, 200), "detr": (1, 60)}
 
 
 class Bench:
@@ -134,15 +135,21 @@ class Bench:
     def peers(self):
         """Classification, embeddings and detection against every peer, each with the same rows."""
         packages = self.install(RAY, DAFT)
-        for part, batch_size in BATCH_SIZES.items():
+        for part, (batch_size, count) in PEER_WORKLOADS.items():
             model, task, _, how = MODELS[part]
+            photos = self.folder / f"photos-for-{part}"
+            photos.mkdir()
+            for path in sorted(self.photos.iterdir())[:count]:
+                os.link(path, photos / path.name)
             run([*self.ours(model), "--limit", "1"])  # converts the model
-            commands = {"Shoal": self.ours(model)}
+            commands = {"Shoal": self.ours(model, photos=photos)}
             for name, program in PEERS.items():
                 own = {"packages": packages} if name in ("Ray Data", "Daft") else {}
-                commands[name] = self.theirs(program, task, model, batch_size, output=name, **own)
+                commands[name] = self.theirs(
+                    program, task, model, batch_size, photos=photos, output=name, **own
+                )
             times = interleaved(commands, self.options.rounds)
-            rate = len(os.listdir(self.photos)) / median(times["Shoal"])
+            rate = len(os.listdir(photos)) / median(times["Shoal"])
             self.report(f"{model} with Shoal", f"{rate:.1f} images/s")
             for name in PEERS:
                 report_ratio(self.report, f"{model}, against {name}", times[name], times["Shoal"])
