@@ -77,7 +77,7 @@ READERS = SETTINGS, COORDINATOR, CATALOG, REGISTRY, PILOT_AUTOSCALER
 GOODBYE_S = 0.1
 # How long the node's owner waits for `say_goodbye`.
 GOODBYE_TIMEOUT_S = 3.0
-# What a node with one child takes.
+# The open files and threads that a node with one child process needs.
 NODE_OPEN_FILES = 48
 NODE_THREADS = 12
 

@@ -64,7 +64,7 @@ class Voter(Record, frozen=True, array_like=True):
 class LogId(Record, frozen=True, order=True, array_like=True, rename={"index": "position"}):
     """The term and index of an entry.
 
-    Of two logs, the one that ends at the greater is more up to date.
+    Of two logs, the one whose last entry has the greater `LogId` is more up to date.
     """
 
     term: Index = 0
@@ -297,5 +297,5 @@ class ClusterView(Message, frozen=True):
 class GetClusterView(Request[ClusterView], frozen=True):
     """One node's whole view of the cluster."""
 
-    # Any other node is then `Unavailable`.
+    # If set, a node that does not lead answers `Unavailable`.
     of_leader: bool = False

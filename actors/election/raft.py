@@ -33,8 +33,8 @@ HEARTBEAT_S = 0.15
 # A follower campaigns after a random election timeout between these (paper, 5.2).
 MIN_ELECTION_TIMEOUT_S = 0.65
 MAX_ELECTION_TIMEOUT_S = 1.0
-# An election is tried again after once or twice this, times the tries so far. So a split vote is
-# soon over, and a slow disk still gets its time.
+# An election is retried after 1 to 2 times this, multiplied by the tries so far. So a split vote
+# ends quickly, and a voter with a slow disk eventually has time to save its vote.
 ELECTION_S = 0.25
 MAX_ELECTION_TRIES = 20
 MAX_HELD_MESSAGES = 64
@@ -187,7 +187,7 @@ class Raft:
     def _enter_term(self, term: int, now: float) -> None:
         self.hard_state = replace(self.hard_state, term=term, vote=None)
         self._matched = self._round = self._acknowledged = 0
-        # Only a leader or a granted vote puts off our turn; a candidate that cannot win must not.
+        # Only a leader or a granted vote resets our election timer; a losing candidate must not.
         deadline = None if self.leading else self._deadline
         self._step_down(now)
         self._deadline = deadline or self._deadline

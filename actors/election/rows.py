@@ -32,7 +32,8 @@ class HardState(Record, frozen=True):
     epoch: int = 0
     term: int = 0
     vote: str | None = None
-    # The term of the leader that began to fill this log. Up to there it is only history.
+    # The term of the leader that began to fill this log. The node does not campaign until its log
+    # reaches that term, since earlier entries may name it as a voter from before a recovery.
     first_term: int = 0
 
 

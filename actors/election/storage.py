@@ -163,7 +163,7 @@ class SqliteLog:
             aside = DataFolder(self._path.parent).set_log_aside()
             (aside / DAMAGE_FILE).write_text(f"{damage}\n", errors="replace")
             self._head = HeadRow()
-            # The largest stays too: those that came after it may never have been filled.
+            # Keep the largest too: later logs may have been damaged before they were refilled.
             folders = self._damaged_logs()
             largest = max(folders, key=lambda f: sum(file.stat().st_size for file in f.iterdir()))
             for folder in folders[:-KEPT_DAMAGED_LOGS]:

@@ -49,7 +49,7 @@ REVIEW_S = 1.0
 FOUNDING_REVIEW_S = 0.2
 # With only some of the charter met, this is the time for the rest to show that a cluster exists.
 FOUNDING_WAIT_S = 4.0
-# Long enough for two calls from a node that joined later, which the copy does not name.
+# Long enough for two syncs from a node that joined later, which the copied charter does not name.
 COPIED_CHARTER_WAIT_S = 6.0
 
 

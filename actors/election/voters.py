@@ -1,8 +1,9 @@
 """Which nodes should vote. Given how things stand, it names the one next change.
 
 The aim is the largest odd number of nodes, up to 7, spread over their hosts. A voter that has been
-silent for long is replaced. With no node to replace it, it is dropped, but not to below 3: that it
-may come back is worth more than a cluster that survives nothing. Only `node leave` goes lower.
+silent for long is replaced. With no node to replace it, it is removed, unless that would leave
+fewer than 3 voters: those could survive no failure, and it may come back. Only `node leave` goes
+lower.
 """
 
 from collections import Counter

@@ -44,7 +44,7 @@ class Member(Record, frozen=True, array_like=True):
     is_guest: bool = False
     intent: Intent = ""
     leader_hint: LeaderHint | None = None
-    # Only the node itself raises this: to change any of the above, or to deny an update.
+    # Only the node itself raises this: to change any of the above, or to refute a suspicion.
     incarnation: Count = 0
     state: State = "alive"
     # The load changes too often to be gossiped by itself. The higher `reading` has the later load.
@@ -77,7 +77,7 @@ def has_left(member: Member, join_tokens: Mapping[str, str]) -> bool:
 
 class Members(Message, frozen=True):
     members: tuple[Member, ...]
-    # The latest that gossip has told of, and who holds it, if that node still does.
+    # The newest leader hint in gossip, and the node that announced it, if it still claims to lead.
     leader_hint: LeaderHint | None = None
     leader: str | None = None
     # In a leader's whole view: the names of the nodes that have left for good.

@@ -26,7 +26,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 Holder = str
 # Whatever needs blobs that are not files, such as a job.
 Owner = Annotated[str, msgspec.Meta(min_length=1, max_length=255)]
-# From the first of each pair, and before the second.
+# Ranges of owner names. Each includes its first name, and excludes its second.
 OwnerSpans = Annotated[tuple[tuple[str, str], ...], msgspec.Meta(max_length=MAX_BATCH_FILES)]
 # `gone` is a node that has left for good.
 StorageNodeState = Literal["alive", "suspect", "absent", "gone"]
@@ -41,7 +41,10 @@ def name_of(holder: Holder) -> str:
 
 
 def owners_under(owner: str) -> tuple[str, str]:
-    """The span of owner names that covers `owner` and every name that begins with `owner/`."""
+    """The span of owner names that covers `owner` and every name that begins with `owner/`.
+
+    It also covers names that go on with a character before the slash, such as `owner-2`.
+    """
     return owner, f"{owner}0"
 
 
@@ -77,7 +80,7 @@ class Staged(Message, frozen=True):
     path: bytes
     # Blobs that will never be had, with the reason.
     lost: tuple[tuple[Digest, str], ...]
-    # Of those that were not on this node.
+    # The total size of the blobs that had to be downloaded.
     fetched_bytes: int = 0
 
 
@@ -212,7 +215,7 @@ class StorageNodes(Message, frozen=True):
             storage_node.is_present and not storage_node.is_draining
             for storage_node in self.storage_nodes
         )
-        # Draining does not make a cluster of three a smaller one, whose one copy a lost disk loses.
+        # Draining nodes count, or a cluster of three would accept a single copy while one drains.
         draining = sum(
             storage_node.is_draining and storage_node.state != "gone"
             for storage_node in self.storage_nodes
@@ -267,8 +270,8 @@ class UploadEnded(Message, frozen=True):
     claims: tuple[tuple[Owner, Count], ...] = ()
     # Set by the leader. The commit is refused if a blob that it stores would have fewer copies.
     least_copies: Count = 0
-    # It claims the files' blobs, and when such a claim ends, the version made here is removed. A
-    # blob for which it has made a version already gets no other.
+    # This owner claims the files' blobs. When such a claim ends, the version made here is removed.
+    # A blob for which the owner has made a version already gets no other.
     file_owner: Owner | None = None
     # The files are a task's outputs, which a later run may set aside.
     are_outputs: bool = False
@@ -344,7 +347,7 @@ class Listed(Record, frozen=True, array_like=True, gc=False):
 class FilePage(Message, frozen=True):
     files: tuple[Listed, ...]
     is_last: bool
-    # Of the latest upload.
+    # The catalog's serial when the page was listed.
     serial: int
 
 

@@ -23,7 +23,10 @@ WRITE_BEHIND_BYTES = 16 << 20
 
 
 class NewFile:
-    """A file that has no name until it is kept, or else the name of a draft; see `drafts.py`."""
+    """A file that gets its name only in `keep`.
+
+    Until then it is unnamed (`O_TMPFILE`), or where that fails, a draft (`outputs/drafts.py`).
+    """
 
     def __init__(self, path: str) -> None:
         self._path, folder = path, os.path.dirname(path)

@@ -37,7 +37,7 @@ class Put:
         self.changed_bytes = 0
         self._failures: list[FileFailure] = []
         self._files = self._size = self._unchanged = self._sent = 0
-        # That of the batch with the fewest copies; of those that fell short, if any did.
+        # The result of the batch with the fewest copies. One with fewer than wanted comes first.
         self._weakest = UploadResult(copies=MAX_REPLICAS + 1)
         self._last: tuple[int, str] | None = None
         self._is_over = False

@@ -34,7 +34,7 @@ class PutResult:
     # None for a folder.
     version: int | None
     sha256: str | None
-    # Of all that is now in the store under this name, unchanged files included.
+    # Of the local files that this put stored, unchanged files included.
     files: int
     size: int
     unchanged: int

@@ -14,7 +14,8 @@ from .bundles import CHUNK_BYTES
 from .names import fault_of
 from .upload import UploadItem
 
-# A batch ends when its small files, which are kept in memory, take this much; or all of them this.
+# A batch ends once its small files, which are kept in memory, reach `HELD_BYTES`, or all its files
+# reach `BATCH_BYTES`.
 HELD_BYTES = 8 << 20
 BATCH_BYTES = 256 << 20
 # Its names must fit a log entry.

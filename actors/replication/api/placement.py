@@ -1,7 +1,7 @@
-"""Which nodes should hold a blob. It does no I/O. and the same for the leader and every client.
+"""Chooses the nodes that should hold a blob, without I/O. The leader and every client choose alike.
 
-Rendezvous hashing, so a node that comes or goes moves only its own share. Nodes are ranked not for
-each blob but for each of 1,024 buckets, which lets the leader plan for a million blobs at a glance.
+It uses rendezvous hashing, so a node that comes or goes moves only its own share. Nodes are ranked
+for each of 1,024 buckets, not for each blob, so the leader can plan for a million blobs quickly.
 """
 
 from collections import Counter

@@ -45,7 +45,7 @@ class UploadItem:
 class UploadResult:
     # For each upload item: its version, which is 0 if none was made, or why it could not be read.
     versions: list[int | str] = field(default_factory=list)
-    # The fewest that any blob has; and what kept it from having more.
+    # The fewest copies that any blob has, how many are wanted, and what prevented more.
     copies: int = 0
     wanted: int = 0
     obstacles: list[str] = field(default_factory=list)
@@ -274,7 +274,7 @@ class UploadAttempt:
 
         async def send_next() -> bool:
             async with self._blob_client.credit(holder):
-                # Only now, or an earlier chunk could wait for credit that later ones hold.
+                # Take the offset with credit in hand, or later chunks could starve an earlier one.
                 if (offset := next(offsets, None)) is None:
                     return False
                 content = await self._read(blob, offset, min(CHUNK_BYTES, blob.size_bytes - offset))

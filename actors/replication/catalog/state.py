@@ -1,4 +1,4 @@
-"""The store that the log describes. It does no I/O. the same entries always give the same catalog.
+"""The catalog's state machine. It does no I/O, and the same entries always give the same catalog.
 
 Three rules keep collection from deleting what is needed, however late or often a message comes:
 
@@ -66,7 +66,7 @@ class Catalog:
         self.namespace = Namespace(db, self.blob_index)
         self.outputs = TaskOutputIndex(db, self.namespace)
         db.execute("BEGIN")  # for ever: nothing is rolled back, and commits would cost time
-        # Tickets, orders and commits all take the next.
+        # One counter numbers the upload tickets, the delete orders and the commits.
         self.serial = 0
         # By token. One that has ended stays until it expires, for a client that missed the answer.
         self.uploads: dict[int, Upload] = {}
@@ -167,7 +167,7 @@ class Catalog:
             copies = len({*blob_state.holders, *gained[place]})
             if not copies:
                 return "the copies that were there have been lost"
-            # Another name or owner for what is stored already takes no safety from it.
+            # Adding a name or an owner to a stored blob does not need `least_copies` copies.
             is_stored_already = blob_state.needs and not gained[place]
             if copies < entry.least_copies and not is_stored_already:
                 return f"a put takes {entry.least_copies} copies, and this one has {copies}"

@@ -36,7 +36,7 @@ class RepairPlan:
         is_collecting: bool,
     ) -> None:
         self.placement, self.obstacles, self.is_collecting = placement, obstacles, is_collecting
-        # By the node that should fetch them; each with how many copies are beyond suspicion.
+        # By the node that should fetch them; each with its number of copies on `alive` nodes.
         self.wanting: defaultdict[Holder, list[tuple[int, PlacementGroup]]] = defaultdict(list)
         # By the node that should drop them; each with its replacements.
         self.surplus: defaultdict[Holder, list[tuple[ReplicaSet, PlacementGroup]]] = defaultdict(

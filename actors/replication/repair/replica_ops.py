@@ -93,7 +93,7 @@ class ReplicaOps:
 
     async def quarantine(self, holder: Holder, digests: Sequence[bytes]) -> None:
         """Have a node move its copies of these unknown blobs to its quarantine."""
-        # Those of an upload in flight are its own, whether it succeeds or is abandoned.
+        # Skip pinned blobs: their upload accounts for them, whether it succeeds or is abandoned.
         unlisted = [digest for digest in digests if digest not in self._replica.state.pins]
         if not unlisted:
             return
@@ -155,7 +155,7 @@ class ReplicaOps:
 
     async def _carry_out_order(self, holder: Holder) -> None:
         if order := self._replica.state.orders.get(holder):
-            # After a recovery, an old order may name what the forgotten history stored again.
+            # After a recovery, an old order may name blobs that lost log entries had stored again.
             digests = order.digests if await self._view.is_collecting() else ()
             request = DeleteCopies(holder, order.number, digests, order.quarantines)
             try:

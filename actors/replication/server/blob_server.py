@@ -43,7 +43,7 @@ from .quarantine import purge_early, purge_expired
 from .rate_limiter import RateLimiter
 from .storage import BlobStorage
 
-# With a download's, fewer than the process has, so that the log never waits for a thread.
+# These and a download's threads are fewer than the process has, so the log never waits for one.
 DISK_THREADS = 3
 LISTED_PER_REPLY = 1000
 # How much one turn on a thread hashes.

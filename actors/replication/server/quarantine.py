@@ -35,7 +35,7 @@ class Quarantine(Protocol):
         """For how long the blob has been here; 0 if it is not."""
 
     def restore(self, digests: Iterable[bytes]) -> int:
-        """Make ordinary copies of those that are here and not there, and return their number."""
+        """Move back the quarantined blobs that have no ordinary copy, and return their number."""
 
     def purge(self, digests: Iterable[bytes]) -> int:
         """Delete those that are here, and return their size."""
