@@ -33,7 +33,7 @@ from .help import PlainGroup, PlainTyper
 from .options import global_options
 from .views.terminal import EXIT_FAILURE, EXIT_INTERRUPTED, EXIT_USAGE, Terminal
 
-# What people try first, from other tools, and no spelling would suggest.
+# Commands that people know from other tools, and that typer's check for typos would not suggest.
 GUESSES = {
     "status": "top --once",
     "start": "up",
@@ -55,7 +55,7 @@ class Commands(PlainGroup):
         return super().resolve_command(ctx, args)
 
 
-# Help is plain text: importing what rich's needs would triple the time that it takes.
+# Help is plain text, since the imports for rich's formatting would triple the time of --help.
 app = PlainTyper(
     cls=Commands,
     rich_markup_mode=None,
@@ -114,13 +114,14 @@ def root(
 
 def main() -> None:
     gc.set_threshold(20_000)  # importing makes no garbage, and would be a fifth slower
-    # Looked for here, since they also decide how a mistake in the other arguments is reported.
+    # --json and --debug are read before parsing, since they decide how a usage error is reported.
     flags = sys.argv[1 : sys.argv.index("--")] if "--" in sys.argv else sys.argv[1:]
     terminal = Terminal(as_json="--json" in flags)
     if debug := "--debug" in flags:
         logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
         logging.getLogger("shoal").setLevel(logging.DEBUG)
-    # Also where a shell has started us in the background with SIGINT ignored, but not under nohup.
+    # These signals act as Ctrl-C, even if a shell has started the command in the background with
+    # SIGINT ignored. Under nohup, SIGHUP stays ignored.
     hangup = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
     for number in (signal.SIGINT, signal.SIGTERM, *hangup):
         signal.signal(number, signal.default_int_handler)

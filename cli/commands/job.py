@@ -25,7 +25,7 @@ from shoal.cli.views.terminal import EXIT_FAILURE, EXIT_SOME_FAILED, Terminal, p
 if TYPE_CHECKING:
     from shoal.client import JobDetails, JobSummary, Written
 
-# Reading more would keep the user waiting for several seconds.
+# The rows that a job's summary covers. Reading more would keep the user waiting for seconds.
 SUMMARY_ROWS = 100_000
 
 app = command_group("Run jobs on the cluster, and fetch their rows.")
@@ -367,7 +367,8 @@ def report_end(
 ) -> None:
     """Report how a job ended, and exit with its code.
 
-    Pass `more` to keep stdout for a task's output.
+    `more` adds fields to the JSON. If it has any, no summary is printed, so that stdout has only
+    the task's output.
     """
     from shoal.cli.views.job import job_ending
 

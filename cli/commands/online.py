@@ -129,7 +129,7 @@ def serve(
             terminal.result(
                 {"url": server.url, "models": server.models}, plain(lines, "bold green")
             )
-            terminal.as_json = False  # it has had its one value
+            terminal.as_json = False  # --json allows one value, so a later error is only text
             terminal.note(
                 f"Try: curl{token} -T cat.jpg {server.url}/predictions/{server.models[0]}"
             )

@@ -113,7 +113,7 @@ def ls(
 
     terminal: Terminal = ctx.obj
     files = cluster_of(ctx).store.ls(glob, node=node, all_versions=all_versions)
-    # As they are printed, since there may be a million.
+    # Each entry is formatted only when it is printed, since there may be a million.
     terminal.listing(
         ({"name": f.name, "version": f.version, "size": f.size, "sha256": f.sha256} for f in files),
         file_lines(files, "version" if all_versions else "file"),

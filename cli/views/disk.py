@@ -11,7 +11,7 @@ from shoal.client import CachedModel, Cleaning, DiskUsage, Removable, StoreItem,
 from .results import counted, table_of, when
 from .terminal import plain
 
-# Of each kind of item in the store. `--json` has them all.
+# How many items of each kind in the store are listed. `--json` has them all.
 SHOWN_ITEMS = 8
 
 

@@ -26,10 +26,10 @@ from .terminal import Terminal, plain
 LEAST_BAR_CELLS = 10
 MOST_BAR_CELLS = 60
 LEAST_NAME_CELLS = 16
-# Of a job's line in `top`: the spaces, and the rate, the share and the time left.
+# The width that the rate, the share, the time left and the spaces take in a job's line in `top`.
 PACE_CELLS = 36
 SPARKS = " ▁▂▃▄▅▆▇█"
-# In `top`, without a height.
+# The most lines that jobs and batches take in `top`, if the screen's height is not given.
 WORK_LINES = 30
 SHOWN_REMOVED = 10
 

@@ -21,7 +21,7 @@ EXIT_INTERRUPTED = 130
 
 # Control codes, overrides of the writing direction, and bytes that were not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# Of a task's output, on a terminal: all but colours, tabs and the ends of lines.
+# The control codes to escape in a task's output: all but colours, tabs and the ends of lines.
 _COMMANDS = re.compile(rb"\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0b\x0c\x0e-\x1a\x1c-\x1f]|\xc2[\x80-\x9f]")
 # Output that goes to a program is not wrapped.
 _PIPE_WIDTH = 100_000
@@ -114,7 +114,7 @@ def _writing() -> Iterator[None]:
     try:
         yield
     except OSError:
-        # Or the error report, and Python's exit, would fail on it again.
+        # Discard further output, or the error report and Python's exit would fail on stdout too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise
 

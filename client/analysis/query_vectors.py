@@ -199,7 +199,7 @@ def _recorded_model(results: ResultSet) -> str:
 
 def _recorded_options(results: ResultSet) -> dict[str, Any]:
     options = results.record.options_among(*_MODEL_OPTIONS, "precision", "device")
-    # These would need the run's images, or its machine.
+    # int8 would need the run's calibration images, and cuda its GPU, so both are left out.
     options = {
         n: v
         for n, v in options.items()

@@ -21,7 +21,7 @@ from shoal.client.results.rows import KEPT_PREFIX
 from .class_matching import ClassMatcher
 from .path_matching import PathTable
 
-# Without spaces and punctuation. An earlier one is preferred.
+# Headings of a column of classes, without spaces and punctuation. An earlier one is preferred.
 CLASS_HEADINGS = (
     *("truth", "trueclass", "truelabel", "groundtruth", "label", "class", "classname"),
     *("category", "species", "target"),
@@ -63,7 +63,10 @@ class TrueClasses:
         return pa.array(names, pa.string()).take(folders.indices)
 
     def model_names(self, texts: Iterable[str], matcher: ClassMatcher) -> dict[str, str | None]:
-        """Match each true class. Folders named 0, 1, 10 and 2 are not in their numbers' order."""
+        """Return the model's name for each true class.
+
+        A folder's number is not taken as a class index, since folders sort as 0, 1, 10, 2.
+        """
         return {text: matcher.match(text, may_be_index=not self.are_folders) for text in texts}
 
     def mismatch(self, texts: Iterable[str], matcher: ClassMatcher) -> ShoalError:

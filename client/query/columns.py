@@ -57,7 +57,7 @@ def column(table: Any, name: str) -> Any:
 
 
 def with_every_error(table: Any) -> Any:
-    """Give a cause to each row whose status is error, since the user may have dropped it."""
+    """Give a cause to each error row that lacks one, as when the user has deleted the column."""
     errors = column(table, "error")
     lacks_cause = pc.and_(pc.equal(column(table, "status"), "error"), errors.is_null())
     if not lacks_cause.true_count:

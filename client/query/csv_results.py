@@ -26,7 +26,7 @@ from .columns import SCALAR_TYPES, is_number
 
 BLOCK_BYTES = 8 << 20
 _STATUSES = "ok", "error"
-# Undoes `inert`.
+# Finds the apostrophe that `csv_files.inert` puts before a cell that looks like a formula.
 _GUARDED = rf"^'([\t\r\n]|\s*[{re.escape(''.join(FORMULA_STARTS))}])"
 _JSON_TYPES = {
     "embedding": type_of(OutputColumn("", "numbers")),
@@ -75,7 +75,7 @@ def _header(file: io.BufferedReader, path: Path) -> tuple[list[str], str, bool]:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=separator), [])
                 names = [cell.strip() or str(number) for number, cell in enumerate(cells, 1)]
-                # Only a header that has been retyped, so a function's Label and label stay apart.
+                # Normalise only a retyped header, so that a function's Label and label stay apart.
                 if "status" not in names or "class index" in map(str.lower, names):
                     names = [re.sub(r"\s+", "_", name.lower()) for name in names]
                 if {"path", "status"} <= set(names) and len(set(names)) == len(names):

@@ -88,7 +88,7 @@ def train(
     request = TrainingRequest(
         os.fspath(model),
         as_path(folder),
-        # Its state lies beside it, so it needs a name, which "." lacks.
+        # `DIR.shoal/` is named after the output, so "." and ".." are made absolute.
         Path(os.path.abspath(output)) if as_path(output).name in ("", "..") else as_path(output),
         0 if head_only else epochs or DEFAULT_EPOCHS,
         validation,

@@ -1,4 +1,4 @@
-"""A report's HTML: one page that needs no other file. Without its script, it only cannot filter."""
+"""A report's HTML: one page that needs no other file. Only filters and sorting need its script."""
 
 import hashlib
 import html
