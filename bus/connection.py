@@ -3,8 +3,8 @@
 ZeroMQ's own reconnection has two faults. A DEALER saves up messages for a dead peer and delivers
 them to its replacement, and a socket that was sent an oversized frame never reconnects. So a
 connection watches its socket, and on any failure reads what has arrived and throws the socket away.
-During a pause, messages are dropped; the first one after it dials again. What the watch saw tells
-the user why.
+During a pause, messages are dropped; the first one after it dials again. The last failure is kept
+as `problem`, to tell the user why the peer cannot be reached.
 """
 
 import asyncio

@@ -20,7 +20,7 @@ Socket = zmq.Socket[bytes]
 Role = Literal["cluster", "allocation", "site"]
 
 KEY_BYTES = 32
-# In a routing id, this parts the peer's name from the proof that follows it.
+# In a routing id, this separates the peer's name from the proof that follows it.
 NAME_END = b"\0"
 PROOF_BYTES = 16
 

@@ -46,7 +46,8 @@ def no_sites(holder: KeyHolder, _: Envelope) -> str | None:
 class _PendingRequest(NamedTuple):
     """A request that awaits its reply.
 
-    It is no closure, since one that refers to itself keeps both messages until a full collection.
+    This is a record, since a closure that schedules itself would form a reference cycle, and keep
+    the request and its reply in memory until a full garbage collection.
     """
 
     to: Address

@@ -52,7 +52,7 @@ def cpu_kind() -> tuple[str, ...]:
 
 @cache
 def _cpu_description() -> str:
-    """Read only the first core's, since asking each core is slow on a machine with many."""
+    """Return the first core's part of /proc/cpuinfo. Reading all of it is slow with many cores."""
     with open("/proc/cpuinfo") as file:
         return "".join(takewhile(str.strip, file))
 

@@ -102,7 +102,8 @@ class DetectorConfig(Record, frozen=True):
 class SizeConstraints(Record, frozen=True):
     """The input sizes that a model which makes pictures accepts. Sizes are (height, width)."""
 
-    # How many times larger its output is. Without a scale, it cannot be given padding or tiles.
+    # How many times larger its output is, or None if that is not one whole number. The input is
+    # then not cut into tiles, and any padding stays in the output.
     scale: int | None
     # Each side is a multiple of this, and lies between `least` and `most`.
     multiple: int

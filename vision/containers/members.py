@@ -40,7 +40,7 @@ HAS_CHANGED = "the file has changed since it was listed"
 
 
 class ZipMember(Record, frozen=True, array_like=True, tag="z", gc=False):
-    # Of its local header.
+    # The position of the member's local header in the archive.
     offset: int
     stored_bytes: int
     size_bytes: int
@@ -49,7 +49,7 @@ class ZipMember(Record, frozen=True, array_like=True, tag="z", gc=False):
 
 
 class TarMember(Record, frozen=True, array_like=True, tag="t", gc=False):
-    # Of its header, in the uncompressed archive.
+    # The position of the member's header in the uncompressed archive.
     offset: int
     size_bytes: int
     # Shows whether the archive still has this member at that offset.
@@ -83,7 +83,7 @@ class Entry(Record, frozen=True, array_like=True, omit_defaults=True, gc=False):
     name: bytes
     member: Member | None = None
     error: str | None = None
-    # Stands for its content, if listing has had to read that.
+    # A hash that identifies the content, if listing had to read the content.
     digest: bytes = b""
     # Its bytes, if reading them later would take another pass over the container.
     content: bytes | None = None

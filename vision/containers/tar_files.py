@@ -184,7 +184,11 @@ def _padded(size_bytes: int) -> int:
 
 
 def _decompressing(file: BinaryIO) -> BinaryIO:
-    """The content decides, since a download is often decompressed and keeps its name."""
+    """Return a stream that decompresses the file, or the file itself if it is not compressed.
+
+    The first bytes decide and not the suffix, since a download is often decompressed and keeps its
+    name.
+    """
     start = file.read(BLOCK_BYTES)
     file.seek(0)
     if _parsed(start):

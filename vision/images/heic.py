@@ -37,7 +37,8 @@ SPARE_PIXELS = 1 << 20
 # A preview is compared with two tiles, which must be cheap beside the whole photo.
 MIN_TILES_FOR_PREVIEW = 6
 COMPARED_PX = 8
-# Of 255, as a mean over a tile's colours at `COMPARED_PX` a side.
+# The largest mean difference, in levels of 255, between a tile and its part of the preview, when
+# both are scaled to `COMPARED_PX` a side.
 MAX_PREVIEW_DIFFERENCE = 5
 
 

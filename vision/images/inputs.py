@@ -22,7 +22,7 @@ IMAGE_SUFFIXES = (
     *(".jp2", ".j2k", ".j2c", ".jpf", ".jpx", ".pbm", ".pgm", ".ppm", ".pnm"),
     *RAW_SUFFIXES,
 )
-# Of SHA-256, in what stands for an input's content.
+# An input's content is identified by this many bytes of its SHA-256.
 DIGEST_BYTES = 16
 MAX_ERROR_CHARS = 300
 MAX_DOWNLOAD_BYTES = 1 << 30

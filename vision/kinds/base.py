@@ -108,7 +108,8 @@ class Kind(ABC, Generic[ParamsT, PayloadT]):
     Params: type[ParamsT]
     # What is stored for each input. Stored payloads must stay readable, so only add fields.
     Payload: type[PayloadT]
-    # What a model must be to give this kind. An ONNX file that seems otherwise is the first.
+    # The tasks of the models that can give this kind. An ONNX file whose guessed task is none of
+    # these is taken to have the first.
     tasks: ClassVar[tuple[ModelTask, ...]] = "classify", "embed", "zero-shot"
     # Whether the model's classes have names, which `--labels` can set.
     has_labels: ClassVar[bool] = False

@@ -165,7 +165,10 @@ def add_file(archive: zipfile.ZipFile, path: Path) -> None:
 
 @contextmanager
 def _unpacked(path: bytes) -> Iterator[Path]:
-    """The folder has only links to nameless files, so a killed process leaves no weights."""
+    """Unpack a model archive, and yield a temporary folder with its files.
+
+    The folder holds only links to unnamed temporary files, so a killed process leaves no weights.
+    """
     with ExitStack() as closing:
         archive = closing.enter_context(zipfile.ZipFile(os.fsdecode(path)))
         require_format(int(archive.comment), ARCHIVE_FORMAT, "a packed model")

@@ -13,7 +13,7 @@ from .torchvision_models import find_weights
 from .weights import State, read_checkpoint, unreachable
 
 # Lower than torchvision's own, so that `--threshold` decides, and the check of an engine has boxes
-# to compare. It changes no box above it.
+# to compare. The boxes with higher scores stay the same.
 LOWEST_SCORE = 0.001
 MAX_DETECTIONS = 300
 _SCORERS = "cls_score", "classification_head"

@@ -33,7 +33,7 @@ def count_arithmetic(graph: Any) -> Arithmetic:
 
 
 def multiplications(node: Any) -> int:
-    """Count one layer's. It is 0 for a layer whose size depends on the input's."""
+    """Count one layer's multiplications. A layer with a dynamic shape counts as 0."""
     name = node.get_type_name()
     if name not in ("Convolution", "GroupConvolution", "MatMul"):
         return 0

@@ -99,7 +99,11 @@ class _NodeWriter:
         return bytes(model.SerializeToString())
 
     def _token_scales(self, given: str) -> str:
-        """The largest value will do, since what follows an activation is seldom far below zero."""
+        """Add the nodes that compute a scale for each token, and return the name of their output.
+
+        The scale is the largest value and not the largest magnitude, since what follows an
+        activation is seldom far below zero.
+        """
         opset = next(
             one.version for one in self._model.opset_import if one.domain in ("", "ai.onnx")
         )

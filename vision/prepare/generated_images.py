@@ -15,7 +15,10 @@ MAX_RADIUS_PX = 300
 
 
 def generate_images(size: tuple[int, int], channels: int, count: int = COUNT) -> list[np.ndarray]:
-    """Always the same, each height x width x channels in uint8. `size` is (height, width)."""
+    """Return uint8 images of height x width x channels, the same ones at every call.
+
+    `size` is (height, width).
+    """
     random, (height, width) = np.random.default_rng(0), size
     images = []
     for number in range(count):

@@ -1,8 +1,8 @@
 """Checking that an engine gives the outputs that the original model gives. It needs no torch.
 
-Generated images and its outputs for them are saved beside a converted model, and travel with
-it. How a reduced precision rounds depends on the hardware, so each worker of a cluster repeats the
-check on the variant that it is about to run.
+Generated images and the original model's outputs for them are saved beside a converted model, and
+travel with it. How a reduced precision rounds depends on the hardware, so each worker of a cluster
+repeats the check on the variant that it is about to run.
 """
 
 from collections.abc import Sequence
@@ -141,7 +141,10 @@ def error_of_boxes(
 
 
 def _error_of_chosen(got: np.ndarray, expected: np.ndarray) -> float:
-    """Compare boxes that a model has chosen itself. Near-ties may change which, so most must do."""
+    """Return the median error of the boxes that a model has chosen itself.
+
+    Near-ties may change which boxes it chooses, so only most of them have to match.
+    """
     if not (len(got) and len(expected)):
         return float(len(got) != len(expected))
     scale = np.maximum(np.abs(expected).max(axis=0), np.finfo(np.float32).eps)

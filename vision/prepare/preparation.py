@@ -56,7 +56,7 @@ class Conversion(NamedTuple):
     sample: CalibrationSample = CalibrationSample()
     # How an earlier attempt crashed its process, if one did. OpenVINO is then not tried again.
     crash: str | None = None
-    # Those of `ModelRequest.prompts_digest`.
+    # The prompts whose digest is `ModelRequest.prompts_digest`.
     prompts: Sequence[str] = ()
     # See `PrepareModel`.
     may_try_onnx: bool = True

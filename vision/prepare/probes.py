@@ -72,7 +72,10 @@ def _final_activation(network: Network, scores: np.ndarray) -> Literal["softmax"
 
 
 def probe_boxes(network: Network) -> Probes:
-    """Try a detector. One that takes any size is given two, of which tracing has seen one."""
+    """Try a detector on generated images.
+
+    One that takes any input size is tried at two sizes, since conversion traces only the first.
+    """
     config, detector = network.preprocess_config, network.detector
     assert detector
     sizes = free_probe_sizes(config) if config.has_free_size else [config.size]
