@@ -1,8 +1,8 @@
 """Saves a training's rounds to the store and the log, and its final model to the registry.
 
 Each round's weights are claimed under its number, until no training state refers to them. An edge's
-averaged weights have claims of their own. The records are the job's own. So is each checkpoint, a
-version of a file that ends with the job's claim on it.
+averaged weights have claims of their own. The round records are claimed by the job. Each
+checkpoint is a version of one stored file, and that version goes when its claim is released.
 """
 
 import os

@@ -15,8 +15,8 @@ from .wire import DatasetSummary, RoundResult
 
 # For the built-in networks, unless the data or the user gives one.
 USUAL_SIZE = 64, 64
-# Of unlike data set summaries from one edge. It takes only two for an error, and a message has a
-# limit.
+# The most distinct data set summaries that one edge sends. Two are enough to report a mismatch,
+# and the size of a message is limited.
 MAX_KINDS = 20
 
 

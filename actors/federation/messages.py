@@ -7,7 +7,7 @@ store. `wire.py` has what the tiers say to each other.
 from shoal.actors.replication.messages import BlobRef
 from shoal.bus import Done, Message, Record, Request
 
-# Only the leader's acts.
+# This actor runs on every node but a guest, and runs trainings only on the leader.
 CLOUD = "cloud"
 
 MAX_PLAN_BYTES = 512 << 10
@@ -85,7 +85,7 @@ class TrainingWaits(Message, frozen=True):
 
 class TrainingProgress(Message, frozen=True):
     doing: str | None
-    # What each is doing.
+    # By edge: what it is doing.
     edges: dict[str, str]
 
 

@@ -66,8 +66,9 @@ class RoleBroadcaster:
 
 
 def _part_of(node: str, edge: EdgePlan) -> EdgePlan:
-    """The part of an edge's plan that `node` may see: its own clients, and if it is the edge,
-    names.
+    """The part of an edge's plan that `node` may see.
+
+    That is its own clients. The edge's node also gets the other clients, without their data paths.
     """
     own = {name: client for name, client in edge.clients.items() if client.node == node}
     if edge.node != node:

@@ -53,7 +53,7 @@ class RoundServer:
         self._heard_at: dict[str, float] = {}
         self.doing: dict[str, str] = {}
         self.round_state: RoundState | None = None
-        # By member, each with its key.
+        # By member: the key of its current round task, and that task.
         self._tasks: dict[str, tuple[int, RoundTask]] = {}
         # By member: the latest round task that it did not answer in time.
         self._missed: dict[str, tuple[int, RoundTask]] = {}
@@ -151,7 +151,7 @@ class RoundServer:
         return request.participant.name
 
     def _upload_path(self, participant: ParticipantId, slot: int) -> bytes:
-        """Each member has its own few, so none can fill the disk or touch another's weights."""
+        """Each member has a few paths, so none can fill the disk or touch another's weights."""
         return os.path.join(self._spool.path, b"upload%d-%x" % (slot, key_of(participant)))
 
     async def _flaw(

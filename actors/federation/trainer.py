@@ -43,7 +43,7 @@ from .wire import (
     key_of,
 )
 
-# Beside a GPU, the cores are for decoding.
+# The number of threads that decode images when the training runs on a GPU.
 GPU_DECODERS = 8
 MAX_ERROR_CHARS = 1000
 

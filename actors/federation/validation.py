@@ -1,6 +1,6 @@
 """Checks of what one tier is sent by another, which may be at a site that is not trusted.
 
-It does no I/O. Without them, one malformed answer could crash the cloud, and with it the leader.
+They do no I/O. Without them, one malformed answer could crash the cloud, and with it the leader.
 """
 
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from .wire import DatasetSummary, ParticipantId, RoundResult, RoundTask
 # Counts of images and pixels stay below this, so that their sums fit in 64 bits.
 MAX_COUNT = 1 << 46
 MAX_NAME_CHARS = 1000
-# With these, the round task that repeats them fits a message.
+# With these limits, a round task that lists the classes and clients fits in one message.
 MAX_CLASSES_BYTES, MAX_CLIENT_CHARS = 2 << 20, 64
 MAX_ERROR_CHARS = 3000
 MAX_SIDE = 1 << 16

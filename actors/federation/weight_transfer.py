@@ -135,7 +135,7 @@ class WeightSpool:
 
     def __init__(self, ctx: Context, staging: Path) -> None:
         self._ctx = ctx
-        # New for each, so that clearing away the last cannot touch it.
+        # Each spool gets a new name, so that deleting an earlier spool cannot touch this one.
         self.name = f"{ctx.address.actor}-{ctx.random.getrandbits(48):012x}"
         self._folder = staging / self.name
         self.path = os.fsencode(self._folder)
@@ -192,7 +192,7 @@ class WeightSpool:
     async def sweep(self, wanted: Callable[[], Iterable[BlobRef]]) -> None:
         """Delete all weights but those `wanted`.
 
-        No fetch overlaps that, even if it is cancelled.
+        No fetch overlaps the deletion, even if the caller is cancelled.
         """
 
         async def in_turn() -> None:

@@ -99,7 +99,7 @@ class DatasetSummary(Record, frozen=True):
     classes: tuple[str, ...]
     # The classes have no names, and there may be more than these.
     is_numbered: bool = False
-    # That of all the images, in IDX files.
+    # The height and width of the images, if they are in IDX files.
     size: tuple[int, int] | None = None
 
 
@@ -272,7 +272,7 @@ class StoreFirstWeights(Request[InitialModel], frozen=True):
 
 class TrainerSettings(Message, frozen=True):
     threads: int
-    # Among its node's trainers, which go round the GPUs.
+    # Its index among its node's trainers. It uses the GPU of that index, modulo the GPU count.
     number: int
 
 
@@ -282,7 +282,7 @@ class TrainerOrder(Record, frozen=True):
     client: ClientPlan
     task: RoundTask
     folder: bytes
-    # For its update.
+    # The file to which the trainer writes its update.
     path: bytes
     # At a site, the only folders that it may read.
     allowed_data: tuple[bytes, ...] | None = None

@@ -25,11 +25,11 @@ from .scaling import margin_s
 
 REPORT_S = 1.0
 TICK_S = 0.2
-# For a node that has never reached the cluster; less if it was given only loopback addresses.
+# How long a new node tries to reach the cluster; less if it was given only loopback addresses.
 JOIN_S, LOOPBACK_JOIN_S = 60.0, 10.0
-# After SIGTERM. Slurm by default kills 30 s later.
+# How long a node may drain after SIGTERM. Slurm by default kills it after 30 s.
 GRACE_S = 20.0
-# For work that was assigned just before the leader heard of the drain.
+# A draining node stays this long, for work assigned just before the leader heard of the drain.
 DRAIN_DELAY_S = 1.0
 
 

@@ -14,9 +14,9 @@ from shoal.bus import Done, Endpoints, Message, Record, Request
 
 # It answers only on the leader. Snapshots are stored under this name, so it never changes.
 PILOT_AUTOSCALER = "harbourmaster"
-# On every node but a guest.
+# This actor runs on every node but a guest.
 SUBMIT_AGENT = "submit-agent"
-# On a pilot's node.
+# This actor runs on each of a pilot's nodes.
 PILOT_LIFECYCLE = "pilot-lifecycle"
 
 MAX_PILOTS = 100
@@ -137,14 +137,14 @@ class Pilot(
     allocations: tuple[Allocation, ...] = ()
     failures: int = 0
     error: str = ""
-    # The last failure came after joining, so only finished work shows that it is over.
+    # The last allocation to fail had joined, so only finished work resets `failures`.
     failed_after_joining: bool = False
-    # Those whose last allocations failed. It is not paused while it has others.
+    # The hosts whose last allocations failed. The pilot is not paused while it has other hosts.
     bad_hosts: tuple[str, ...] = ()
-    # Of the last node that joined.
+    # The cores of the last node that joined.
     cores_seen: int = 0
     queue_wait: RunningStats = RunningStats()
-    # Of the allocations that have ended.
+    # The dispatch times (see `Usage`) of the allocations that have ended.
     dispatch: RunningStats = RunningStats()
 
     @property
@@ -228,7 +228,7 @@ class DesiredAllocations(Record, frozen=True):
     pilot: str
     spec: PilotSpec
     allocations: tuple[Allocation, ...]
-    # Those whose nodes have gone quiet, so that their end is near.
+    # The tags of running allocations whose nodes have stopped reporting, and may have ended.
     missed: tuple[str, ...] = ()
 
 
@@ -281,11 +281,11 @@ class BackendProcessSettings(Message, frozen=True):
 
 class PilotStatus(Record, frozen=True):
     pilot: Pilot
-    # The latest of each node that is at work.
+    # The latest heartbeat of each node that is at work.
     reports: tuple[PilotHeartbeat, ...]
-    # Of every node of the live allocations, at work or not.
+    # The dispatch times of all of the pilot's nodes, whether they are at work or have exited.
     dispatch: RunningStats
-    # By tag.
+    # By an allocation's tag: its `AllocationStatus.detail`.
     details: dict[str, str]
     problem: str = ""
     retries_in_s: float = 0.0

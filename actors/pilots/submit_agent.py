@@ -85,7 +85,7 @@ class SubmitAgent(Actor):
     async def _keep_reporting(self) -> None:
         node, has_desired_by_pilot = self.ctx.address.peer, False
         while True:
-            # Those that it has open, with nothing wanted of them unless the leader says so.
+            # Pilots with open submissions here. Those that the leader's reply omits are cancelled.
             unwanted = await self.ctx.offload(self._submissions.open_by_pilot)
             if not (unwanted or has_desired_by_pilot):
                 await self._woken.wait()

@@ -19,13 +19,13 @@ from .messages import (
 )
 from .scaling import NodeCapacity, capacities_of, margin_s
 
-# After the first failure; each further one waits four times as long.
+# The wait before a retry after the first failure. Each further wait is four times as long.
 BACKOFF_S = 4.0
 # A node that has not reported for this long is not at work.
 QUIET_S = 5.0
-# An agent that has not is taken to be down.
+# A submit agent that has not reported for this long is taken to be down.
 AGENT_SILENCE_S = 30.0
-# For the set-up lines and the start of a node.
+# The time that a running allocation has to run its set-up lines, start a node and join.
 JOIN_S = 600.0
 # An allocation's key outlives its wall time by this much, since leaders' clocks may differ.
 KEY_GRACE_S = 120.0
@@ -229,7 +229,7 @@ class AllocationTracker:
             is_failure = not is_ours and (has_died or not allocation.has_joined)
             is_failure |= allocation.outcome == USELESS
             return allocation.outcome or exit_reason or status.detail or "it ended", is_failure
-        # Nobody can say, but by now its nodes have exited, or would as soon as they started.
+        # Without a status it is given up once its nodes have exited, or would exit on starting.
         is_gone = allocation.has_joined and observation.quiet_s(now) > pilot.spec.lost_timeout_s
         is_gone |= bool(observation.reports) and all(
             report.exit_reason for report, _ in observation.reports.values()
@@ -237,7 +237,8 @@ class AllocationTracker:
         is_void = allocation.phase == "requested" or (
             allocation.desired_state == "quit" and not allocation.has_joined
         )
-        # An agent that reports will cancel it once its scheduler is back. Others may never be.
+        # An agent that reports will cancel it once its scheduler is back. An ssh host or a Ray
+        # cluster may never come back.
         is_void &= not status or pilot.spec.ends_by_itself
         if self._is_status_stale(allocation, now) and (is_gone or is_void):
             return f"{allocation.via} could not say how it ended", False

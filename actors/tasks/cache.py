@@ -16,15 +16,15 @@ from shoal.actors.replication.messages import BlobRef
 MAX_BYTES = 20 << 30
 # The cache's largest share of the space that would be free without it.
 MAX_SHARE = 0.25
-# It is measured again once this much has passed through it.
+# The cache is swept again once this many bytes have been copied out of it or moved into it.
 SWEEP_BYTES = 128 << 20
-# A newer file may be on its way to a task.
+# A file used more recently is never deleted, since it may be about to be copied to a task.
 MIN_AGE_S = 30.0
 
 
 class TaskFileCache:
     def __init__(self, folder: Path) -> None:
-        # It starts due, or runners that each live for one small task would never sweep.
+        # A sweep is due at once, or runners that each live for one small task would never sweep.
         self._folder, self._passed_bytes = folder, SWEEP_BYTES
 
     def copy_out(self, files: Iterable[tuple[Path, BlobRef]]) -> bool:

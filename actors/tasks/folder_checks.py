@@ -16,7 +16,7 @@ class FolderChecks:
         self._ctx, self._has_folder, self._on_answers = ctx, has_folder, on_answers
         self._answers: dict[int, bool] = {}
         self._is_checking = False
-        # Only one thread ever waits for a drive, so that the log always has some left.
+        # At most one thread waits for a drive, so that threads remain for writing the Raft log.
         self._thread = asyncio.Lock()
 
     def ask(self, questions: Mapping[int, bytes]) -> None:

@@ -17,7 +17,7 @@ _HEADER = struct.Struct("<BI")
 
 class OutputBuffer:
     def __init__(self) -> None:
-        # By stream: what else gets all of it.
+        # By stream: a function that gets all of that stream's data, whatever the limits.
         self.copy_to: dict[int, Callable[[bytes], None]] = {}
         self.content = bytearray()
         self._tail: deque[bytes] = deque()

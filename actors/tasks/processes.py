@@ -19,7 +19,8 @@ from . import executor
 from .output_buffer import STDERR, STDOUT, OutputBuffer
 
 READ_BYTES = 1 << 16
-# More than a pipe holds, so that only what keeps printing is cut short.
+# The most reads when a pipe is drained. They take more than a pipe holds, so output is cut short
+# only if a process keeps printing.
 LAST_READS = 32
 # Not `-m`, under which a function that imports `TaskError` would get a second class of that name.
 START_EXECUTOR = f"from {executor.__name__} import main; main()"

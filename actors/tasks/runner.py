@@ -46,10 +46,10 @@ from .processes import Command, Executor, ProcessResult
 from .stream_files import StreamFile, open_stream_files
 from .workspace import Leftovers, Workspace
 
-# More than this goes to the store, not into the log.
+# A task's output and returned value go into the log up to this size, and otherwise to the store.
 INLINE_BYTES = 512
 MAX_ERROR_CHARS = 500
-# Below the workers, which answer online requests too.
+# Tasks run at a lower priority than the inference workers, which answer online requests too.
 EXTRA_NICENESS = 5
 
 # The executor imports these by name, as it does a user's function.
@@ -67,7 +67,7 @@ class TaskExecution:
     seconds: float = 0.0
     shortage: str | None = None
     lacked_folder: bool = False
-    # Set if all that it leaves in its scratch folder must be stored: what was there at its start.
+    # The files in the scratch folder at the start. None unless leftover files must be stored.
     input_signatures: dict[str, FileSignature] | None = None
     leftovers: Leftovers = field(default_factory=Leftovers)
     stream_files: dict[str, StreamFile] = field(default_factory=dict)
@@ -83,7 +83,7 @@ class TaskRunner(Actor):
         super().__init__(ctx)
         self._settings, self._workspace = settings, Workspace(ctx, settings.node)
         self._process: Command | None = None
-        # What the process was started for, if it is an executor.
+        # For an executor: its family, cores, environment and home. It is reused while they match.
         self._purpose: object = None
         self._execution: TaskExecution | None = None
         self._to_stop: int | None = None

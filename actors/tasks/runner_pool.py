@@ -13,11 +13,11 @@ from .messages import RunnerSettings
 
 TICK_S = 5.0
 IDLE_S = 60.0
-# After the last runner has gone.
+# The tasks' file cache is removed this long after the last runner has exited.
 CACHE_LIFE_S = 600.0
 # How often the cache drops the files that have been removed from the store.
 PRUNE_S = 15.0
-# In the node's staging folder.
+# The name of the tasks' file cache, in the node's staging folder.
 CACHE = "task-cache"
 
 
@@ -28,10 +28,10 @@ def scratch_of(runner: str) -> str:
 @dataclass(frozen=True)
 class RunnerConfig:
     slots: int
-    threads: int  # for each
+    threads: int  # for each slot
     cluster_folder: Path
     model_cache: Path
-    # On a pilot, which takes no task until it has been told its time.
+    # True on a pilot's node, which takes no task until it has been told its wall time.
     has_walltime: bool = False
     # Says whether the node has a folder. It may block.
     has_folder: Callable[[bytes], bool] = os.path.isdir

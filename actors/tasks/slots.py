@@ -1,7 +1,8 @@
 """A node's slots, given out in the order of asking.
 
-The coordinator assigns no more than there are, but a task that has waited for others comes back
-when it likes, and one that has been told to stop takes a moment.
+The coordinator assigns no more slots than there are. Tasks may still have to queue: one that gave
+up its slots to wait for a job asks for them again at any time, and one that is stopped frees its
+slots only after a moment.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import asyncio
 class Slots:
     def __init__(self, total: int) -> None:
         self.total = total
-        # By the numbers of runs.
+        # By run number: the slots that each run holds, and those that each waits for.
         self._held: dict[int, int] = {}
         self._queue: dict[int, tuple[int, asyncio.Event]] = {}
 

@@ -9,7 +9,7 @@ from .output_buffer import OutputBuffer
 class StreamFile:
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, path.open("wb")
-        # Why it is not whole. Raising that would only stop the reading of the task's pipe.
+        # Why the file is incomplete. Raising it would only stop the reading of the task's pipe.
         self.error: OSError | None = None
 
     def write(self, data: bytes) -> None:

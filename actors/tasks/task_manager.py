@@ -88,7 +88,7 @@ class RunningTask:
     # By token: when each wait lapses, which is at once for one that has ended.
     waits: dict[int, float] = field(default_factory=dict)
     is_waiting: bool = False
-    # The rest is for a part of a gang.
+    # The fields below are only for a part of a gang.
     address: PartAddress | None = None
     gang: GangAddresses | None = None
     may_go_on: asyncio.Event = field(default_factory=asyncio.Event)
@@ -123,7 +123,7 @@ class TaskManager(Actor):
         self._ends: deque[TaskEnd] = deque()
         self._report_wanted, self._has_ends = asyncio.Event(), asyncio.Event()
         self._is_urgent = asyncio.Event()
-        # What the manager was last told, and when.
+        # The number of reserved slots that the worker manager was last told, and when.
         self._reserved_slots, self._reserved_slots_at = -1, 0.0
         self._walltime = WalltimeNotice(math.inf, math.inf, runner_config.has_walltime, False)
         self._dispatch = RunningStats()
@@ -271,7 +271,7 @@ class TaskManager(Actor):
                 granted.set()
         if self._ends and all(run.is_over for run in self._runs.values()):
             self._is_urgent.set()
-        # Repeated, since the manager may have been restarted.
+        # Repeated, since the worker manager may have been restarted.
         if orders.reserved_slots != self._reserved_slots or (
             orders.reserved_slots and now > self._reserved_slots_at + BUSY_REPORT_S
         ):

@@ -36,7 +36,7 @@ from .leftovers import FileSignature, ScratchFiles, leftovers_folder, scan_files
 from .messages import FileRef, FolderPage, NamedFile, TaskOrder, set_aside_folder
 from .runner_pool import CACHE, scratch_of
 
-# So that their names and paths fit a message.
+# Files are stored this many at a time, so that their names and paths fit in one message.
 FILES_AT_ONCE = 200
 RETRY_S = 1.0
 # In the node's data folder: the scratch folders whose files could not all be stored.

@@ -50,7 +50,7 @@ from shoal.vision.records import BUILT_IN, ModelSource
 FORMAT = 1
 # The share of its own weights that an edge keeps under the personal algorithm.
 USUAL_MIX = 0.75
-# They become parts of files' names.
+# The names of edges and clients become parts of file names.
 _NAME = re.compile(r"\w(?:[\w .-]{0,62}\w)?")
 _SPELLINGS = {"optimizer": "optimiser", "lr": "learning_rate"}
 # Keys whose values are words of ours, and so may be in any letter case.

@@ -24,7 +24,8 @@ class Metrics:
     accuracy: float
     # By metric, in the order of the classes. None is for one that neither occurs nor is predicted.
     per_class: dict[str, list[float | None]]
-    # Means over the other classes: the first three for classification, the rest for masks.
+    # Means over the classes that are not None: the first three for classification, the rest for
+    # masks.
     precision: float | None = None
     recall: float | None = None
     f1: float | None = None
@@ -53,7 +54,7 @@ class RoundInfo:
     number: int
     finished_at: float  # as `time.time()` gives it
     seconds: float
-    # Of training.
+    # The mean training loss.
     loss: float | None
     # Those that were averaged, with their samples.
     edges: dict[str, int]

@@ -20,7 +20,7 @@ MAX_SPEC_BYTES = 32 << 10
 MAX_NODES = 256
 YEAR_S = 365 * 86400.0
 
-# They become lines of a scheduler's script, which has no way to quote them.
+# A partition and an account go into a scheduler's script, which has no way to quote them.
 _WORD = re.compile(r"[\w@%+=:,./-]*", re.ASCII)
 _HOST = re.compile(r"(\w[\w.-]*@)?\w[\w.-]*(:\d{1,5})?", re.ASCII)
 _RAY_ADDRESS = re.compile(

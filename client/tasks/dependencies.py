@@ -25,7 +25,7 @@ class ResolvedTask:
     task: Task
     # Its place as it was declared; and later, in the graph's order.
     index: int
-    # Each with the place among its writer's writes.
+    # The outputs that it reads: each is the writing task, and an index into that task's writes.
     outputs: dict[tuple["ResolvedTask", int], None] = field(default_factory=dict)
     # What it reads from the store; and what it reads of a folder that another task writes.
     inputs: list[str] = field(default_factory=list)

@@ -15,12 +15,12 @@ class TaskInfo:
     node: str | None
     # Of its runs so far, those that failed.
     failures: int
-    # The rest is about its last run that ended. A command that a signal ended has 128 and that.
+    # The rest is about its last run that ended. After a signal, the exit code is 128 + its number.
     exit_code: int | None
     error: str | None
     started_at: float | None  # as `time.time()` gives it
     seconds: float | None
-    # Of its inputs that were not on its node.
+    # The size of the inputs that had to be fetched from other nodes.
     fetched_bytes: int
     # The folder in the store with what it left in its scratch folder, if it has no `writes`.
     stored_under: str | None = None

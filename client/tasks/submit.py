@@ -62,7 +62,7 @@ class GraphRequest:
     policy: str
     weight: float
     priority: int
-    # That of its file, if it has one.
+    # The folder of the graph's TOML file, if it has one.
     folder: Path | None = None
 
     def __post_init__(self) -> None:
@@ -78,7 +78,7 @@ class GraphRequest:
 class GraphSubmission:
     def __init__(self, order: GraphRequest) -> None:
         self._order, self._wired = order, wire(order.tasks)
-        # Each with its first reader.
+        # The names that are read from the store, each with the first task that reads it.
         self._inputs: dict[str, Task] = {}
         for wired in self._wired:
             for name in wired.inputs:
@@ -138,7 +138,7 @@ class GraphSubmission:
         for pilot in (status.pilot for status in statuses(connection)):
             if pilot.desired_state == "stay":
                 slots += [pilot.cores or MAX_WORKERS] * pilot.spec.limit * pilot.spec.nodes
-        # With none at all, it waits for a pilot.
+        # If the cluster has no slots at all, nothing is refused: the job waits for a pilot.
         for task in tasks.values() if slots else ():
             if task.cores > max(slots):
                 raise ShoalError(

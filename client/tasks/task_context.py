@@ -1,7 +1,7 @@
 """What the client does differently within a task.
 
-A job that it submits belongs to that task. While it waits for a job, its slots are free for other
-work, or tasks that wait for each other could fill the cluster.
+A job that it submits belongs to that task. While the task waits for a job, its slots are freed,
+since tasks that wait for each other could otherwise fill the cluster.
 """
 
 import os

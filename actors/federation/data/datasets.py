@@ -33,7 +33,7 @@ _SPLITS: dict[str, Split] = {
     **dict.fromkeys(["test", "testing", "t10k"], "test"),
 }
 _IDX = re.compile(rf"(?:.*[-_])?({'|'.join(_SPLITS)})[-_](images|labels)[-._]idx\d-ubyte(?:\.gz)?")
-# If every class is named so, the folders are not classes.
+# If every would-be class matches this, the folders are not classes.
 _NO_CLASS = re.compile(
     rf"(.*[-_ ])?({'|'.join(_SPLITS)}|pred|images|labels|annotations)([-_ ].*|\d*|set)"
 )

@@ -18,7 +18,7 @@ from .masks import read_mask
 
 # A trainer caches this much of decoded images. The rest are decoded again in each epoch.
 CACHE_BYTES = 512 << 20
-# What Python takes to keep one.
+# The memory that Python needs for each cached image, besides its pixels.
 OVERHEAD_BYTES = 300
 
 log = logging.getLogger(__name__)

@@ -41,7 +41,7 @@ def _classes_of(
         image.mode.endswith("A") and np.ptp(values[..., -1]) and not np.ptp(values[..., 0])
     )
     mask = values[..., -1 if is_in_alpha else 0]
-    # A JPEG's noise may have ones too, but never only those.
+    # Only 0, 1 and 255 mean class indexes. A JPEG's noise may have ones too, but also other values.
     has_indexes = (mask == 1).any() and np.isin(mask, (0, 1, 255)).all()
     if classes == 2 and ignore is None and mask.max() >= 128 and not has_indexes:
         mask = (mask >= 128).astype(np.int32)

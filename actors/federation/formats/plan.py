@@ -68,7 +68,7 @@ class Hyperparameters(Record, frozen=True):
     count_unselected: bool = False
     checkpoint_every: Interval = 1
     quorum: Share = 0.5
-    # The latest ones; that of the best round is kept besides.
+    # How many of the latest checkpoints are kept. The best round's is kept besides.
     keep_checkpoints: Rounds = 3
     device: Device = "auto"
 
@@ -105,7 +105,7 @@ class Evaluation(Record, frozen=True):
     fraction: Share = 1.0
     cloud: Intervals = Intervals(validation=1, test=1)
     edge: Intervals = Intervals()
-    # They are multiplied.
+    # The metrics whose product chooses the best weights.
     best: tuple[Metric, ...] = ("accuracy",)
 
 

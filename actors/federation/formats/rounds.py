@@ -195,7 +195,7 @@ class RoundRecord(
     counts_by_split: dict[str, CountsBySplit] = field(default_factory=dict)
     # Weights, metrics and heartbeats from the edges, before encryption.
     received_bytes: int = 0
-    # In round 0: those of all the clients.
+    # Only in round 0: the number of images in each split, over all clients.
     images: dict[Split, int] = field(default_factory=dict)
     # For each edge with a personal model: the accuracy of the global weights on its images.
     global_accuracy: dict[str, dict[Split, float]] = field(default_factory=dict)

@@ -19,7 +19,7 @@ HOSTS_AT_ONCE = 16
 _START = f"""set -e; umask=$(umask); umask 077; mkdir -p -- "$1"; cd -- "$1"
 tar -xmf -; umask "$umask"
 setsid bash "$PWD/{SCRIPT}" </dev/null >node.out 2>&1 & echo $! >pid; cat pid"""
-# An id may have passed to another process, so its arguments must name the folder. Just after the
+# A pid may have been reused, so the arguments of its process must name the folder. Just after the
 # fork they are still the starting shell's, which do too.
 _FIND = """pid=$(cat -- "$1/pid" 2>/dev/null)
 runs() { [ -n "$pid" ] && grep -qsaF -- "${1##*/}" "/proc/$pid/cmdline"; }

@@ -45,7 +45,7 @@ def node_choices(view: SimulatedPlacementView, task: Candidate, chosen: int) -> 
 
 
 class Explainer:
-    """Is told of every task, and keeps what concerns one."""
+    """Receives the events of every task, and records those of the task to be explained."""
 
     def __init__(self, task: int | None, name: str) -> None:
         self.task, self.explanation = task, Explanation(name)

@@ -25,7 +25,7 @@ class LocalState:
 
     now: float
     scenario: Scenario
-    # Its own, and how many nodes there are now.
+    # This node's slots, and the number of nodes that the cluster has now.
     slots: int
     nodes: int
     has_free_slot: bool

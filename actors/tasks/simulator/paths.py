@@ -23,7 +23,7 @@ class Paths:
     depths: list[int]
     remaining_s: list[float]
     critical_s: float
-    # Without the root's, which has a slot of its own.
+    # The sum of the tasks' durations, without the root task, which has a slot of its own.
     work_s: float
 
 

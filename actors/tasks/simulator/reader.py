@@ -11,7 +11,7 @@ from . import native, wfformat
 from .errors import BadTrace, quoted
 from .trace import Trace, resolve
 
-# Once unpacked. About a million tasks.
+# The limit on a trace after decompression. It holds about a million tasks.
 MAX_BYTES = 256 << 20
 
 _GZIP = b"\x1f\x8b"

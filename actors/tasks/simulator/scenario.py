@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-# For any time that a user gives.
+# The upper limit of any time or duration that a user gives.
 MAX_SECONDS = 1e9
 
 

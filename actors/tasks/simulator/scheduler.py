@@ -128,7 +128,7 @@ class SimulatedScheduler:
         self._schedule()
 
     def _schedule(self) -> None:
-        # An alarm rings on the nearest tick, which may be a hair before the time that was asked.
+        # An alarm fires on the nearest tick, which may be just before the time that was asked.
         now, delay_s = max(self._events.now_s, self._last_alarm_at), self._scenario.message_delay_s
         for task, node in self._policy.place(self._view, now):
             why = self._policy.task_reason, self._policy.node_reason

@@ -1,4 +1,4 @@
-"""A replay as Chrome's trace events, which Perfetto opens: a process a node, a thread a slot."""
+"""Writes a replay as Chrome trace events for Perfetto. Nodes are processes, and slots threads."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence

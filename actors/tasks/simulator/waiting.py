@@ -17,7 +17,7 @@ class Waiting:
             self._by_object.setdefault(key, []).append(task)
 
     def release(self, key: int) -> list[int]:
-        """The tasks that lacked only this, in the order that they began to wait."""
+        """Return the tasks that lacked only this object, in the order that they began to wait."""
         ready = []
         for task in self._by_object.pop(key, ()):
             self._lacks[task] -= 1
