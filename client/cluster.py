@@ -142,7 +142,8 @@ class Cluster:
         """Start, restart or add a node on this machine.
 
         In the foreground it must be called from the main thread, and returns None on SIGTERM.
-        There it adds a node that has left only with `rejoin`, and otherwise returns None too.
+        A node that has left the cluster starts in the foreground only with `rejoin`; without it,
+        the call returns None at once.
         """
         files, timeout_s, on_note = self._files, self.timeout_s, self._on_note
         folders = [allow_data] if isinstance(allow_data, str | os.PathLike) else allow_data
@@ -193,7 +194,7 @@ class Cluster:
             return decommission.leave(connection, name, self._on_note, on_progress)
 
     def show_node(self, name: str) -> NodeReport:
-        """Report one node's state, resources and recent events."""
+        """Report one node's state, resources, gossip counters and position in the log."""
         with self._connect() as connection:
             return show_node(connection, name)
 

@@ -250,7 +250,7 @@ def _pid(name: str, data: DataFolder) -> int | None:
 
 
 def _contact(connection: Connection, name: str) -> str | None:
-    """Check that the cluster would let this node in."""
+    """Return a node that answers, or None. Raise if the cluster would not let this node in."""
     try:
         contact = connection.reach(QUICK_TIMEOUT_S)
         view = connection.survey(contact, QUICK_TIMEOUT_S)

@@ -151,7 +151,8 @@ def _stopped_here(connection: Connection, name: str) -> DataFolder | None:
 
 
 def _salvage_if_damaged(data: DataFolder, name: str) -> Salvage | None:
-    from shoal.actors import node  # noqa: F401 (to read an older format takes every stored message)
+    # Reading a log of an older format needs every stored message class to have been imported.
+    from shoal.actors import node  # noqa: F401
 
     with data.held_by(name), closing(SqliteLog(data.log_database)) as log:
         try:

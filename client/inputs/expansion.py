@@ -147,7 +147,7 @@ class Expander:
                     yield from listers[found](opened)
             except Unreadable:
                 raise
-            except BadImage as error:  # it is the file's own, so it is remembered too
+            except BadImage as error:  # damage in the file itself is cached like any entry
                 yield Entry(b"", error=str(error))
 
         if self.cache is None or found == "zip" or not file.version_tag:

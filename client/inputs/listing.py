@@ -299,7 +299,8 @@ class Listing:
             return self._at_least_one(path, self._in_store(path), missing)
         if not is_url(os.fsencode(path)):
             return self._local(path)
-        # Asking after each could take as long as the job, so its content must show any change.
+        # Asking the server for each URL's version could take as long as the job, so only the
+        # content can show a change.
         file = InputFile(os.fsencode(path), unknown_version_tag())
         return iter(() if self._filter.excludes(path) else [file])
 

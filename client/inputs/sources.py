@@ -22,7 +22,7 @@ from shoal.vision.images.inputs import container_of, is_url, locate
 # A file, with the folder or prefix that was searched for it, if any.
 Rooted = tuple[bytes | None, InputFile]
 
-# Of a page. A folder or a server with fewer of its files is not worth waiting for.
+# A folder or a server with a smaller share of a page's files is not worth waiting for.
 SOURCE_SHARE = 1 / 8
 
 

@@ -10,7 +10,8 @@ from shoal.actors.settings.messages import REPLICAS, SETTINGS, ReadSettings
 from shoal.client.errors import ShoalError
 from shoal.client.transport.connection import Connection
 
-# Left free, or the rows that would free the uploads could not be stored. On a small disk, less.
+# Room that uploads leave free on each disk, since an upload is freed only once its row is stored.
+# The margin is the smaller of these bytes and this share of the disk.
 MARGIN_BYTES = 1 << 30
 MARGIN_SHARE = 0.25
 # Other users of the disks may have taken the room meanwhile.
@@ -30,7 +31,8 @@ class StoreCapacity:
     def has(self, size_bytes: int) -> bool:
         is_stale = time.monotonic() > self._measured_at + ROOM_LIFE_S
         if size_bytes and (size_bytes > self._left_bytes or is_stale):
-            # The disks do not show these yet. Summed first, or one that ends meanwhile is missed.
+            # The disks do not show uploads that are under way. They are summed before measuring,
+            # or an upload that ends in between would be counted in neither figure.
             coming_bytes = sum(size for upload, size in self._uploads.items() if not upload.done())
             free_bytes, self._fullest = measure_room(self._connection)
             self._left_bytes = max(0, free_bytes - coming_bytes)
@@ -54,7 +56,7 @@ class StoreCapacity:
 
 
 def measure_room(connection: Connection) -> tuple[int, str]:
-    """The bytes of content, before replication; and the node that has the least."""
+    """Return how many bytes the store can take, before replication, and the fullest node."""
     members = connection.survey().members
     hosts = {m.name: m.host for m in members if m.is_present and not (m.is_guest or m.intent)}
     # Nodes on one host are taken to share a disk.

@@ -135,7 +135,7 @@ class InputUploader:
     def _wait_for_room(self, room: StoreCapacity, size_bytes: int) -> None:
         if room.has(size_bytes):
             return
-        # What has arrived of the pages on their way was counted twice.
+        # Uploads that have partly arrived count both as used and as coming, so let them finish.
         self._wait_for_uploads(0)
         done, deadline = -1, 0.0
         while not room.has(size_bytes):
@@ -235,7 +235,7 @@ class InputUploader:
     async def _send_heartbeats(self) -> None:
         while True:
             await self._catalog_client.ctx.sleep(HEARTBEAT_S)
-            with suppress(Refused):  # the next page will meet it too
+            with suppress(Refused):  # adding the next page raises the same refusal
                 await self._tell(AddPages(self._job.id))
 
 

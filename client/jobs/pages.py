@@ -23,10 +23,11 @@ from shoal.vision.records import Result
 
 # The first page has few uploads, so that work starts at once.
 FIRST_UPLOADS = 16
-# A page ends when its small files, which are kept in memory, take this much; or all of them this.
+# A page ends when its uploads that are held in memory reach `HELD_BYTES`, or when all its uploads
+# reach `PAGE_BYTES`.
 HELD_BYTES = 16 << 20
 PAGE_BYTES = 256 << 20
-# With `--count`, this many are remembered. More are listed again for each round.
+# `--count` repeats up to this many inputs from memory. More are listed again for each round.
 REMEMBERED = 20_000
 
 # An input, with the row that an earlier job has for it, if any.
@@ -42,7 +43,7 @@ class PendingPage:
     roots: set[bytes] = field(default_factory=set)
     rootless: list[bytes] = field(default_factory=list)
     kept_columns: tuple[KeptColumn, ...] = ()
-    # For those that are to be uploaded, by digest.
+    # The files that are to be uploaded, by digest.
     upload_items: dict[bytes, UploadItem] = field(default_factory=dict)
     # By place: an earlier job's row; and the index of an identical input, in the user's order.
     reused: dict[int, Result] = field(default_factory=dict)

@@ -24,7 +24,7 @@ from shoal.vision.images.picture_files import has_mark, name_taken
 
 from .stored_inputs import files_in
 
-# Of earlier pictures, which are fetched to read their marks.
+# The most bytes of earlier pictures that are fetched together, to read their marks.
 FETCHED_AT_ONCE_BYTES = 32 << 20
 
 

@@ -166,7 +166,7 @@ class Submission:
         packaged: PackagedModel,
         slots: dict[str, int],
     ) -> str:
-        """Create the job, unless `job` is the same and has `pages` already, and add the rest."""
+        """Create the job, or resume `job`, which has `pages` pages; then add those `remaining`."""
         connection, room = self._connection, StoreCapacity(self._connection)
         if not job:
             draft = next(remaining)
@@ -244,7 +244,7 @@ class Submission:
             if member.is_present and not member.is_pilot
         ]
         networked = [member for member in own if not HostPort(member.host, 0).is_loopback]
-        # With no slots of its own, it is waiting for nodes from elsewhere.
+        # A networked cluster with no worker slots is waiting for nodes on other machines.
         if networked and not any(member.slots for member in own):
             return False
         is_here = all(member.name in here and here[member.name].is_held() for member in networked)
@@ -261,7 +261,7 @@ class Submission:
     def _spec(self, bundle: ModelBundle, label: str) -> JobSpec:
         order, spec = self._order, inference_job(bundle, label, pages=None)
         arguments = [*map(os.fsencode, order.arguments.texts)]
-        if not order.arguments.has_only_texts:  # nothing shows that they are the same next time
+        if not order.arguments.has_only_texts:  # inputs in memory cannot be recognised to resume
             arguments.append(secrets.token_bytes(16))
         # The settings name the run's record, which has the options.
         command = arguments, order.name, order.count, spec.settings

@@ -66,7 +66,7 @@ class Models:
             closing(ModelPackager(connection, model, checked, reporter, None)) as packager,
         ):
             preparation = packager.preparation
-            # First, since later uses know the converted model by these files' digests.
+            # Before converting, since later uses find the conversion by these files' digests.
             files = [_as_one_file(part) for part in (preparation, preparation.then) if part]
             nodes = [node for node in list_workers(connection) if node.slots]
             packaged = packager.pack([node.capabilities for node in nodes])

@@ -67,7 +67,7 @@ class ModelPackager:
         registered: ModelVersion | None,
         is_one_of_several: bool = False,
     ) -> None:
-        """One of several models that share their options ignores those of other kinds."""
+        """With `is_one_of_several`, the options that only other kinds have are ignored."""
         self._connection, self._registered = connection, registered
         self.label = registered.name if registered else label_of(model)
         self.preparation = prepare_for_cluster(

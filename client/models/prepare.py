@@ -103,7 +103,7 @@ class ModelPreparation:
         reporter: ProgressReporter,
         is_one_of_several: bool = False,
     ) -> Self:
-        """One of several models that share their options ignores those of other kinds."""
+        """Begin with MODEL alone. With `is_one_of_several`, options of other kinds are ignored."""
         name, function = model_text(model), None
         if name.lower().startswith(gathering.PREFIX):
             function = (
@@ -163,7 +163,8 @@ class ModelPreparation:
         facts: list[object] = [self._prompts] if self._prompts else []
         if then := self.then:
             request = replace(then.request, source=replace(then.request.source, file=None))
-            # Without a stored file, its weights are known by its name or are never the same.
+            # Published weights are identified by the model's name. A local file that is not stored
+            # gets a random value, so that it never matches an earlier conversion.
             weights = (
                 then.stored.digest if then.stored else then.request.source.file and os.urandom(16)
             )

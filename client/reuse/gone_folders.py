@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 def require_earlier_folders(
     earlier: "EarlierRows", listing: Listing, skip_missing: bool, on_note: Callable[[str], None]
 ) -> None:
-    """Raise `FolderGone`. Call this once all of the listing has been looked up in `earlier`.
+    """Raise `FolderGone` if a folder that earlier rows came from seems to be unplugged.
 
-    Between finished runs, people delete folders. So there, only a folder that is empty or fails
-    counts, as a mount point without its drive does, or one whose files a list still names.
+    Call this once all of the listing has been looked up in `earlier`.
+
+    People delete folders between finished runs. So after a finished run, a folder counts only if it
+    is empty or fails, as a mount point without its drive does, or if a list still names its files.
     """
 
     def may_be_unplugged(folder: bytes) -> bool:

@@ -32,7 +32,7 @@ HasPicture = Callable[[InputFile, Result], bool]
 
 
 def settings_key(settings: InferenceConfig, labels: Sequence[str]) -> str:
-    """Return what stands for all that decides a row, apart from its input."""
+    """Return a hash of everything that decides a row, apart from its input."""
     return hashlib.sha256(msgspec.msgpack.encode([settings.reuse_key(), labels])).hexdigest()[:24]
 
 

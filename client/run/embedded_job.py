@@ -57,7 +57,8 @@ ROOM_POLL_S = 0.05
 LAST_ROWS_TIMEOUT_S = 5.0
 # A page that is not full is added anyway after this long, so that the workers have something.
 PAGE_WAIT_S = 0.5
-# Content is held for this much work, and at least this many inputs a worker; but within a size.
+# Inputs that the client has read are held for `HELD_WORK_S` of work, and at least
+# `LEAST_HELD_INPUTS` for each worker, but never beyond the limit in bytes.
 HELD_WORK_S, LEAST_HELD_INPUTS = 4.0, 128
 MAX_HELD_BYTES_PER_WORKER = 256 << 20
 CACHED_BLOCKS = 8

@@ -80,7 +80,7 @@ class LocalJob:
         self._held.close()
 
     def list_inputs(self, folder: RunFolder, max_rows: int | None = None) -> None:
-        """List the inputs, or for those that come with their content, the first of them."""
+        """List the inputs, until the content that is held for them reaches `AHEAD_BYTES`."""
 
         def on_count(total: int) -> None:
             if max_rows is not None and total > max_rows:

@@ -130,6 +130,6 @@ def _lock(path: Path, holding: ExitStack) -> RunFolder:
     is_resumed = (path / FORMAT_FILE).exists()
     claim_folder(path, KIND, FORMAT)
     folder, mark = RunFolder(path, worth_keeping=is_resumed), f"{KIND} {FORMAT}\n".encode()
-    if (path / FORMAT_FILE).read_bytes() != mark:  # format 1 has only what format 2 has too
+    if (path / FORMAT_FILE).read_bytes() != mark:  # a folder of format 1 is valid as format 2
         folder.write(path / FORMAT_FILE, mark)
     return folder

@@ -43,7 +43,7 @@ from .loop_thread import on_own_loop
 
 # For asking a node that may be gone.
 QUICK_TIMEOUT_S = 2.0
-# Enough for every address to have refused twice, which tells another key from a node that died.
+# Long enough for every address to have refused twice, which tells a wrong key from a dead node.
 SURE_OF_ABSENCE_S = 0.4
 POLL_S = 0.05
 TICK_S = 0.25
@@ -75,7 +75,7 @@ class Connection:
         embedded: EmbeddedNode | None = None,
     ) -> None:
         self.folder, self.config, self.timeout_s = folder, config, timeout_s
-        # Set by each event on a node that is followed.
+        # Set whenever a node that was passed to `follow_events` emits an event.
         self.heard = threading.Event()
         self._loop = asyncio.get_running_loop()
         key = embedded.key if embedded else folder.key()
