@@ -33,7 +33,7 @@ class CoordinatorState:
         self.batches = BatchService(self.ctx, self.replica)
         self.tasks = TaskService(self.ctx, self.replica, self.batches)
         self.meters = JobMeters(self.table, self.ctx.now())
-        # What the pilots say to a job that has no node.
+        # What the pilots say of nodes that are on their way, for the status of a job that has none.
         self.prospect = ""
 
     @property

@@ -39,7 +39,8 @@ from .messages.jobs import GRAPH_KINDS, TRAINING, JobChanged, JobSpec, ModelTune
 from .messages.rows import BlockCommitted, Timing
 from .trainings.job import TrainingJob
 
-# How many changes and removals are remembered: far more than fit in the time that a repeat takes.
+# How many changes and removals are remembered, so that a repeated request is recognised. It is far
+# more than can happen between a request and its repeat.
 REMEMBERED = 1000
 # The latest models keep their statistics even when all their jobs have been removed.
 REMEMBERED_MODELS = 1000

@@ -37,8 +37,8 @@ class PrepareModel(Request[ModelReady], frozen=True):
     max_pixels: int = DEFAULT_MAX_PIXELS
     # Places in the sample of images that crash or hang a decoder.
     unsafe: tuple[int, ...] = ()
-    # The order's sample with the paths of temporary copies, if its images are in a cluster's store.
-    # Those paths differ each time, so they stay out of the order, which decides the cache's key.
+    # The sample with the paths of temporary copies, if its images are in a cluster's store. Those
+    # paths differ each time, so they stay out of `model_request`, which decides the cache's key.
     fetched_sample: Bulk | None = None
     # The texts that `ModelRequest.prompts_digest` stands for, encoded like labels.
     prompts: Bulk | None = None

@@ -19,8 +19,8 @@ MAX_HELD_BYTES = 512 << 20
 BODY_TIMEOUT_S = 60.0
 MAX_FORM_PARTS = 16
 CHUNK_BYTES = 256 << 10
-# How long a client has to read its refusal. Closing on unread bytes resets the connection, and
-# loses that.
+# How long a client has to read its refusal. Closing with unread bytes resets the connection, and
+# the client would lose the refusal.
 LINGER_S = 2.0
 # With this, zlib takes both gzip and deflate.
 _EITHER_HEADER = 32 + zlib.MAX_WBITS

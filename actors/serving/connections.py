@@ -110,7 +110,7 @@ class Acceptor:
         while True:
             try:
                 accepted, _ = await self._loop.sock_accept(self._listener)
-            except OSError as error:  # any other concerns one client that has gone
+            except OSError as error:  # unless it is a shortage, one client has gone
                 if is_shortage(error):
                     log.warning("The gateway cannot accept a connection: %s.", error.strerror)
                     self._close_most_stalled()

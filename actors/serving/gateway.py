@@ -32,7 +32,7 @@ from .router import ModelQueue, PendingRequest, RequestRouter, ServedModelInfo, 
 
 TICK_S = 0.05
 PING_PAUSE_S = 0.25
-# A repeat carries the images again, and TCP loses nothing while the connection lasts.
+# Long, since a resent request carries its images again, and TCP loses nothing while connected.
 RESEND_S = 2.0
 MAX_ATTEMPTS = 5
 # An image is to blame once this many workers have crashed or hung on it alone.
@@ -230,7 +230,7 @@ class Gateway(Actor):
         parts: list[bytes],
     ) -> None:
         model_info, token = model_queue.model_info, self.ctx.random.getrandbits(63)
-        # Its manager ends a worker that hangs. This is for when neither can be heard.
+        # A hung worker is killed by its manager. This limit is for when both are unreachable.
         limit_s = len(requests) * model_info.image_timeout_s + self._timeout_s
         ask = partial(self.ctx.ask, worker.address, timeout_s=limit_s, resend_s=RESEND_S)
         with suppress(NoReply, Refused):

@@ -24,7 +24,8 @@ from .messages import (
 
 # A batch is answered whole, so a longer one would add more waiting than it saves.
 BATCH_S = 0.05
-# Behind a backlog it may take a share of the wait so far, since fewer round trips clear it sooner.
+# With a backlog, a batch may last this share of the oldest request's wait, up to the limit, since
+# fewer round trips clear the backlog sooner.
 BACKLOG_SHARE, LONGEST_BATCH_S = 0.75, 0.25
 MAX_BATCH_IMAGES, MAX_BATCH_BYTES = 64, 4 << 20
 # The weight of the latest batch in the estimate of an image's cost.
@@ -103,7 +104,7 @@ class WorkerEndpoint:
     is_confirmed: bool = False
     # What it is working on for us.
     model_queue: ModelQueue | None = None
-    # Among idle ones the highest is chosen, so that the others stay idle and are retired.
+    # The idle worker with the highest value is chosen, so the others stay idle and are retired.
     preference: float = 0.0
 
     def serves(self, model_queue: ModelQueue) -> bool:

@@ -88,8 +88,8 @@ class Deployments:
         self._shipped: list[Shipped] = []
         # By the MODEL that names it: the latest added version that has been offered.
         self._tokens: dict[str, int] = {}
-        # The latest version that has been tried: when it may be tried again, and the pause after
-        # that.
+        # By MODEL: the token of the latest version that has been tried, when it may be tried again,
+        # and the pause after that try.
         self._trials: dict[str, tuple[int, float, float]] = {}
 
     def model_info(self, model: Model) -> ServedModelInfo:

@@ -28,7 +28,7 @@ from shoal.vision.records import Result
 
 from .session import GatewaySession
 
-# Its workers stay for this long, so that the next call finds them ready.
+# Workers stay for this long after a `predict`, so that the next call finds them ready.
 LEASE_S = 60.0
 IN_FLIGHT, IN_FLIGHT_BYTES = 64, 128 << 20
 
@@ -51,7 +51,7 @@ class Predicted:
     png: bytes | None
     compute_s: float
     embedding: list[float] | None = None
-    # By name: the columns from `--keep`, and those of the model's kind that are no attributes.
+    # By name: the columns from `--keep`, and the kind's columns that are not fields here.
     extra: dict[str, Any] = field(default_factory=dict, hash=False)
     width: int | None = None
     height: int | None = None

@@ -33,7 +33,7 @@ class ServeConfig:
     models: Sequence[Model]
     options: Options
     scaling: ScalingConfig
-    # How long the nodes keep its workers if the gateway falls silent.
+    # How long the nodes keep the gateway's workers if it falls silent.
     lease_s: float
     # The images that int8 is calibrated on.
     calibration: Inputs | None = None
@@ -66,7 +66,7 @@ class GatewaySession:
 
     connection: Connection
     gateway: Gateway
-    # As they were at the start, in the order of the plan.
+    # As they were at the start, in the order of `ServeConfig.models`.
     model_infos: list[ServedModelInfo]
     # None on an embedded node.
     deployments: Deployments | None

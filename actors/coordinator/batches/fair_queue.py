@@ -13,14 +13,14 @@ from shoal.actors.coordinator.messages.batches import WARM_MODELS
 from .backlog import Backlog
 from .nodes import BatchNode
 
-# A node commits its rows in lumps. Over more slots than this those even out, and a node may keep to
-# one job. With fewer they would show in the rates, unless each lump has its share of every job.
+# A node commits many rows at once. With more slots than this, the commits even out, and a node may
+# keep to one job. With fewer, the rates would be uneven unless each commit has rows of every job.
 FEW_SLOTS = 8
 
 # The following are in seconds of the whole cluster's progress.
 # A turn. Two jobs' rows drift apart by a few of these, or by one on a lone slot.
 TURN_S = 0.15
-# How far ahead a job may get because a node is at it already.
+# How far ahead a job may get because a node has its model loaded already.
 STICKINESS_S = 0.07
 # A job that could not use its share is owed no more than this.
 CREDIT_S = 3.0
@@ -32,7 +32,7 @@ class FairQueue:
     def __init__(self) -> None:
         self._by_time = False
         self._tags: dict[str, float] = {}
-        # Where the jobs that keep up have got to.
+        # The virtual time: the tag of the jobs that use their whole share.
         self._clock = 0.0
 
     def count_by_time(self, by_time: bool) -> None:
@@ -56,7 +56,7 @@ class FairQueue:
         speed = slots / sum(rival.cost.on() / self.price(rival, None) for rival in rivals)
         for rival in rivals:
             self._tags[rival.job.id] = max(self._tag(rival), self._clock - CREDIT_S * speed)
-        # Of equals the newest, which has waited for its first rows.
+        # Among equal tags, choose the newest job, which is waiting for its first rows.
         chosen = min(reversed(rivals), key=self._tag)
         self._clock = max(self._clock, self._tag(chosen))
         if len(rivals) == 1:

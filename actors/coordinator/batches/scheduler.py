@@ -90,7 +90,7 @@ class BatchScheduler:
     def on_report(self, report: BatchReport, now: float) -> BatchNode:
         """Take in a node's report, end the leases that it leaves out, and assign it more."""
         if report.version > self._version and report.version.term == self._version.term:
-            # After a restart within a term, our stamps must pass those of our earlier life.
+            # After a restart within a term, new versions must exceed those from before the restart.
             self._version = report.version
         node = self.nodes.get(report.node) or self._adopt(report, now)
         node.report, node.heard_at = report, now

@@ -115,7 +115,7 @@ class ReadyQueue:
                 return None
             (index, node), spec = found, self.graph.tasks[found[0]].spec
             left_s, life_s = times_s(node)
-            # A node may have turned up with it since.
+            # A node may have reported a run of this task since it was queued.
             if self._is_due(index) and (least_s := self._needed_s(spec, life_s)) > left_s:
                 self._least_s[index] = _rounded_up(least_s)
                 self._queue(index, now)

@@ -204,7 +204,7 @@ class TaskScheduler:
         """
         offers = [{node: slots - self._rival.busy(node) for node, slots in free.items()}]
         if goes_by_share:
-            # The batches' claim is to all that tasks do not hold.
+            # The inference jobs count as holding every slot that tasks do not hold.
             self._claims[BATCHES].slots = sum(max(0, slots) for slots in self._free.values())
             if not self._share.may_take(id, BATCHES, width, has_tenure=True):
                 return []

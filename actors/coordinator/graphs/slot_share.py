@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 # What is held now counts as if it were held for this long, or one account would take every slot.
 HORIZON_S = 5.0
-# A newcomer starts no further behind the account that is owed most.
+# A new account starts with at most this much more usage than the account that is owed most.
 GRACE_S = 5.0
 # How far a graph may get ahead on a slot that it has already: changing hands costs a little.
 TENURE_S = 2.0

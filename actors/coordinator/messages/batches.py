@@ -69,7 +69,7 @@ class Blocker(Record, frozen=True):
     reason: str
     # Waiting will not help. Once that holds on every node, the job fails.
     is_final: bool = False
-    # The node would like one batch, to see whether it has passed.
+    # The node would like one batch, to see whether the problem has passed.
     wants_retry: bool = False
 
 

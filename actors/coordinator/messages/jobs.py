@@ -131,7 +131,7 @@ class JobStatus(Message, frozen=True):
     batch_size: int | None
     submitted_at: float
     waiting_on: str | None
-    # By node: why it takes none of the job; and how it has departed from the job's settings.
+    # By node: why it takes none of the job; and the precision, engine and device that it used.
     blockers: dict[str, str]
     remarks: dict[str, str]
     origin: str

@@ -47,7 +47,7 @@ class Auto(DelayingPolicy[Node]):
         self._unfiled: deque[Candidate] = deque()
         self._by_node: dict[Node, TaskHeap] = {}
         self._booked: dict[Node, list[Candidate]] = {}
-        # Kept until a task starts, so that waiting again does not put it off.
+        # Kept until a task starts, so that waiting again does not extend its deadline.
         self._deadlines: dict[Candidate, float] = {}
 
     def add(self, task: Candidate) -> None:

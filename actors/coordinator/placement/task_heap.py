@@ -22,7 +22,7 @@ class TaskHeap:
         The lowest rank is first, and among equals the task that became runnable first.
         """
         heappush(self._heap, (rank, task.order, id(task), task))
-        # Or those that have left would pile up behind one that stays.
+        # Compact the heap, or removed tasks would pile up behind one that stays at the top.
         if len(self._heap) > 64 + 2 * len(self._present):
             self._heap = list({entry for entry in self._heap if entry[-1] in self._present})
             heapify(self._heap)

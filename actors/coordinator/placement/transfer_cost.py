@@ -66,7 +66,7 @@ def _first_choices(held: list[dict[Node, int]], room: dict[Node, int]) -> list[N
 
 
 def _solve(held: list[dict[Node, int]], room: dict[Node, int]) -> list[Node]:
-    # Not at the top: a node's control process does without them unless it comes to this.
+    # Imported here, so that a node's control process loads them only for this policy.
     import numpy as np
     from scipy.optimize import linear_sum_assignment
 
@@ -75,7 +75,7 @@ def _solve(held: list[dict[Node, int]], room: dict[Node, int]) -> list[Node]:
     saved = np.zeros((count, len(nodes)))
     for row, amounts in enumerate(held):
         saved[row, [places[node] for node in amounts]] = list(amounts.values())
-    # Less than a byte in all: of equal plans, the one with the earlier tasks on the lower nodes.
+    # A tie-break of under a byte in all: among equal plans, earlier tasks get the lower nodes.
     saved -= np.outer(np.arange(count, 0, -1), np.arange(len(nodes))) / (count**2 * len(nodes))
     slots = np.repeat(np.arange(len(nodes)), [min(free, count) for free in room.values()])
     _, columns = linear_sum_assignment(saved[:, slots], maximize=True)

@@ -81,7 +81,7 @@ class SourceCheck:
     def blame_source(self, file: InputFile, why: str) -> None:
         """Raise `SourceGone` for the file's folder or server.
 
-        Does nothing if the job searched none.
+        Does nothing if the file is under none of the page's `roots`.
         """
         if (root := self._root(file)) is not None:
             raise SourceGone(root, why)

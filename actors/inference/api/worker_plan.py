@@ -9,7 +9,7 @@ MEMORY_SHARE = 0.8
 # OpenVINO lays the weights out anew in each process. Where a copy for each core would take more
 # than this, several cores share a worker, and so one copy.
 MAX_COPIES_BYTES = 1 << 30
-# More would wait for each other's Python code.
+# More streams in one worker would wait for each other's Python code.
 MAX_STREAMS = 8
 
 

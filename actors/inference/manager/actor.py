@@ -377,7 +377,7 @@ class WorkerManager(Actor):
     def _gpu_slots(self, in_use: set[JobContext]) -> int | None:
         """Return the number of GPUs, if only their workers can take the node's current work.
 
-        While it holds no batch, the last answer stays, or it would be sent far too many.
+        While the node holds no batch, the last answer stays, or it would be sent too many batches.
         """
         if known := [job_context for job_context in in_use if job_context.variants]:
             self._has_only_gpu_work = all(job_context.needs_gpu for job_context in known)

@@ -259,7 +259,7 @@ class WorkQueue:
         slices = list(worker_state.slices.values())
         if slices and not worker_state.is_loading:
             suspect = slices.pop(0)
-            # Only a worker's first slice counts.
+            # A death is a strike against an image only if it was the worker's first slice.
             strikes = suspect.strikes
             if 1 in worker_state.slices and not (worker_state.has_served or has_other_cause):
                 strikes += 1

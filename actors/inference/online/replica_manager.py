@@ -254,7 +254,7 @@ class ReplicaManager:
         for replica in (
             replica for replica in deployment.pool.replicas.values() if not replica.is_ready
         ):
-            replica.since = self._ctx.now()  # the time for the download is not its own
+            replica.since = self._ctx.now()  # the download does not count towards the start timeout
         deployment.fetching = None
         self._adjust()
 

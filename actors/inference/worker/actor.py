@@ -203,7 +203,8 @@ class Worker(Actor):
         if ticket in self._cancelled:
             return ReturnBatch(self._name, ticket)
         try:
-            # Only a worker's first work can be blamed for a hang.
+            # Check the source before a worker's first work, since only then can a hang be blamed
+            # on an image.
             if page.probe_paths or ticket == 1:
                 await self.ctx.offload(self.require_source, page)
             loaded_model = await self._load(work.settings)

@@ -17,7 +17,7 @@ from shoal.vision.records import Result
 from .batched import TIMEOUT_STEPS
 from .whole_images import Decoded, WholeImagePipeline
 
-# Each of the most boxes that an image can have may take this many times as long as the warm-up's.
+# The timeout allows each of an image's `max_detections` boxes this many times the warm-up's box.
 BOX_TIMEOUT_STEPS = 2
 
 

@@ -32,7 +32,7 @@ from .whole_images import Decoded, WholeImagePipeline
 
 # On photos, zlib's default takes several times as long, to save about a tenth.
 PNG_LEVEL = 1
-# These are one name's fault. Any other would meet every picture, so the job waits or stops.
+# Errors that one file's name causes. Any other would hit every picture, so the job waits or stops.
 _FAULTS_OF_A_NAME = errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.EINVAL
 
 
@@ -74,7 +74,7 @@ class PicturePipeline(WholeImagePipeline[PictureKind[Any]]):
             )
         try:
             made = kind.transform(picture, self._run_model)
-        except (RuntimeError, ValueError) as error:  # it has run on other sizes
+        except (RuntimeError, ValueError) as error:  # the warm-up ran, so the size is at fault
             cause = str(error).strip().rpartition("\n")[2]
             size = f"{picture.width} x {picture.height}"
             raise BadImage(f"the model fails on {size} pixels: {cause}") from None
@@ -90,7 +90,7 @@ class PicturePipeline(WholeImagePipeline[PictureKind[Any]]):
             if page.outbox:
                 Path(os.fsdecode(page.in_outbox(target))).write_bytes(content)
             else:
-                os.stat(folder)  # the client has made it, so without it this is another disk
+                os.stat(folder)  # the client made it; if it is missing, this is another disk
                 path = Path(os.fsdecode(folder), target)
                 write_picture(path, content, file.picture_key, file.overwrites)
         except NameTaken:

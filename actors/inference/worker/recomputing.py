@@ -39,7 +39,7 @@ class RecomputingPipeline(BatchedPipeline):
         return super().warm_up() + self._warm_up(self._default_engine)
 
     def _preprocess(self, source: BinaryIO, digest: bytes) -> Preprocessed:
-        # A file that is too large to have been read into memory is no phone's photo.
+        # Previews are for phones' photos, which are small enough to have been read into memory.
         if not (self._preview_margins and isinstance(source, BytesIO)):
             return super()._preprocess(source, digest)
         config = self._kind.model.preprocess_config
