@@ -96,7 +96,11 @@ def run_node(config: NodeConfig, on_ready: Callable[[], None], log_to_stderr: bo
 
 async def _serve_until_stopped(config: NodeConfig, on_ready: Callable[[], None]) -> None:
     async with AsyncExitStack() as closing:
-        node = Node.open(config, closing)
+        try:
+            node = Node.open(config, closing)
+        except OSError as error:
+            place = error.filename or config.data.path
+            raise Refused(f"cannot use {place}: {error.strerror}") from error
         failed = node.runtime.failed
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, node.stop_wanted.set)

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import platformdirs
 
 from shoal.bus import Fatal, Refused
 from shoal.bus.atomic_files import require_format
@@ -27,7 +26,7 @@ from shoal.bus.supervisor import describe
 from shoal.vision.hardware import usable_cores
 
 from .deployment.config import LOOPBACK, HostPort
-from .deployment.folders import ClusterFolder, DataFolder
+from .deployment.folders import ClusterFolder, DataFolder, cache_folder
 from .node import GOODBYE_TIMEOUT_S, Node, NodeConfig
 from .pilots.bootstrap import FORMAT, JOIN_CONFIG, RAY_CORES, JoinConfig, remove_key_after_last_node
 from .pilots.lifecycle import LifecycleConfig, PilotLifecycle
@@ -49,7 +48,7 @@ def config_for(folder: ClusterFolder, join_config: JoinConfig) -> NodeConfig:
         name=name,
         key=folder.key(),
         data=DataFolder(folder.path / "data" / name),
-        model_cache=Path(os.environ.get("SHOAL_CACHE") or platformdirs.user_cache_path("shoal")),
+        model_cache=cache_folder(),
         cluster=folder,
         seeds={peer: place.endpoints for peer, place in folder.config().places.items()},
         # Only its own children dial it.

@@ -5,6 +5,8 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+import msgspec
+
 from . import Fatal
 
 FORMAT_FILE = "format"
@@ -25,6 +27,13 @@ def require_format(found: int, known: int, what: object) -> None:
             f"{what} has format {found}, from a newer Shoal; this one reads up to {known}. "
             "Upgrade Shoal to use it."
         )
+
+
+def split_version(packed: bytes, known: int, what: object) -> tuple[int, msgspec.Raw]:
+    """Split msgpack of [version, content]. Raises `UnreadableFormat` for a newer version."""
+    version, content = msgspec.msgpack.decode(packed, type=tuple[int, msgspec.Raw])
+    require_format(version, known, what)
+    return version, content
 
 
 def claim_folder(folder: Path, kind: str, version: int) -> None:

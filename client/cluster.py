@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shoal.actors.deployment.folders import ClusterFolder
+from shoal.actors.deployment.folders import ClusterFolder, cluster_folder
 from shoal.actors.serving.messages import ScalingConfig
 from shoal.actors.settings.api import SettingTable
 from shoal.actors.settings.messages import SETTINGS, ChangeSetting, ReadSettings, SettingChanged
@@ -25,7 +25,7 @@ from .admin.overview import Overview
 from .admin.systemd import service_unit
 from .errors import UsageError, public_errors
 from .federation.api import Federation
-from .folders import as_path, cluster_folder
+from .folders import as_path
 from .inputs.arguments import Inputs, as_arguments
 from .jobs import stats
 from .jobs.api import Jobs

@@ -1,10 +1,8 @@
-"""Where Shoal keeps things unless it is told otherwise."""
+"""Paths as users give them, and the limit of the model cache."""
 
 import os
 import re
 from pathlib import Path
-
-import platformdirs
 
 from .errors import UsageError
 
@@ -15,14 +13,6 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?")
 def as_path(name: str | os.PathLike[str]) -> Path:
     # Unlike Path's own, this leaves an unknown ~name alone.
     return Path(os.path.expanduser(name))
-
-
-def cluster_folder() -> Path:
-    return _named_by("SHOAL_CLUSTER") or platformdirs.user_data_path("shoal") / "cluster"
-
-
-def cache_folder() -> Path:
-    return _named_by("SHOAL_CACHE") or platformdirs.user_cache_path("shoal")
 
 
 def cache_limit_bytes() -> int:
@@ -37,8 +27,3 @@ def cache_limit_bytes() -> int:
     number, prefix, is_binary = match.groups()
     power = "kmgt".index(prefix) + 1 if prefix else 0
     return int(float(number) * (1024 if is_binary else 1000) ** power)
-
-
-def _named_by(variable: str) -> Path | None:
-    value = os.environ.get(variable)
-    return as_path(value).absolute() if value else None

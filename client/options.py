@@ -57,8 +57,9 @@ class Options(CommonOptions):
         return round(self.max_megapixels * 1e6)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Options":
-        """Fill in the options that a model was added with, where these do not change them."""
-        return Options(**{**self.given, **defaults, **self.changed})
+        """Fill in the options that a model was added with, where these do not give them."""
+        stated = {name: value for name, value in self.given.items() if value is not None}
+        return Options(**{**self.given, **defaults, **stated})
 
     def model_defaults(self, kind: type[Kind[Any, Any]]) -> dict[str, Any]:
         """Return what `model add` stores besides the model's weights, labels and preprocessing."""

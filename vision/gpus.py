@@ -15,7 +15,7 @@ from .hardware import may_have_gpu
 from .installation import is_light
 
 PROBE_TIMEOUT_S = 60.0
-_FIRST_WITH_BF16 = 8
+FIRST_WITH_BF16 = 8
 
 
 class Gpus(Record, frozen=True):
@@ -50,7 +50,7 @@ def try_gpus(only: int | None = None) -> Gpus:
             failure = f"PyTorch {torch.__version__} cannot run on GPU {number}{name}"
             return Gpus(obstacle=f"{failure}: {cause}{advice}")
     majors = [torch.cuda.get_device_capability(number)[0] for number in numbers]
-    return Gpus(len(numbers), min(majors) >= _FIRST_WITH_BF16)
+    return Gpus(len(numbers), min(majors) >= FIRST_WITH_BF16)
 
 
 def try_gpus_in_child() -> Gpus:

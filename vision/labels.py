@@ -2,7 +2,7 @@
 
 import msgspec
 
-from shoal.bus.atomic_files import require_format
+from shoal.bus.atomic_files import split_version
 
 FORMAT = 1
 
@@ -12,6 +12,5 @@ def encode_labels(labels: list[str]) -> bytes:
 
 
 def decode_labels(blob: bytes) -> list[str]:
-    format, labels = msgspec.msgpack.decode(blob, type=tuple[int, msgspec.Raw])
-    require_format(format, FORMAT, "a list of labels")
+    _, labels = split_version(blob, FORMAT, "a list of labels")
     return msgspec.msgpack.decode(labels, type=list[str])

@@ -76,7 +76,8 @@ class DeclaredOption:
 
     def checked(self, value: object, is_text: bool = False) -> Any:
         """Return the value as the field's type. Raises `ValueError`, with a text for the user."""
-        if self.annotation is bool and not is_text:
+        # Text is no truth value: "false" would count as true.
+        if self.annotation is bool and not (is_text or isinstance(value, str | bytes)):
             return bool(value)
         try:
             return msgspec.convert(_as_builtin(value), self.annotation, strict=not is_text)
@@ -94,7 +95,11 @@ class DeclaredOption:
                 return f"a whole number from {low:,} to {high:,}"
             case inspect.FloatType(ge=low, le=high) if low is not None and high is not None:
                 return f"from {low:g} to {high:g}"
-        names = {inspect.IntType: "a whole number", inspect.FloatType: "a number"}
+        names = {
+            inspect.IntType: "a whole number",
+            inspect.FloatType: "a number",
+            inspect.BoolType: "true or false",
+        }
         noun = names.get(type(self.value_type), f"a valid {self.option.metavar or 'value'}")
         words = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
         bounds = {word: getattr(self.value_type, key, None) for key, word in words.items()}

@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
 
 from shoal.actors.election.api.replicated_state import ReplicatedState
 from shoal.actors.replication.messages import (
@@ -15,6 +14,7 @@ from shoal.actors.replication.messages import (
     owners_under,
 )
 from shoal.bus import Context, Unavailable
+from shoal.bus.batched import batched
 
 from .entries import InputsFreed, JobForgotten
 from .job import BaseJob
@@ -98,8 +98,7 @@ class JobGarbageCollector:
             self._settled_attempts[job.id] = job.attempt
 
     async def _release(self, owners: Iterable[tuple[str, str]]) -> None:
-        remaining = iter(owners)
-        while some := tuple(islice(remaining, MAX_BATCH_FILES)):
+        for some in batched(owners, MAX_BATCH_FILES):
             await self._ctx.ask(self._ctx.local(CATALOG), ReleaseBlobs(some))
 
 

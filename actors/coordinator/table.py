@@ -142,6 +142,7 @@ class JobTable:
     def _submit(self, entry: JobSubmitted) -> None:
         spec = entry.spec
         if job := self.made_for(spec):
+            # Logs of release 0.1.0 have such entries, from a `shoal run` that resumed.
             if not spec.is_open and job.spec.pages == spec.pages:
                 job.spec, job.stopped, job.batch_size = spec, None, spec.batch_size
                 self._maybe_unfinished.add(job.id)

@@ -136,12 +136,17 @@ def read_text(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> str:
         raise Refused(f"{path} is not UTF-8; save it as UTF-8") from error
 
 
+def parse_toml(text: str, path: Path, known_format: int) -> dict[str, Any]:
+    """Raises `ValueError`; or `UnreadableFormat`, if the file's `format` is a newer one."""
+    table = tomllib.loads(text)
+    if isinstance(version := table.get("format"), int):
+        require_format(version, known_format, path)
+    return table
+
+
 def parse_config(text: str, path: Path) -> ClusterConfig:
     try:
-        table = tomllib.loads(text)
-        version = table.get("format")
-        if isinstance(version, int):
-            require_format(version, FORMAT, path)
+        table = parse_toml(text, path, FORMAT)
         table = known_keys(table, ClusterConfig, "")
         nodes = table.pop("nodes", {})
         if not isinstance(nodes, dict) or len(nodes) > MAX_MEMBERS:

@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
+import platformdirs
 
 from shoal.bus import Endpoints, Refused
 from shoal.bus.atomic_files import FORMAT_FILE, claim_folder, require_format, sync, write_whole
@@ -231,3 +232,16 @@ def _write(path: Path, data: bytes, mode: int = 0o666) -> None:
     draft.unlink(missing_ok=True)
     draft.touch(mode)
     write_whole(path, data, draft)
+
+
+def cluster_folder() -> Path:
+    return _named_by("SHOAL_CLUSTER") or platformdirs.user_data_path("shoal") / "cluster"
+
+
+def cache_folder() -> Path:
+    return _named_by("SHOAL_CACHE") or platformdirs.user_cache_path("shoal")
+
+
+def _named_by(variable: str) -> Path | None:
+    value = os.environ.get(variable)
+    return Path(os.path.expanduser(value)).absolute() if value else None

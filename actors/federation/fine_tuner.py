@@ -22,7 +22,6 @@ from safetensors.torch import load_file, save_file
 
 from shoal.bus import Actor, Context, Refused, handles
 from shoal.bus.atomic_files import publish
-from shoal.vision.gpus import Gpus, try_gpus
 from shoal.vision.loaders.network import brief
 from shoal.vision.loaders.trainable import Trainable
 from shoal.vision.loaders.trained_network import with_head
@@ -39,7 +38,7 @@ from .formats.fine_tuning import (
     LabelledFiles,
 )
 from .formats.plan import Optimiser
-from .local_training import NetworkTrainer
+from .local_training import NetworkTrainer, training_device
 
 # A network with batch norm takes larger steps than a transformer does.
 BATCH_NORM_RATE = 1e-4
@@ -81,7 +80,7 @@ class FineTuning:
         network = with_head(plan.base, load_file(self._folder / formats.FIRST_HEAD_FILE))
         self._module, config = network.module, network.preprocess_config
         made = Trainable(self._module, config, ("head",))
-        self._trainer = NetworkTrainer(made, len(plan.classes), _device(settings.device))
+        self._trainer = NetworkTrainer(made, len(plan.classes), training_device(settings.device, 0))
         self._norms = [m for m in self._module.modules() if isinstance(m, torch.nn.BatchNorm2d)]
         self._rate = plan.learning_rate or (BATCH_NORM_RATE if self._norms else OTHER_RATE)
         self._optimiser = self._trainer.new_optimiser(_OPTIMISER, self._rate)
@@ -199,13 +198,6 @@ class FineTuning:
         self.state = msgspec.convert(checkpoint["state"], FineTuningState)
         self._best, self._best_merit = checkpoint["best"], checkpoint["best_merit"]
         return True
-
-
-def _device(name: str) -> torch.device:
-    gpus = Gpus() if name == "cpu" else try_gpus(only=0)
-    if name == "cuda" and not gpus.count:
-        raise Refused(f"{gpus.obstacle or 'this machine has no GPU'}; leave out --device cuda")
-    return torch.device("cuda" if gpus.count else "cpu")
 
 
 def _samples(files: LabelledFiles) -> Samples:

@@ -1,5 +1,6 @@
 """Training and evaluating one network, on one client's data at a time."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
+from shoal.bus import Refused
+from shoal.vision.gpus import Gpus, try_gpus
 from shoal.vision.loaders.torch_network import TorchNetwork
 from shoal.vision.loaders.trainable import Trainable, build
 
@@ -137,3 +140,15 @@ class LocalTrainer(NetworkTrainer):
 
         optimiser = self.new_optimiser(self._plan.optimiser, learning_rate)
         return self.fit(batches, optimiser, pull_to_anchors)
+
+
+def training_device(wanted: str, number: int) -> torch.device:
+    """Choose the device for "auto", "cpu" or "cuda". Trainers take the GPUs by their numbers."""
+    gpus = Gpus() if wanted == "cpu" else try_gpus(only=number)
+    if gpus.count:
+        return torch.device("cuda", number % gpus.count)
+    if wanted == "cuda":
+        raise Refused(f"{gpus.obstacle or 'the machine has no GPU'}; train with --device auto")
+    if gpus.obstacle:
+        logging.getLogger(__name__).warning("training on the CPU, since %s", gpus.obstacle)
+    return torch.device("cpu")

@@ -4,7 +4,6 @@ The names of the images that it skips go to its own log, and so stay at the site
 """
 
 import asyncio
-import logging
 import os
 import warnings
 from collections.abc import Iterator
@@ -16,7 +15,6 @@ import torch
 from msgspec.structs import replace
 
 from shoal.bus import Actor, Bulk, Context, Done, Refused, handles
-from shoal.vision.gpus import Gpus, try_gpus
 from shoal.vision.loaders.network import brief
 from shoal.vision.records import PreprocessConfig
 
@@ -27,9 +25,9 @@ from .data.datasets import DataSet
 from .data.loader import DataLoader, LoaderResources, PixelBatch
 from .data.partition import Partitioner
 from .dataset_schema import difference
-from .formats.plan import Device, Hyperparameters, Split
+from .formats.plan import Hyperparameters, Split
 from .formats.rounds import CountsBySplit, ModelDefinition
-from .local_training import LocalTrainer
+from .local_training import LocalTrainer, training_device
 from .weight_transfer import file_of
 from .wire import (
     CancelRoundTask,
@@ -82,17 +80,6 @@ class Trainer(Actor):
         self._made_for: tuple[ModelDefinition, Hyperparameters] | None = None
         self._loaders: dict[tuple[ParticipantId, Split, PreprocessConfig], DataLoader] = {}
 
-    def _device(self, wanted: Device) -> torch.device:
-        number = self._settings.number
-        gpus = Gpus() if wanted == "cpu" else try_gpus(only=number)
-        if gpus.count:
-            return torch.device("cuda", number % gpus.count)
-        if wanted == "cuda":
-            raise Refused(f"{gpus.obstacle or 'its node has no GPU'}; train with --device auto")
-        if gpus.obstacle:
-            logging.getLogger(__name__).warning("training on the CPU, since %s", gpus.obstacle)
-        return torch.device("cpu")
-
     def _attempt(self, number: int, order: TrainerOrder) -> RoundResult:
         self._number = number
         if order.participant.job != self._job:
@@ -110,7 +97,7 @@ class Trainer(Actor):
     def _perform(self, order: TrainerOrder) -> RoundResult:
         task, data = order.task, self._partitioner.of(order.client, order.plan, _allowed(order))
         if not task.definition:
-            self._device(order.plan.hyperparameters.device)
+            training_device(order.plan.hyperparameters.device, self._settings.number)
             counts = {
                 order.participant.client: {
                     split: len(samples) for split, samples in data.splits.items()
@@ -173,7 +160,10 @@ class Trainer(Actor):
             raise Refused(f"its classes differ from the job's: {how}")
         hyperparameters = order.plan.hyperparameters
         if not self._local_trainer or self._made_for != (definition, hyperparameters):
-            self._local_trainer, device = None, self._device(hyperparameters.device)
+            self._local_trainer, device = (
+                None,
+                training_device(hyperparameters.device, self._settings.number),
+            )
             backbone = order.task.backbone and file_of(order.folder, order.task.backbone)
             self._local_trainer = LocalTrainer(order.plan, definition, device, backbone or None)
             self._made_for = definition, hyperparameters

@@ -151,7 +151,7 @@ class TrainingLoop:
             self.server.admit(ParticipantId(self._job, name), Address(edge.node, EDGES))
 
     async def _begin(self) -> RoundRecord:
-        self._doing, began, plan = "looking at the data", self._ctx.now(), self.roles.plan
+        self._doing, began = "looking at the data", self._ctx.now()
         if not is_light():
             self._initializer.warm_up()
         try:
@@ -161,6 +161,7 @@ class TrainingLoop:
             )
             for fault in round_state.faults.values():
                 raise Refused(fault)
+            plan = self.roles.plan  # an edge may have joined meanwhile
             definition, edge_classes = agree_on_model(plan, round_state.answers)
             made = await self._first_weights.make(plan, definition)
         finally:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shoal.actors.replication.messages import BlobRef
 from shoal.bus import Message, Record, unpack
-from shoal.bus.atomic_files import require_format
+from shoal.bus.atomic_files import require_format, split_version
 from shoal.vision.containers.members import Member, VideoFrame
 from shoal.vision.kinds import kind_named
 from shoal.vision.kinds.base import Kind
@@ -139,7 +139,7 @@ def encode_page(page: InputPage) -> bytes:
 
 
 def decode_page(blob: bytes) -> InputPage:
-    _, content = _open(blob, PAGE_FORMAT, "a page of inputs")
+    _, content = split_version(blob, PAGE_FORMAT, "a page of inputs")
     return msgspec.msgpack.decode(content, type=InputPage)
 
 
@@ -148,7 +148,7 @@ def encode_results(results: Iterable[Result]) -> bytes:
 
 
 def decode_results(blob: bytes) -> list[Result]:
-    version, content = _open(blob, BLOCK_FORMAT, "a block of rows")
+    version, content = split_version(blob, BLOCK_FORMAT, "a block of rows")
     if version == 1:
         return [
             old.migrated() for old in msgspec.msgpack.decode(content, type=list[ReleasedResult])
@@ -165,12 +165,6 @@ def join_results(blobs: Iterable[bytes]) -> bytes:
 def failures(results: Iterable[Result]) -> tuple[int, ...]:
     """Return the positions of the results that are errors."""
     return tuple(index for index, result in enumerate(results) if result.error)
-
-
-def _open(blob: bytes, newest: int, what: str) -> tuple[int, msgspec.Raw]:
-    version, content = msgspec.msgpack.decode(blob, type=tuple[int, msgspec.Raw])
-    require_format(version, newest, what)
-    return version, content
 
 
 class InferenceConfig(Message, frozen=True):

@@ -122,6 +122,8 @@ class Membership(Actor):
     def _announce_leader(self, request: AnnounceLeader) -> None:
         if request.leader_hint != self._view.me.leader_hint:
             self._view.update_me(leader_hint=request.leader_hint)
+            if request.leader_hint is None:
+                self._leases.forget_guests()
 
     @handles(SetIntent)
     def _set_intent(self, request: SetIntent) -> Done:

@@ -48,6 +48,10 @@ class Leases:
         self._silence_s[guest.name] = 0.0
         self._update_and_announce(guest)
 
+    def forget_guests(self) -> None:
+        """They renew with the next leader, so their silence here would say nothing of them."""
+        self._guests, self._silence_s = {}, {}
+
     def expire(self, elapsed_s: float) -> None:
         for name, guest in list(self._guests.items()):
             self._silence_s[name] += elapsed_s

@@ -159,9 +159,7 @@ class RequestRouter:
         known = self.nodes.pop(node, NodeServingReport()).crashes
         if report:
             self.nodes[node] = report
-            self._crashes.extend(
-                crashe for crashe in report.crashes.items() if crashe[0] not in known
-            )
+            self._crashes.extend(crash for crash in report.crashes.items() if crash[0] not in known)
         listed = {
             (worker.worker, worker.port): worker for worker in (report.workers if report else ())
         }

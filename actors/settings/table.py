@@ -74,6 +74,8 @@ class SettingTable:
             raise Refused(
                 f"there is no setting {key[:80]!r}; there are {', '.join(KNOWN)} and note.NAME"
             )
+        elif value is not None and re.search("[\ud800-\udfff]", value):
+            raise Refused(f"the value of {key} is not UTF-8")
         elif value is not None and len(value.encode()) > MAX_VALUE_BYTES:
             raise Refused(f"the value of {key} is over {MAX_VALUE_BYTES} bytes")
         elif value is not None and change.token not in self._tokens and not self._has_room(key):

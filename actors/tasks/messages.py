@@ -7,21 +7,17 @@ A task across several nodes runs as a *gang*: one *part* on each node, each with
 """
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 import msgspec
 
 from shoal.actors.coordinator.messages.jobs import Count, Index, JobStatus
 from shoal.actors.replication.messages import MAX_BATCH_FILES, BlobRef
 from shoal.bus import Bulk, Done, Message, Record, Request
-from shoal.bus.atomic_files import require_format
 
 # On every node that computes.
 TASK_MANAGER = "task-manager"
 
-FORMAT = 1
-# `Step.function` of an inference step. It is stored, so it does not name a module, which may move.
-INFERENCE_STEP = "@inference"
 MAX_TASKS = 100_000
 # Of one task: the files or folders that it reads, with the tasks that it follows; those it writes.
 MAX_NEEDS = 10_000
@@ -53,79 +49,6 @@ class FileRef(Record, frozen=True, array_like=True, gc=False):
 
 
 NamedFile = tuple[str, FileRef]
-
-
-class Versioned(Record, frozen=True, array_like=True):
-    """The base of task records that are stored as msgpack arrays, with the format first."""
-
-    format: int = FORMAT
-
-    def encode(self) -> bytes:
-        return msgspec.msgpack.encode(self)
-
-    @classmethod
-    def decode(cls, content: bytes) -> Self:
-        format = msgspec.msgpack.decode(content, type=Versioned).format
-        require_format(format, FORMAT, "a task's record")
-        return msgspec.msgpack.decode(content, type=cls)
-
-
-class FolderPage(Versioned, frozen=True, array_like=True):
-    """Up to 500 of a folder's files, by their whole names. Its first page lists the others."""
-
-    files: tuple[tuple[str, BlobRef], ...] = ()
-    more: tuple[BlobRef, ...] = ()
-
-
-class Step(Versioned, frozen=True, array_like=True):
-    """What a task does: a command, or a function."""
-
-    command: tuple[bytes, ...] = ()
-    # "module:name", with msgpack of its arguments and its keywords.
-    function: str = ""
-    arguments: bytes = b""
-    environment: tuple[tuple[bytes, bytes], ...] = ()
-    # Where modules are looked for: the folder of the graph's file, or of whoever submitted it.
-    home: bytes = b""
-    # Where it runs, if not in its scratch folder; and whether it may do without.
-    folder: bytes = b""
-    is_folder_optional: bool = False
-    time_limit_s: float = 0.0
-    # Of each of these folders, only the names or globs that come with it are needed.
-    parts: tuple[tuple[str, str], ...] = ()
-    # If not, the function's first argument is its packed inputs, which it reads from the store.
-    is_staged: bool = True
-    # Names in the store for all that it prints. Both may be the same.
-    stdout: str = ""
-    stderr: str = ""
-
-    def __post_init__(self) -> None:
-        if self.function == "shoal.client.tasks.inferring:run":  # as release 0.1.0 stored it
-            msgspec.structs.force_setattr(self, "function", INFERENCE_STEP)
-
-
-def stream_names(stdout: str | None, stderr: str | None, rank: int) -> dict[str, list[int]]:
-    """Map the store's names for what one rank of a task prints to their file descriptors.
-
-    Descriptor 1 is stdout and 2 is stderr, and both may have one name. Ranks after 0 add ".RANK".
-    In a task's `writes`, these names come last, in the order of the ranks.
-    """
-    names: dict[str, list[int]] = {}
-    for descriptor, name in enumerate([stdout, stderr], 1):
-        if name:
-            names.setdefault(f"{name}.{rank}" if rank else name, []).append(descriptor)
-    return names
-
-
-class TaskArtifacts(
-    Versioned, frozen=True, array_like=True, rename={"output_buffer": "transcript"}
-):
-    """What a task printed, and what its function returned."""
-
-    # See `output_buffer.py`.
-    output_buffer: bytes = b""
-    # msgpack of what a function returned.
-    value: bytes = b""
 
 
 class TaskSpec(Record, frozen=True, array_like=True, gc=False):

@@ -1,7 +1,7 @@
 """The child process that runs one task at a time, from fetching inputs to storing outputs.
 
-Whatever a task starts ends with it, as it does with the runner and with the node. Only the executor
-lives on, for further functions of the same family.
+Whatever a command starts ends with it, as it does with the runner and with the node. The executor
+lives on for further functions of the same family, and so do its processes, such as a pool.
 """
 
 import asyncio
@@ -21,25 +21,22 @@ from shoal.bus import Actor, Address, Bulk, Context, Done, Refused, handles
 from shoal.bus.atomic_files import UnreadableFormat
 from shoal.bus.limits import describe_failure, is_shortage
 
+from .formats import INFERENCE_STEP, Step, TaskArtifacts, stream_names
 from .gang_environment import gang_environment, own_address
 from .leftovers import FileSignature
 from .messages import (
-    INFERENCE_STEP,
     TASK_MANAGER,
     AwaitGang,
     FileRef,
     PeekTask,
     RunnerSettings,
     RunTask,
-    Step,
     StopTask,
-    TaskArtifacts,
     TaskContext,
     TaskLog,
     TaskOrder,
     TaskOver,
     TaskResult,
-    stream_names,
 )
 from .output_buffer import OutputBuffer
 from .processes import Command, Executor, ProcessResult
@@ -256,6 +253,12 @@ class TaskRunner(Actor):
                 self.ctx, step.command, folder, environment, execution.output_buffer
             )
         except FileNotFoundError:
+            path = os.path.join(folder, step.command[0])
+            if "/" in name and await self.ctx.offload(os.path.isfile, path):
+                raise Refused(
+                    f"cannot run {name!r}: {self._settings.node} lacks the interpreter in its #! "
+                    "line, or the file has Windows line endings"
+                ) from None
             advice = "; for a whole command line, ask for a shell" if " " in name else ""
             raise Refused(f"{self._settings.node} has no command {name!r}{advice}") from None
         except OSError as error:

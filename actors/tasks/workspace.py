@@ -32,8 +32,9 @@ from shoal.bus.message import ReplyT
 
 from .cache import TaskFileCache
 from .file_filter import FileFilter
+from .formats import FolderPage
 from .leftovers import FileSignature, ScratchFiles, leftovers_folder, scan_files, storable
-from .messages import FileRef, FolderPage, NamedFile, TaskOrder, set_aside_folder
+from .messages import FileRef, NamedFile, TaskOrder, set_aside_folder
 from .runner_pool import CACHE, scratch_of
 
 # Files are stored this many at a time, so that their names and paths fit in one message.

@@ -122,8 +122,7 @@ def serve(
                 )
                 server = stopping.enter_context(serving)
             stopping.callback(terminal.note, "Stopping, once the requests in flight are answered.")
-            if options["min_workers"]:
-                server.wait_until_ready()
+            server.wait_until_ready()
             token = ' -H "Authorization: Bearer TOKEN"' if token_file else ""
             lines = f"Serving {', '.join(server.models)} at {server.url}"
             terminal.result(

@@ -4,7 +4,9 @@ import io
 import json
 import os
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -32,6 +34,9 @@ def plain(text: str, style: str = "") -> "Text":
     from rich.text import Text
 
     return Text(_printable(text), style)
+
+
+SPOOL_IN_MEMORY_BYTES = 16 << 20
 
 
 class Terminal:
@@ -77,10 +82,13 @@ class Terminal:
         """Print a result as it is produced, for a list that is too long to hold twice."""
         with _writing():
             if self.as_json:
-                sys.stdout.write("[")
-                sys.stdout.writelines(
-                    (", " if index else "") + json.dumps(v) for index, v in enumerate(values)
-                )
+                # If the listing fails, the error must be the only JSON that is printed.
+                with tempfile.SpooledTemporaryFile(SPOOL_IN_MEMORY_BYTES, "w+") as spool:
+                    for index, value in enumerate(values):
+                        spool.write((", " if index else "") + json.dumps(value))
+                    spool.seek(0)
+                    sys.stdout.write("[")
+                    shutil.copyfileobj(spool, sys.stdout)
                 print("]", flush=True)
             else:
                 self.out.file.writelines(f"{_printable(line)}\n" for line in lines)

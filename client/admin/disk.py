@@ -3,16 +3,15 @@
 import os
 import re
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
+from shoal.actors.deployment.folders import cache_folder
 from shoal.client.durations import age_s
 from shoal.client.errors import ShoalError
-from shoal.client.folders import cache_folder, cache_limit_bytes
+from shoal.client.folders import cache_limit_bytes
 from shoal.client.scratch import remove_abandoned_scratch
 from shoal.client.store.usage import measure_store
-from shoal.client.transport.connection import Connection
+from shoal.client.transport.connection import Connect
 from shoal.vision.loaders.model_spec import SHORT_NAMES
 from shoal.vision.prepare import eviction
 from shoal.vision.prepare.cache import read_manifest
@@ -21,8 +20,6 @@ from shoal.vision.prepare.thumbnail_cache import remove_thumbnails, thumbnail_by
 from shoal.vision.records import PreparedModel
 
 from .disk_results import CachedModel, Cleaning, DiskUsage, StoreUsage
-
-Connect = Callable[[], AbstractContextManager[Connection]]
 
 _SHORT_BY_FULL_NAME = {full: short for short, full in SHORT_NAMES.items()}
 

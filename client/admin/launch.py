@@ -5,13 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from shoal.actors.deployment.config import ClusterConfig
-from shoal.actors.deployment.folders import ClusterFolder, DataFolder
+from shoal.actors.deployment.folders import ClusterFolder, DataFolder, cache_folder
 from shoal.actors.election.messages import VOTER_MANAGER, ClusterView, GetClusterView
 from shoal.actors.membership.messages import MEMBERSHIP, InspectGossip, SetIntent
 from shoal.actors.settings.messages import SETTINGS, ListSites
 from shoal.bus import Fatal, NoReply, Refused, Unavailable, host_and_port
 from shoal.client.errors import ShoalError, UsageError, public_errors
-from shoal.client.folders import cache_folder
 from shoal.client.transport.connection import QUICK_TIMEOUT_S, Connection, connect
 
 from . import config_writer, processes

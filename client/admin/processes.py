@@ -9,9 +9,8 @@ from contextlib import suppress
 
 import psutil
 
-from shoal.actors.deployment.folders import ClusterFolder, DataFolder
+from shoal.actors.deployment.folders import ClusterFolder, DataFolder, cache_folder
 from shoal.client.errors import ShoalError
-from shoal.client.folders import cache_folder
 
 STOP_TIMEOUT_S = 10.0
 START_TIMEOUT_S = 120.0

@@ -4,9 +4,8 @@ import os
 import pwd
 import sys
 
-from shoal.actors.deployment.folders import ClusterFolder
+from shoal.actors.deployment.folders import ClusterFolder, cache_folder
 from shoal.client.errors import ShoalError, public_errors
-from shoal.client.folders import cache_folder
 
 _UNIT = """\
 # Save this as /etc/systemd/system/shoal-{name}.service, stop the node if it is running, and run

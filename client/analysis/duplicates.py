@@ -11,6 +11,7 @@ from itertools import islice
 import numpy as np
 from PIL import Image
 
+from shoal.bus.batched import batched
 from shoal.client.progress import ProgressReporter
 from shoal.client.query.columns import IDENTITY, StoredRow
 from shoal.client.query.embeddings import all_vectors, require_embeddings, unit
@@ -119,7 +120,7 @@ def _pixel_labels(
             return None
 
     with ThreadPoolExecutor(usable_cores()) as pool:
-        while some := list(islice(rows, ROWS_PER_STEP)):
+        for some in batched(rows, ROWS_PER_STEP):
             # A container's members are quickest to read one after another.
             has_members = any(map(is_member, some))
             found = list((map if has_members else pool.map)(signature_of, some))

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from typing import Any
 
@@ -85,7 +85,10 @@ class TextQueries:
         if not record.has_text_tower:
             raise _without_text_tower(record.model)
         if not record.is_added:
-            return parse_source(_recorded_model(results), Options())
+            # Unlike a repository's commit, a folder may have been given other weights.
+            if os.path.isdir(model := _recorded_model(results)):
+                _embed_again(results, [], None, None)
+            return parse_source(model, Options())
         connection, silent = results.connection(), ProgressReporter(None, None)
         added = _added_model(results)
         preparation = prepare_for_cluster(connection, record.model, Options(), silent, added)
@@ -99,12 +102,20 @@ def image_vector(
     """Return the embedding of an image. If the results have that image, no model is run."""
     if isinstance(image, str | os.PathLike) and (own := _row_of(results, os.fsdecode(image))):
         return unit(own.row.embedding)
+    return _embed_again(results, [image], model, predict)[0]
+
+
+def _embed_again(
+    results: ResultSet, images: list[Any], model: Model | None, predict: Predict | None
+) -> list[np.ndarray]:
+    """Embed images, and with them some of the results', to check that the model is the same."""
     if not model:
         _require_known_model(results)
     record, known = results.record, _readable_rows(results)
     options = _recorded_options(results) if record.model else {"kind": "embed"}
-    inputs = [image, *(content for _, content in known)]
-    if record.is_added and not model:
+    if not (inputs := [*images, *(content for _, content in known)]):
+        return []
+    if predict and record.is_added and not model:
         _added_model(results)
         rows = predict(record.model, inputs, **options)
     else:
@@ -113,7 +124,8 @@ def image_vector(
         raise UsageError("--like takes one image")
     if rows[0].error:
         raise ShoalError(f"cannot use {rows[0].path or 'the image'}: {rows[0].error}")
-    query, *again = map(_vector_of, rows)
+    vectors = list(map(_vector_of, rows))
+    again = vectors[len(images) :]
     stored = (unit(row.embedding) for row, _ in known)
     pairs = zip(stored, again, strict=True)
     if again and not any(a.shape == b.shape and a @ b > LEAST_CHECK_COSINE for a, b in pairs):
@@ -121,7 +133,7 @@ def image_vector(
             f"{model or record.model} does not give the embeddings that {results.name} has.\n"
             "If the model has changed, run it over the images again."
         )
-    return query
+    return vectors[: len(images)]
 
 
 def _vector_of(row: Row) -> np.ndarray:
@@ -133,6 +145,9 @@ def _row_of(results: ResultSet, path: str) -> StoredRow | None:
     import pyarrow.compute as pc
 
     full = path if "://" in path else os.path.abspath(os.path.expanduser(path))
+    with suppress(OSError, ValueError):
+        if results.path and os.path.getmtime(full) > os.path.getmtime(results.path):
+            return None  # the photo has been changed since its row was written
     name = os.path.basename(path).encode(errors="replace").decode()
     for start, table in results.groups.scan(["path"]):
         if "path" in table.schema.names:

@@ -1,6 +1,7 @@
 """Where the rows' true classes come from: their folders' names, a table, or a column of theirs."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
@@ -65,9 +66,13 @@ class TrueClasses:
     def model_names(self, texts: Iterable[str], matcher: ClassMatcher) -> dict[str, str | None]:
         """Return the model's name for each true class.
 
-        A folder's number is not taken as a class index, since folders sort as 0, 1, 10, 2.
+        A folder's number is not taken as a class index, since folders sort as 0, 1, 10, 2. So with
+        over ten classes, the folder 2 need not be `class_2` either.
         """
-        return {text: matcher.match(text, may_be_index=not self.are_folders) for text in texts}
+        names = {text: matcher.match(text, may_be_index=not self.are_folders) for text in texts}
+        if self.are_folders and any(re.fullmatch(r"class_\d\d+", name) for name in matcher.names):
+            return {text: None if name == f"class_{text}" else name for text, name in names.items()}
+        return names
 
     def mismatch(self, texts: Iterable[str], matcher: ClassMatcher) -> ShoalError:
         if self.are_folders:

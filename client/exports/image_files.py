@@ -13,6 +13,7 @@ from typing import BinaryIO
 from urllib.parse import unquote, urlsplit
 
 from shoal.client.errors import ShoalError
+from shoal.client.inputs.walk import EXPORT_MARK
 from shoal.client.outputs.drafts import create_draft, remove_abandoned_drafts
 from shoal.client.query.columns import StoredRow
 from shoal.vision.images.decode import FORMATS, EncodedImage
@@ -45,6 +46,8 @@ class ImageFiles:
             if not self._export.dry_run:
                 folder.mkdir(parents=True, exist_ok=True)
                 remove_abandoned_drafts(folder)
+                if not (self._folders or self._export.copy):
+                    (self.root / EXPORT_MARK).write_text("links 1\n")
             self._folders.add(folder)
         return folder
 

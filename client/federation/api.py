@@ -4,7 +4,7 @@ What needs NumPy is imported late, since most commands do without it.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from tempfile import TemporaryFile
 
 from shoal.actors.coordinator.messages.jobs import JobStatus
@@ -14,7 +14,7 @@ from shoal.client.jobs.results import JobDetails, JobInfo, job_info
 from shoal.client.jobs.wait import wait_for_end
 from shoal.client.options import PathLike
 from shoal.client.progress import ProgressReporter
-from shoal.client.transport.connection import Connection
+from shoal.client.transport.connection import Connect
 
 from .reader import TrainingReader
 from .results import ClientShare, Exported, TrainingInfo
@@ -26,7 +26,7 @@ class Federation:
 
     def __init__(
         self,
-        connect: Callable[[], AbstractContextManager[Connection]],
+        connect: Connect,
         on_note: Callable[[str], None],
     ) -> None:
         self._connect, self._on_note = connect, on_note

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 from msgspec.structs import asdict, replace
 
-from shoal.actors.deployment.config import TableT, convert_table, known_keys, read_text
+from shoal.actors.deployment.config import TableT, convert_table, known_keys, parse_toml, read_text
 from shoal.actors.federation.api import PER_CLASS
 from shoal.actors.federation.api.files import checked_classes
 from shoal.actors.federation.formats.plan import (
@@ -40,7 +39,6 @@ from shoal.actors.federation.formats.plan import (
     TrainingPlan,
 )
 from shoal.bus import Record, Refused
-from shoal.bus.atomic_files import require_format
 from shoal.client.durations import parse_duration
 from shoal.client.errors import ShoalError, UsageError, public_errors
 from shoal.client.options import Options, overrides_of
@@ -146,10 +144,7 @@ def read_training(path: Path, device: str | None = None) -> TrainingFile:
     with public_errors():
         text = read_text(path)
         try:
-            table = tomllib.loads(text)
-            version = table.get("format")
-            if isinstance(version, int):
-                require_format(version, FORMAT, path)
+            table = parse_toml(text, path, FORMAT)
             top = _entry(table, TopEntry, "")
             return _training(replace(top, device=device or top.device), path.absolute().parent)
         except (ValueError, RecursionError, Refused) as error:

@@ -37,7 +37,7 @@ from shoal.client.transport.connection import QUICK_TIMEOUT_S, Connection
 
 from .results import EdgeRoundInfo, Metrics, RoundInfo, TrainingCurves, TrainingInfo
 
-SIZE_CHECKED_ROUNDS = 60
+CURVE_ROUNDS = 60
 
 
 def read_plan(connection: Connection, job: JobStatus) -> tuple[TrainingPlan, int]:
@@ -49,9 +49,7 @@ def read_plan(connection: Connection, job: JobStatus) -> tuple[TrainingPlan, int
 
 
 def curves_of(connection: Connection, job: JobStatus) -> TrainingCurves:
-    log = connection.ask_leader(
-        COORDINATOR, ReadTraining(job.id, -SIZE_CHECKED_ROUNDS), QUICK_TIMEOUT_S
-    )
+    log = connection.ask_leader(COORDINATOR, ReadTraining(job.id, -CURVE_ROUNDS), QUICK_TIMEOUT_S)
     rounds = [committed for committed in log.rounds if committed.number]
     losses = [committed.loss for committed in rounds]
     accuracies = [committed.accuracy for committed in rounds]

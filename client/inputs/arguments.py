@@ -2,10 +2,13 @@
 
 import io
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from shoal.client.errors import UsageError
 
@@ -47,14 +50,26 @@ class Arguments:
             raise UsageError("name at least one input")
         self.texts = [argument for argument in self._known if isinstance(argument, str)]
         self.has_only_texts = len(self.texts) == len(self._known)
+        # By the path of a list or table that is a pipe: its content.
+        self._piped: dict[str, IO[bytes]] = {}
 
     def __iter__(self) -> Iterator[Argument]:
         return chain(self._known, self._rest)
 
     def make_repeatable(self) -> None:
-        """Read an iterator to its end, so that the inputs can be listed more than once."""
+        """Read an iterator or a pipe to its end, so that the inputs can be listed again."""
         # A generator may give the same array again and again, with new pixels in it.
         self._known = [one.frozen() if isinstance(one, MemoryImage) else one for one in self]
+        for path in (os.path.expanduser(text[1:]) for text in self.texts if text.startswith("@")):
+            if Path(path).is_fifo() and path not in self._piped:
+                self._piped[path] = copy = tempfile.NamedTemporaryFile(suffix=Path(path).suffix)  # noqa: SIM115
+                with open(path, "rb") as pipe:
+                    shutil.copyfileobj(pipe, copy)
+                copy.flush()
+
+    def to_read(self, path: str) -> str:
+        """Return where a list or table can be read: at its path, or in the copy of a pipe."""
+        return self._piped[path].name if path in self._piped else path
 
 
 def as_arguments(inputs: Inputs) -> Arguments:

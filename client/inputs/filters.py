@@ -14,6 +14,7 @@ from shoal.vision.images.inputs import IMAGE_SUFFIXES, is_url
 HIDDEN = "hidden"
 EXCLUDED = "excluded"
 REPEATED = "already searched"
+EXPORTED = "links that `shoal export` made"
 NESTED = "archives or videos within archives"
 NO_EXTENSION = "without an extension"
 OTHER_EXTENSIONS = "with other extensions"

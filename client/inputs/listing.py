@@ -18,6 +18,7 @@ from shoal.client.errors import ShoalError, UsageError
 from shoal.client.folders import as_path
 from shoal.client.options import Options
 from shoal.client.outputs.files import SUFFIXES as OUTPUT_SUFFIXES
+from shoal.client.store.select import SCHEME
 from shoal.vision.images.inputs import is_url
 
 from .arguments import Argument, Inputs, MemoryTable, as_arguments
@@ -33,7 +34,6 @@ from .text_files import read_lines
 from .urls import list_url, unknown_version_tag
 from .walk import PlainImages, UnreadableFolder, Walked, Walker
 
-STORE = "store://"
 _STAMP, _64_BITS = struct.Struct("<4Q"), 2**64 - 1
 
 
@@ -136,7 +136,7 @@ class Listing:
         return root, self.expander.expand(files, os.path.expanduser(argument))
 
     def _files_of(self, argument: str) -> tuple[str | None, Iterator[InputFile]]:
-        if argument.startswith(STORE):
+        if argument.startswith(SCHEME):
             files = self._in_store(argument)
             may_be_empty = self._store and self._store.allows_empty
             return None, files if may_be_empty else self._at_least_one(argument, files)
@@ -173,7 +173,7 @@ class Listing:
         if Path(argument).suffix.lower() in OUTPUT_SUFFIXES:
             return ". A file for the rows goes after -o."
         if self._store and argument and not os.path.isabs(argument):
-            return f". If it is in the store, write {STORE}{argument}"
+            return f". If it is in the store, write {SCHEME}{argument}"
         return ""
 
     def _in_store(self, argument: str) -> Iterator[InputFile]:
@@ -255,20 +255,23 @@ class Listing:
         path = text if is_url(os.fsencode(text)) else os.fspath(as_path(text))
         if os.path.realpath(path) in self._own_files:
             raise UsageError(f"{text} is both an input and the output")
-        return self._table_file(path) if path.lower().endswith(TABLE_SUFFIXES) else self._list(path)
+        if path.lower().endswith(TABLE_SUFFIXES):
+            return self._table_file(path)
+        return self._list(read_lines(Path(self.arguments.to_read(path)), "list"))
 
-    def _list(self, path: str) -> Iterator[InputFile]:
-        for line in read_lines(Path(path), "list"):
+    def _list(self, lines: Iterable[str]) -> Iterator[InputFile]:
+        for line in lines:
             # Spaces and quotes around a path are the typist's, unless the file really has them.
             bare = os.path.expanduser(line.strip().strip("\"'"))
             yield from self._line(line if bare == line or os.path.lexists(line) else bare)
 
     def _table_file(self, path: str) -> Iterator[InputFile]:
+        named = [self._options.path_column or "", *self._options.keep]
         try:
-            with open_table(path, [self._options.path_column or "", *self._options.keep]) as table:
+            with open_table(self.arguments.to_read(path), named) as table:
                 yield from self._table(table, os.path.dirname(path))
-        except IsPlainList:
-            yield from self._list(path)
+        except IsPlainList as plain:
+            yield from self._list(plain.lines)
         except IsDataSet:
             yield from self._argument(path)[1]
 
@@ -294,7 +297,7 @@ class Listing:
         return self.expander.expand(files, path, is_cell=shown is not None)
 
     def _named(self, path: str) -> Iterator[InputFile]:
-        if path.startswith(STORE) and self._store:
+        if path.startswith(SCHEME) and self._store:
             missing = InputFile(os.fsencode(path), MISSING, error="no such file")
             return self._at_least_one(path, self._in_store(path), missing)
         if not is_url(os.fsencode(path)):

@@ -4,10 +4,11 @@ import dataclasses
 import io
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from shoal.actors.inference.formats import KeptColumn
@@ -19,6 +20,7 @@ from shoal.vision.images.ranges import open_seekable
 from .csv_tables import read_csv
 from .kept import arrow_values, declared_column
 from .table_columns import PATH_HEADINGS, heading, looks_like_input, named_column
+from .text_files import read_lines
 
 TABLE_SUFFIXES = ".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"
 MAX_LINE_CHARS = 1 << 20
@@ -46,6 +48,9 @@ class UserTable:
 
 class IsPlainList(Exception):
     """The file has a table's suffix, but is a list with a path on each line."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self.lines = lines
 
 
 class IsDataSet(Exception):
@@ -153,7 +158,10 @@ def _has_bytes(value: Any) -> bool:
 def _text_table(lines: Iterator[str], path: str, named: Sequence[str]) -> UserTable:
     first = next(lines, "")
     if not any(named) and _is_whole_path(first.strip()):
-        raise IsPlainList
+        if os.path.isfile(path):
+            raise IsPlainList(read_lines(Path(path), "list"))
+        # A pipe or a URL is not opened again.
+        raise IsPlainList([line.rstrip("\r\n") for line in chain([first], lines) if line.strip()])
     rows: Iterator[TableRow]
     lines = chain([first], lines)
     if path.lower().endswith((".jsonl", ".ndjson")):

@@ -14,11 +14,13 @@ from shoal.actors.replication.api.globs import GlobPattern, is_hidden
 from shoal.bus.atomic_files import FORMAT_FILE
 from shoal.vision.images.inputs import IMAGE_SUFFIXES
 
-from .filters import HIDDEN, REPEATED, InputFilter
+from .filters import EXPORTED, HIDDEN, REPEATED, InputFilter
 
 _FILE, _FOLDER, _LINK = "file", "folder", "link"
 
 MAX_RUN_FILES = 250
+# In the folder of an export. Its links to the photos that are being searched are not new inputs.
+EXPORT_MARK = ".shoal-export"
 
 Identity = tuple[int, int]
 # A path, how much of the glob it matches, and whether it is a file, a folder or a link.
@@ -77,6 +79,7 @@ class Walker:
         # A link to a folder above would bring in everything beside the one that was asked for.
         seen = {_identity(folder) for folder in real.parents}
         stack: list[Iterator[PlainImages | Found]] = [iter([(root, {0}, _FOLDER)])]
+        exports: tuple[str, ...] = ()
         while stack:
             if (entry := next(stack[-1], None)) is None:
                 stack.pop()
@@ -87,14 +90,23 @@ class Walker:
             path, places, kind = entry
             try:
                 identity = _folder_identity(path, kind)
-                if identity is None:
+                if (
+                    kind is _LINK
+                    and not text
+                    and path.startswith(exports)
+                    and _leads_into(path, real)
+                ):
+                    skipped[EXPORTED] += 1
+                elif identity is None:
                     if pattern.end in places and self._filter.accepts(path, text):
                         yield path
                 elif identity in seen:
                     skipped[REPEATED] += 1
                 else:
                     seen.add(identity)
-                    stack.append(self._entries(root, path, _kinds_by_name(path), pattern, places))
+                    kinds = _kinds_by_name(path)
+                    exports += (os.path.join(path, ""),) if kinds.pop(EXPORT_MARK, None) else ()
+                    stack.append(self._entries(root, path, kinds, pattern, places))
             except OSError as error:
                 yield UnreadableFolder(path or ".", error)
 
@@ -135,6 +147,10 @@ class Walker:
             name in self._own_names
             and os.path.realpath(os.path.join(folder, name)) in self._own_files
         )
+
+
+def _leads_into(link: str, folder: Path) -> bool:
+    return Path(os.path.realpath(link)).is_relative_to(folder)
 
 
 def _is_run_folder(path: str) -> bool:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from itertools import islice
 from typing import Any, overload
 
@@ -28,7 +28,7 @@ from shoal.client.results.rows import RowCounts
 from shoal.client.results.types import Progress, Row
 from shoal.client.tasks.submit import rebind
 from shoal.client.tasks.task_context import without_slots
-from shoal.client.transport.connection import Connection
+from shoal.client.transport.connection import Connect
 
 from . import export, remove, stats
 from .details import Job, details_of, status_of, statuses_of
@@ -44,7 +44,7 @@ class Jobs:
 
     def __init__(
         self,
-        connect: Callable[[], AbstractContextManager[Connection]],
+        connect: Connect,
         on_note: Callable[[str], None],
     ) -> None:
         self._connect, self._on_note = connect, on_note
@@ -130,7 +130,7 @@ class Jobs:
         write = export.results_to(output)
         with self._connect() as connection:
             status = _readable(status_of(connection, job), partial)
-            return write(connection, status, ProgressReporter(on_progress, None))
+            return write(connection, status, ProgressReporter(on_progress, self._on_note))
 
     def report(
         self, job: Job, output: PathLike, *, on_progress: Callable[[Progress], None] | None = None

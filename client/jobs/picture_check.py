@@ -11,14 +11,13 @@ from shoal.actors.replication.api.bundles import bundles
 from shoal.actors.replication.messages import Listed
 from shoal.client.errors import ShoalError
 from shoal.client.inputs.content import without_rereadable_content
-from shoal.client.inputs.listing import STORE
 from shoal.client.inputs.sources import Rooted
 from shoal.client.outputs.pictures import PictureDestination
 from shoal.client.progress import ProgressReporter
 from shoal.client.results.types import Progress
 from shoal.client.run.manifest import in_parts
 from shoal.client.store import blobs
-from shoal.client.store.select import Selection
+from shoal.client.store.select import SCHEME, Selection
 from shoal.client.store.session import StoreSession
 from shoal.vision.images.picture_files import has_mark, name_taken
 
@@ -40,7 +39,7 @@ def checked_inputs(
     If the destination is empty, nothing is listed ahead, and the job starts as soon as it can.
     `to_compute` leaves out the inputs that keep an earlier job's picture.
     """
-    stored = Selection(destination.prefix.removeprefix(STORE))
+    stored = Selection(destination.prefix.removeprefix(SCHEME))
     if destination.is_store:
         if destination.overwrite or not session.run(stored.first_page(session.catalog_client)):
             return inputs
@@ -101,4 +100,4 @@ def _require_marks(
         for file in files:
             content = contents.get(file.blob.digest)
             if content is not None and not has_mark(content, keys[file.name]):
-                raise ShoalError(name_taken(f"{STORE}{file.name}"))
+                raise ShoalError(name_taken(f"{SCHEME}{file.name}"))

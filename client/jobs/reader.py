@@ -223,7 +223,7 @@ class JobReader:
         for segment in segments:
             uses[segment.digest].append(segment)
         yield from from_blocks()
-        located = self._session.run(blobs.locate(catalog, uses))
+        located = self._session.run(catalog.locate(uses))
         for bundle in bundles(located, BLOCK_BYTES):
             reading = blobs.read(
                 catalog, {blob: located[blob] for blob in bundle}, "the job's rows"

@@ -3,13 +3,13 @@
 import secrets
 import time
 
-from shoal.actors.coordinator.messages.jobs import JobSpec, Page
+from shoal.actors.coordinator.messages.jobs import JobSpec
 from shoal.actors.inference.formats import ModelBundle
 from shoal.bus import pack
 
 
-def inference_job(bundle: ModelBundle, label: str, pages: tuple[Page, ...] | None) -> JobSpec:
-    """Build a job's spec. Without `pages`, the job stays open for an `InputUploader` to add them.
+def inference_job(bundle: ModelBundle, label: str) -> JobSpec:
+    """Build the spec of a job that stays open, for an `InputUploader` to add its inputs.
 
     `label` is what statistics call the model. The caller replaces the name, weight and so on.
     """
@@ -17,10 +17,10 @@ def inference_job(bundle: ModelBundle, label: str, pages: tuple[Page, ...] | Non
         id=secrets.token_hex(5),
         kind=bundle.settings.model.kind,
         settings=pack(bundle),
-        pages=pages or (),
+        pages=(),
         batch_size=bundle.settings.batch_size,
         model=label,
-        is_open=pages is None,
-        claims_inputs=pages is None,
+        is_open=True,
+        claims_inputs=True,
         submitted_at=time.time(),
     )

@@ -115,14 +115,14 @@ class Submission:
         if order.count or order.options.precision == "int8":
             order.arguments.make_repeatable()
         listing = self._listing()
-        inputs = self._inputs(listing)
+        first, inputs = self._inputs(listing)
         in_place = self._is_one_host if order.in_place is None else order.in_place
         nodes = [node for node in list_workers(connection) if node.slots]
         pictures = destination.prefix if destination else ""
         earlier = update.bundle if update else None
         capabilities = capabilities_of(connection, nodes)
         packaged = packager.pack(capabilities, self._sample(), pictures, self._is_one_host, earlier)
-        spec = self._spec(replace(packaged.bundle, in_place=in_place), packager.label)
+        spec = self._spec(replace(packaged.bundle, in_place=in_place), packager.label, first)
         context = row_context(preparation.kind.makes_pictures, preparation.may_use_path)
         if update:
             key = settings_key(packaged.bundle.settings, packaged.labels)
@@ -141,7 +141,7 @@ class Submission:
             finds_duplicates=not (context or order.count),
             kept_columns=lambda: listing.kept_columns,
         )
-        planned = update.planned(inputs, skip_missing) if update else all_new(inputs)
+        planned = update.planned(inputs, skip_missing, not job) if update else all_new(inputs)
         remaining = builder.pages(planned, job.total if job else 0)
         slots = {node.node: node.slots for node in nodes}
         id = self._start(spec, job, pages, remaining, packaged, slots)
@@ -179,7 +179,8 @@ class Submission:
         if self._order.options.skip_missing:
             change = JobChanged(job.id, secrets.randbits(63), skips_missing=True)
             connection.ask_leader(COORDINATOR, ChangeJobs(change))
-        with self._stopping_on_errors(job):
+        can_resume = self._order.arguments.has_only_texts
+        with self._stopping_on_errors(job) if can_resume else self._stopping_on_anything(job):
             feeder = InputUploader(connection, job, pages, slots, self._reporter)
             feeder.feed(packaged.bundle, packaged.upload_items, packaged.stored, remaining, room)
         return job.id
@@ -201,14 +202,27 @@ class Submission:
             cause = str(error).partition("\n")[0]
             raise Unavailable(f"{cause}\nJob {job.name} waits; the same command resumes.") from None
 
-    def _inputs(self, listing: Listing) -> Iterator[Rooted]:
+    @contextmanager
+    def _stopping_on_anything(self, job: JobStatus) -> Iterator[None]:
+        """No later command can add the rest of inputs that were in memory."""
+        try:
+            yield
+        except BaseException as error:
+            why = f"its submit ended early: {str(error) or type(error).__name__}"
+            with suppress(Refused):
+                if not isinstance(error, Unavailable):
+                    self._connection.ask_leader(COORDINATOR, StopJob(job.id, why[:500]))
+            raise
+
+    def _inputs(self, listing: Listing) -> tuple[InputFile, Iterator[Rooted]]:
+        """Return the first input, and all of them."""
         inputs = listing.rooted()
         if not (first := next(inputs, None)):
             raise listing.emptiness()
         inputs = chain([first], inputs)
         if count := self._order.count:
             inputs = islice(repeated(inputs, lambda: self._listing().rooted()), count)
-        return inputs
+        return first[1], inputs
 
     def _listing(self) -> Listing:
         own_files = self._destination.own_files if self._destination else set()
@@ -258,9 +272,11 @@ class Submission:
         listing = self._listing()
         return SampleFiles(islice(listing, self._order.count), listing.reader)
 
-    def _spec(self, bundle: ModelBundle, label: str) -> JobSpec:
-        order, spec = self._order, inference_job(bundle, label, pages=None)
+    def _spec(self, bundle: ModelBundle, label: str, first: InputFile) -> JobSpec:
+        order, spec = self._order, inference_job(bundle, label)
         arguments = [*map(os.fsencode, order.arguments.texts)]
+        if any(text.startswith(b"@") for text in arguments):  # @/dev/stdin may be any list
+            arguments.append(first.row_path)
         if not order.arguments.has_only_texts:  # inputs in memory cannot be recognised to resume
             arguments.append(secrets.token_bytes(16))
         # The settings name the run's record, which has the options.

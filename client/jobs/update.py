@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 
 from shoal.actors.inference.formats import InputFile, encode_page
-from shoal.client.inputs.listing import STORE, Listing
+from shoal.client.inputs.listing import Listing
 from shoal.client.inputs.sources import Rooted
 from shoal.client.outputs.pictures import PictureDestination
 from shoal.client.progress import ProgressReporter
@@ -15,7 +15,7 @@ from shoal.client.reuse.planner import HasPicture, ReusePlanner, settings_key
 from shoal.client.reuse.row_file import RowFile, RowFileWriter
 from shoal.client.run.manifest import in_parts
 from shoal.client.scratch import scratch_folder
-from shoal.client.store.select import Selection
+from shoal.client.store.select import SCHEME, Selection
 from shoal.client.store.session import StoreSession
 from shoal.client.transport.connection import Connection
 from shoal.vision.images.inputs import DIGEST_BYTES
@@ -69,8 +69,13 @@ class JobUpdate:
         _, unknown = ReusePlanner(self._rows, self._listing.reader, self._has_picture).plan(files)
         return [files[place] for place, _ in unknown]
 
-    def planned(self, inputs: Iterable[Rooted], skip_missing: bool) -> Iterator[Planned]:
-        """Pair each input with its earlier row. Raises `FolderGone` at the end."""
+    def planned(
+        self, inputs: Iterable[Rooted], skip_missing: bool, has_all: bool
+    ) -> Iterator[Planned]:
+        """Pair each input with its earlier row. Raises `FolderGone` at the end.
+
+        `has_all` is false for a resumed submit, which cannot tell which inputs have gone.
+        """
         planner = ReusePlanner(self._rows, self._listing.reader, self._has_picture)
         for part in in_parts(inputs):
             rows, to_compute = planner.plan([file for _, file in part])
@@ -81,7 +86,8 @@ class JobUpdate:
                 start = place + 1
             yield from self._reused(part[start:], rows[start:])
         require_earlier_folders(self._rows, self._listing, skip_missing, self._reporter.note)
-        counts = reuse_in_words(**planner.counts, dropped=self._rows.count_dropped())
+        dropped = self._rows.count_dropped() if has_all else 0
+        counts = reuse_in_words(**planner.counts, dropped=dropped)
         self._reporter.note(f"Compared with {self._name}: {counts}.")
 
     def _reused(self, inputs: list[Rooted], rows: list[int]) -> Iterator[Planned]:
@@ -91,7 +97,7 @@ class JobUpdate:
     def _picture_check(self, destination: PictureDestination) -> HasPicture:
         if not destination.is_store:
             return destination.has_picture
-        prefix = destination.prefix.removeprefix(STORE)
+        prefix = destination.prefix.removeprefix(SCHEME)
         stored = {
             hash((file.name, file.blob.digest[:DIGEST_BYTES]))
             for page in files_in(self._session, Selection(prefix))

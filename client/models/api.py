@@ -4,7 +4,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,14 @@ from shoal.bus import pack
 from shoal.client.errors import ShoalError
 from shoal.client.inputs.arguments import Inputs
 from shoal.client.jobs.results import ModelInfo
-from shoal.client.jobs.stats import list_workers
+from shoal.client.jobs.stats import capabilities_of, list_workers
 from shoal.client.jobs.validation import check_job_settings, check_model_name
 from shoal.client.options import Model, Options, model_text, preprocessing_of
 from shoal.client.progress import ProgressReporter
 from shoal.client.results.types import ModelCheck, Progress
 from shoal.client.store import blobs
 from shoal.client.store.session import StoreSession
-from shoal.client.transport.connection import Connection
+from shoal.client.transport.connection import Connect, Connection
 from shoal.vision.labels import encode_labels
 from shoal.vision.loaders import repository
 from shoal.vision.loaders.model_spec import short_name
@@ -41,7 +41,7 @@ from .prepare import ModelPreparation
 class Models:
     def __init__(
         self,
-        connect: Callable[[], AbstractContextManager[Connection]],
+        connect: Connect,
         on_note: Callable[[str], None],
     ) -> None:
         self._connect, self._on_note = connect, on_note
@@ -68,8 +68,7 @@ class Models:
             preparation = packager.preparation
             # Before converting, since later uses find the conversion by these files' digests.
             files = [_as_one_file(part) for part in (preparation, preparation.then) if part]
-            nodes = [node for node in list_workers(connection) if node.slots]
-            packaged = packager.pack([node.capabilities for node in nodes])
+            packaged = packager.pack(capabilities_of(connection, list_workers(connection)))
             prepared, upload_items = packaged.bundle.settings.model, [*packaged.upload_items]
             upload_items += filter(None, files)
             split = len(packaged.labels) - (prepared.then.classes if prepared.then else 0)

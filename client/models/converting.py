@@ -1,13 +1,15 @@
 """Finding a model in the cache or having it converted, and keeping its files readable."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from shoal.actors.deployment.folders import cache_folder
 from shoal.actors.inference.messages import MODEL_PREPARER, PrepareModel
 from shoal.client.errors import ShoalError
-from shoal.client.folders import cache_folder, cache_limit_bytes
+from shoal.client.folders import cache_limit_bytes
 from shoal.client.progress import ProgressReporter
 from shoal.client.run.run_folder import run_folder
 from shoal.client.scratch import scratch_folder
@@ -46,12 +48,8 @@ class HeldModels:
         found = look_up(request, self._cache, file_digest)
         return self._hold(found) if found else None
 
-    def convert(self, request: PrepareModel, node: EmbeddedNode | None) -> ModelReady:
-        """Converting needs a node, for its child process. Without one, it starts its own."""
-        with ExitStack() as closing:
-            if not node:
-                folder = closing.enter_context(run_folder(None))
-                node = closing.enter_context(embedded_node(folder.node_data))
+    def convert(self, request: PrepareModel) -> ModelReady:
+        with _converting_node() as node:
             ready = self._convert_on(node, request)
         trim(self._cache, self._limit_bytes)
         if ready.model.size_bytes > self._limit_bytes:
@@ -75,3 +73,10 @@ class HeldModels:
             return None
         self._cache_folders[model.folder] = ready.model.folder
         return replace(ready, model=model)
+
+
+@contextmanager
+def _converting_node() -> Iterator[EmbeddedNode]:
+    """A conversion runs in a node's child process."""
+    with run_folder(None) as folder, embedded_node(folder.node_data) as node:
+        yield node

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from io import StringIO
 
+from shoal.client.inputs.table_columns import heading
+
 # Headings, without spaces and punctuation, from the likeliest for the column of names on.
 _NAME_HEADINGS = (
     *("displayname", "classname", "labelname", "categoryname", "name", "names", "commonname"),
@@ -40,7 +42,7 @@ def names_in_lines(lines: Sequence[str]) -> list[str]:
     """A name on each line; or on each a name and its index, perhaps below a heading."""
     if max(map(len, lines)) > MAX_LINE_CHARS:
         raise BadLabels(f"it has a line of over {MAX_LINE_CHARS:,} characters")
-    headings = {_heading(word) for word in re.split(r"[\s:,;=|]+", lines[0])}
+    headings = {heading(word) for word in re.split(r"[\s:,;=|]+", lines[0])}
     has_header = headings & {*_INDEX_HEADINGS} and headings & {*_NAME_HEADINGS}
     body = lines[1:] if has_header and len(headings) == 2 else lines
     for pattern in _NUMBER_FIRST, _NUMBER_LAST:
@@ -109,7 +111,7 @@ def _split_header(rows: list[list[str]]) -> tuple[list[str], list[list[str]]]:
     """Return the headings, which are empty if there are none, and the rows below them."""
     usual_width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
     for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
-        headings = [_heading(cell) for cell in row]
+        headings = [heading(cell) for cell in row]
         is_known = any(heading in (*_NAME_HEADINGS, *_INDEX_HEADINGS) for heading in headings)
         # Below the first row of one column, such a word is rather a class.
         if len(row) == 1:
@@ -167,10 +169,6 @@ def _fault_in(indexes: Sequence[int]) -> str | None:
         if index not in counts:
             return f"it has no name for the class index {index}"
     return None
-
-
-def _heading(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell).lower()
 
 
 def _is_number(cell: str) -> bool:

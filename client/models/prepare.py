@@ -17,7 +17,6 @@ from shoal.client.errors import ShoalError, UsageError, usage_errors
 from shoal.client.options import Model, Options, model_text
 from shoal.client.progress import ProgressReporter
 from shoal.client.results.types import Progress
-from shoal.client.transport.embedded import EmbeddedNode
 from shoal.vision.engines import ENGINES
 from shoal.vision.functions import gathering
 from shoal.vision.hardware import visible_gpus
@@ -185,10 +184,9 @@ class ModelPreparation:
         self,
         request: ModelRequest,
         total: int = 0,
-        node: EmbeddedNode | None = None,
         fetch_sample: FetchSample = nullcontext,
     ) -> ModelReady:
-        """Return the prepared model, converting what the cache lacks, on `node` if there is one."""
+        """Return the prepared model, converting what the cache lacks."""
         if self.kind is Function:
             self.fetch_weights()
             model = combining.as_function_model(self.request, self.held.new_folder())
@@ -196,12 +194,12 @@ class ModelPreparation:
         if request.device == "auto" and not self.may_use_gpu:
             request = replace(request, device="cpu")
         if self._prompts:
-            ready = self._with_classes(request, total, node, fetch_sample)
+            ready = self._with_classes(request, total, fetch_sample)
         else:
-            ready = self._part(request, total, node, fetch_sample)
+            ready = self._part(request, total, fetch_sample)
         if then := self.then:
             same_way = replace(request, source=then.request.source, kind=then.request.kind)
-            self._then_ready = then.ready(same_way, total, node, fetch_sample)
+            self._then_ready = then.ready(same_way, total, fetch_sample)
             classifier = self._then_ready.model
             if (scores := then.options.given.get("scores", "auto")) != "auto":  # as it was added
                 classifier = replace(classifier, published_activation=scores)
@@ -268,24 +266,22 @@ class ModelPreparation:
         self,
         request: ModelRequest,
         total: int,
-        node: EmbeddedNode | None,
         fetch_sample: FetchSample,
     ) -> ModelReady:
         """Prepare a zero-shot model. Its image tower is the same as for `--kind embed`."""
         source = replace(request.source, embeddings=True)
-        tower = self._part(replace(request, source=source, kind="embed"), total, node, fetch_sample)
+        tower = self._part(replace(request, source=source, kind="embed"), total, fetch_sample)
         digest = hashlib.sha256(encode_labels(self._prompts)).hexdigest()
         texts = ModelRequest(
             replace(source, overrides=Overrides()), "fp32", "cpu", prompts_digest=digest
         )
-        vectors = self._part(texts, total, node, nullcontext)
+        vectors = self._part(texts, total, nullcontext)
         return replace(tower, model=combining.with_classes(tower.model, vectors.model))
 
     def _part(
         self,
         request: ModelRequest,
         total: int,
-        node: EmbeddedNode | None,
         fetch_sample: FetchSample,
     ) -> ModelReady:
         """Return one entry of the cache, which is made if it is not there."""
@@ -309,7 +305,7 @@ class ModelPreparation:
                 fetched_sample=Bulk(sample) if sample else None,
                 prompts=Bulk(encode_labels(self._prompts)) if request.prompts_digest else None,
             )
-            return self.held.convert(message, node)
+            return self.held.convert(message)
 
 
 def _notes(model: PreparedModel) -> Iterator[str]:

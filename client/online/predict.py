@@ -10,10 +10,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
+from shoal.actors.coordinator.messages.jobs import MAX_INPUTS
 from shoal.actors.inference.formats import InputFile
 from shoal.actors.serving.api import Reply
 from shoal.actors.serving.messages import MAX_IMAGE_BYTES, TimedResult
-from shoal.client.errors import ShoalError, UsageError, public_errors
+from shoal.client.errors import ShoalError, UsageError, public_errors, require_whole
 from shoal.client.inputs.arguments import Inputs
 from shoal.client.inputs.content import ContentReader
 from shoal.client.inputs.filters import EXCLUDED
@@ -91,6 +92,8 @@ class Predictor:
         Pictures go to the folder `output`. With `overwrite`, they may replace files there that this
         model did not make from them.
         """
+        if max_images is not None:
+            require_whole("max_images", max_images, 1, MAX_INPUTS)
         if output is not None and not self.makes_pictures:
             raise UsageError(f"-o is for pictures, and {self._model_info.name} makes none")
         destination = None

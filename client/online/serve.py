@@ -94,7 +94,11 @@ class Server:
     """A gateway that is taking requests."""
 
     def __init__(
-        self, session: GatewaySession, listener: socket.socket, reporter: ProgressReporter
+        self,
+        session: GatewaySession,
+        listener: socket.socket,
+        reporter: ProgressReporter,
+        min_workers: int,
     ) -> None:
         host, self.port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
@@ -102,10 +106,15 @@ class Server:
         self.models = [model_info.name for model_info in session.model_infos]
         self.is_embedded = session.deployments is None
         self._session, self._reporter = session, reporter
+        self._min_workers = min_workers
 
     def wait_until_ready(self) -> None:
-        """Wait until every model has a worker. Raises `ShoalError` if one cannot be loaded."""
-        self._session.wait_until_ready(lambda why: self._reporter.note(f"Not ready: {why}"))
+        """Wait until every model has a worker. Raises `ShoalError` if one cannot be loaded.
+
+        With `min_workers=0` it returns at once, since only a request starts a worker.
+        """
+        if self._min_workers:
+            self._session.wait_until_ready(lambda why: self._reporter.note(f"Not ready: {why}"))
 
     def wait(self) -> None:
         """Wait for ever. Raises if the gateway fails."""
@@ -158,7 +167,7 @@ def serve(
         }
         _note_a_lack_of_slots(session, config.scaling, reporter)
         admission = Admission(aliases, http_config.max_queue, token)
-        server = Server(session, listener, reporter)
+        server = Server(session, listener, reporter, config.scaling.min_workers)
         with http_config.opening():
             listener.listen()
         http = connection.call(

@@ -4,12 +4,12 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from shoal.bus.batched import batched
 from shoal.client.errors import ShoalError
 from shoal.client.inputs.kept import declared_type, typed_array
 from shoal.client.results.types import Row
@@ -119,7 +119,7 @@ def _grouped(records: SpreadRecords, columns: Columns) -> tuple[Any, Iterator[An
     paths = {"path", *(column.name for column in columns if column.type == "path")}
     size = max(1, min(group_rows(columns), GROUP_BYTES // max(1, records.widest_bytes)))
 
-    def array_of(group: list[Record], field: Any) -> Any:
+    def array_of(group: Sequence[Record], field: Any) -> Any:
         if field.name == "path_bytes":
             return pa.array([path_bytes(record["path"]) for record in group], field.type)
         values = [record.get(field.name) for record in group]
@@ -130,7 +130,7 @@ def _grouped(records: SpreadRecords, columns: Columns) -> tuple[Any, Iterator[An
         return (typed_array if field.name in kept else pa.array)(values, field.type)
 
     def tables() -> Iterator[Any]:
-        while group := list(islice(records.records, size)):
+        for group in batched(records.records, size):
             yield pa.Table.from_arrays([array_of(group, field) for field in schema], schema=schema)
 
     return schema, tables()

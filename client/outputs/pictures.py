@@ -20,9 +20,9 @@ from shoal.actors.inference.formats import InputFile
 from shoal.actors.replication.api.names import MAX_NAME_BYTES, fault_of
 from shoal.client.errors import ShoalError, UsageError
 from shoal.client.folders import as_path
-from shoal.client.inputs.listing import STORE
 from shoal.client.inputs.sources import Rooted
 from shoal.client.options import Model, Options, PathLike, model_text
+from shoal.client.store.select import SCHEME
 from shoal.vision.images.inputs import is_url
 from shoal.vision.images.picture_files import (
     is_own_picture,
@@ -49,13 +49,13 @@ class PictureDestination:
         """`model_key` comes from `model_key_of`."""
         self.model_key, self.overwrite = model_key, overwrite
         text = os.fspath(given)
-        self.is_store = text.startswith(STORE)
+        self.is_store = text.startswith(SCHEME)
         if self.is_store and has_store:
-            name = text.removeprefix(STORE).removesuffix("/")
+            name = text.removeprefix(SCHEME).removesuffix("/")
             too_long = len(os.fsencode(name)) > MAX_PREFIX_BYTES and "it is over 500 bytes"
             if fault := fault_of(name) or too_long:
                 raise UsageError(f"{text[:80]!r} cannot be a prefix in the store: {fault}")
-            self.prefix = f"{STORE}{name}/"
+            self.prefix = f"{SCHEME}{name}/"
         elif not text or is_url(os.fsencode(text)):
             either = "a folder or store://PREFIX" if has_store else "a folder"
             raise UsageError(f"pictures go to {either}, which {text[:80]!r} is not")
@@ -114,7 +114,7 @@ class PictureDestination:
 
         `arguments` tell which folders of the store were searched.
         """
-        in_store = [_searched(argument) for argument in arguments if argument.startswith(STORE)]
+        in_store = [_searched(argument) for argument in arguments if argument.startswith(SCHEME)]
         for index, (root, file) in enumerate(inputs):
             if file.error:
                 yield root, file

@@ -3,7 +3,6 @@
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace as changed
 from typing import Any
 
@@ -27,7 +26,7 @@ from shoal.actors.pilots.messages import (
 from shoal.bus import NoReply, Refused
 from shoal.client.admin.nodes import find_member
 from shoal.client.errors import ShoalError, UsageError, public_errors
-from shoal.client.transport.connection import Connection
+from shoal.client.transport.connection import Connect, Connection
 
 from .options import PilotOptions, spec_of
 from .results import PilotInfo, pilot_info, statuses
@@ -44,7 +43,7 @@ Pilot = str | PilotInfo
 class Pilots:
     def __init__(
         self,
-        connect: Callable[[], AbstractContextManager[Connection]],
+        connect: Connect,
         folder: Callable[[], ClusterFolder],
         on_note: Callable[[str], None],
     ) -> None:

@@ -87,7 +87,7 @@ def spec_of(backend: str, options: PilotOptions) -> PilotSpec:
         setup=tuple(line for text in _listed(options.setup) for line in text.splitlines()),
         arguments=_listed(options.args),
         hosts=hosts,
-        ssh=tuple(shlex.split(os.environ.get("SHOAL_SSH") or "ssh")),
+        ssh=_ssh_command(),
         login=_login(options.login),
         address=_ray_address(options.address),
     )
@@ -185,3 +185,10 @@ def _check_texts(spec: PilotSpec) -> None:
         raise UsageError(
             f"a pilot takes up to {MAX_SPEC_BYTES >> 10} KiB; have --setup source a file"
         )
+
+
+def _ssh_command() -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(os.environ.get("SHOAL_SSH", ""))) or ("ssh",)
+    except ValueError as error:
+        raise UsageError(f"SHOAL_SSH is not a command line: {str(error).lower()}") from None

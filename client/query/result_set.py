@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from shoal.client.progress import ProgressReporter
 from shoal.client.results.run_record import PARQUET_KEY, RunRecord, read_record
 from shoal.client.results.types import Progress, RunResult
 from shoal.client.run.run_folder import RECORD_FILE, state_path
-from shoal.client.transport.connection import Connection
+from shoal.client.transport.connection import Connect, Connection
 
 from .columns import EXTRA, column
 from .csv_results import csv_tables, not_results
@@ -33,8 +33,6 @@ from .row_images import RowImages
 JOB_PREFIX = "job:"
 # Without a record, the first of these columns that the rows have shows their kind.
 _KINDS_BY_COLUMN = {"detections": "detect", "label": "classify", "embedding": "embed"}
-
-Connect = Callable[[], AbstractContextManager[Connection]]
 
 
 class ResultSet:

@@ -23,13 +23,14 @@ from shoal.client.errors import ShoalError, public_errors
 from shoal.client.inputs.content import ContentReader
 from shoal.client.inputs.expansion import SEPARATOR, split_member_path
 from shoal.client.inputs.filters import InputFilter
-from shoal.client.inputs.listing import STORE, Listing
+from shoal.client.inputs.listing import Listing
 from shoal.client.jobs.stored_inputs import StoredInputs
 from shoal.client.options import Options
 from shoal.client.results.run_record import RunRecord
 from shoal.client.results.types import Row
 from shoal.client.reuse.row_file import RowFileInputs
 from shoal.client.run.run_folder import FINISHED_ROWS, state_path
+from shoal.client.store.select import SCHEME
 from shoal.client.store.session import StoreSession
 from shoal.client.transport.connection import Connection
 from shoal.vision.images.inputs import BadImage, Unreadable, is_url, locate
@@ -40,7 +41,7 @@ from .row_groups import RowGroups
 # How many rows show which folder relative paths start from.
 SAMPLE_ROWS = 20
 LISTED_CONTAINERS = 64
-_STORE = STORE.encode()
+_STORE = SCHEME.encode()
 
 # By a member's name and a frame's number.
 Members = dict[tuple[str, int | None], InputFile]

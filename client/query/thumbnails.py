@@ -11,8 +11,9 @@ import msgspec
 import numpy as np
 from PIL import Image
 
+from shoal.actors.deployment.folders import cache_folder
 from shoal.actors.inference.messages import FATAL_IMAGE
-from shoal.client.folders import cache_folder, cache_limit_bytes
+from shoal.client.folders import cache_limit_bytes
 from shoal.vision.images.decode import EncodedImage
 from shoal.vision.images.inputs import BadImage, is_url
 from shoal.vision.images.masks import class_colours

@@ -18,6 +18,8 @@ FIRST_ERRORS = 5
 COMMONEST_LABELS = 5
 KEPT_PREFIX = "input_"
 _OWN_COLUMNS = "index", "path", "status", "error", "path_bytes", "frame", "time_s"
+# Readers of results take these for a model's answers, whatever its kind.
+_ANSWER_COLUMNS = "label", "class_index", "score", "top", "embedding", "detections"
 _CSV_RANK = re.compile(r"(label|class_index|score)_\d+")
 # The columns that `Row` has as attributes. Any other goes into `Row.extra`.
 _ROW_FIELDS = (
@@ -55,7 +57,7 @@ def to_row(
 @lru_cache(1024)
 def kept_name(name: str, kind: Kind[Any, Any]) -> str:
     """Return the name that a column of the user's has in the rows, which have some of their own."""
-    own = {*_OWN_COLUMNS, *(column.name for column in kind.columns())}
+    own = {*_OWN_COLUMNS, *_ANSWER_COLUMNS, *(column.name for column in kind.columns())}
     is_taken = name.lower() in own or _CSV_RANK.fullmatch(name)
     return KEPT_PREFIX + name if is_taken else name
 

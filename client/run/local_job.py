@@ -243,7 +243,7 @@ class LocalJob:
         is_batched = isinstance(self.kind, BatchedKind) and not self.settings.model.detector
         on_gpu = self.settings.model.device == "cuda" and is_batched
         spec = replace(
-            inference_job(self._bundle, "run", pages=None),
+            inference_job(self._bundle, "run"),
             id=f"{self._key}-{secrets.token_hex(6)}",
             batch_size=self._options.batch_size or (GPU_INPUTS_PER_BATCH if on_gpu else None),
             claims_inputs=False,

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, SupportsIndex, TypeVar
 
@@ -12,7 +11,7 @@ from shoal.client.admin.log_check import check_logs
 from shoal.client.admin.nodes import find_member
 from shoal.client.errors import ShoalError, UsageError
 from shoal.client.options import PathLike
-from shoal.client.transport.connection import Connection
+from shoal.client.transport.connection import Connect
 
 from . import get, health
 from .put import Put
@@ -38,7 +37,7 @@ class Store:
 
     def __init__(
         self,
-        connect: Callable[[], AbstractContextManager[Connection]],
+        connect: Connect,
         on_note: Callable[[str], None],
     ) -> None:
         self._connect, self._on_note = connect, on_note

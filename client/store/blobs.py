@@ -4,30 +4,19 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
-from itertools import islice
 from pathlib import Path
 
-from shoal.actors.replication.api.blob_writer import MemoryBlob, PartialBlob
+from shoal.actors.replication.api.blob_writer import MemorySink
 from shoal.actors.replication.api.catalog_client import CatalogClient
 from shoal.actors.replication.api.download import download
 from shoal.actors.replication.api.local_files import LocalFile, upload_item_of
 from shoal.actors.replication.api.upload import UploadItem, upload
-from shoal.actors.replication.messages import MAX_BATCH_FILES, BlobRef, Holder, LocateBlobs
+from shoal.actors.replication.messages import BlobRef, Holder
 from shoal.client.errors import ShoalError
 
 from .file_sink import FileSink
 
 Located = dict[BlobRef, tuple[Holder, ...]]
-
-
-class Buffers(dict[bytes, MemoryBlob]):
-    def write(self, blobs: Sequence[tuple[BlobRef, bytes]]) -> None:
-        for blob, content in blobs:
-            self.draft(blob).append(content)
-
-    def draft(self, blob: BlobRef) -> PartialBlob:
-        self[blob.digest] = MemoryBlob()
-        return self[blob.digest]
 
 
 def upload_item_of_bytes(content: bytes) -> UploadItem:
@@ -49,24 +38,15 @@ async def keep(catalog: CatalogClient, upload_items: Iterable[UploadItem], owner
             raise ShoalError(f"cannot store the model: {version}")
 
 
-async def locate(catalog: CatalogClient, digests: Iterable[bytes]) -> Located:
-    """Find the holders of blobs. Those that the store does not have are left out."""
-    found: Located = {}
-    remaining = iter(dict.fromkeys(digests))
-    while some := tuple(islice(remaining, MAX_BATCH_FILES)):
-        found |= (await catalog.ask(LocateBlobs(some))).blobs
-    return found
-
-
 async def read(catalog: CatalogClient, blobs: Located, what: str) -> dict[bytes, bytes]:
-    buffers = Buffers()
+    buffers = MemorySink()
     for why in (await download(catalog, blobs, buffers)).values():
         raise ShoalError(f"cannot read {what}: {why}")
-    return {digest: b"".join(buffer.parts) for digest, buffer in buffers.items()}
+    return buffers.contents()
 
 
 async def read_all(catalog: CatalogClient, digests: Sequence[bytes], what: str) -> list[bytes]:
-    contents = await read(catalog, await locate(catalog, digests), what)
+    contents = await read(catalog, await catalog.locate(digests), what)
     if not contents.keys() >= set(digests):
         raise ShoalError(f"cannot read {what}: it has been removed")
     return [contents[digest] for digest in digests]
@@ -78,8 +58,8 @@ async def save(catalog: CatalogClient, files: Mapping[Path, BlobRef]) -> dict[Pa
     if not lacking:
         return {}
     landing = await catalog.ctx.offload(FileSink, lacking, None)
-    wanted = dict.fromkeys(landing.paths, ()) | await locate(
-        catalog, (b.digest for b in landing.paths)
+    wanted = dict.fromkeys(landing.paths, ()) | await catalog.locate(
+        b.digest for b in landing.paths
     )
     missed = await download(catalog, wanted, landing)
     failures = ((path, landing.failures.get(path) or missed.get(b)) for path, b in lacking.items())

@@ -13,7 +13,7 @@ from shoal.bus import Refused, task_group
 from shoal.client.errors import ShoalError
 
 from .results import FileFailure, PutResult
-from .select import as_stored, checked_name
+from .select import Selection, as_stored, checked_name
 from .session import BatchTransferProgress, StoreSession
 
 BATCHES_IN_FLIGHT = 3
@@ -89,6 +89,7 @@ class Put:
         await self._catalog_client.placement()  # before any hashing, in case there is no quorum
         name = await as_stored(self._catalog_client, self._root.name, self._is_folder)
         self._root = self._root._replace(name=name)
+        await self._require_hides_nothing()
         remaining = batches(self._sources(self._fail), self._on_hashed, self._fail)
         async with task_group() as group:
             if is_watched:
@@ -97,6 +98,18 @@ class Put:
                 batch := await self._catalog_client.ctx.offload(lambda: next(remaining, None))
             ):
                 group.create_task(self._put(batch)).add_done_callback(lambda _: room.release())
+
+    async def _require_hides_nothing(self) -> None:
+        """A name that is both a file and a folder means the file, in every other command."""
+        name = self._root.name
+        is_file, is_folder = [
+            bool(await selection.first_page(self._catalog_client))
+            for selection in (Selection(name, is_one=True), Selection(f"{name}/"))
+        ]
+        if is_folder and not (self._is_folder or is_file):
+            raise Refused(f"{name} is a folder in the store.\nTo put a file in it, write {name}/")
+        if is_file and self._is_folder and not is_folder:
+            raise Refused(f"{name} is a file in the store.\nChoose another name for the folder.")
 
     async def _count(self) -> None:
         sources = iter(self._sources(lambda *_: None))

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
@@ -20,7 +19,7 @@ from shoal.client.options import PathLike
 from shoal.client.outputs.files import WholeFile
 from shoal.client.progress import ProgressReporter
 from shoal.client.results.types import Progress
-from shoal.client.transport.connection import Connection
+from shoal.client.transport.connection import Connect
 
 from .graph_file import read_graph
 from .reader import GraphReader
@@ -35,7 +34,7 @@ class Tasks:
 
     def __init__(
         self,
-        connect: Callable[[], AbstractContextManager[Connection]],
+        connect: Connect,
         on_note: Callable[[str], None],
     ) -> None:
         self._connect, self._on_note = connect, on_note

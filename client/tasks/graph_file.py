@@ -1,6 +1,5 @@
 """Reading a graph's TOML file. An error names the file, the task and the key."""
 
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,9 +7,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.structs import asdict
 
-from shoal.actors.deployment.config import convert_table, known_keys, read_text
+from shoal.actors.deployment.config import convert_table, known_keys, parse_toml, read_text
 from shoal.bus import Record
-from shoal.bus.atomic_files import require_format
 from shoal.client.durations import parse_duration
 from shoal.client.errors import ShoalError, public_errors
 
@@ -60,10 +58,7 @@ class GraphFile:
 def read_graph(path: Path) -> GraphFile:
     with public_errors():
         try:
-            table = tomllib.loads(read_text(path, MAX_BYTES))
-            version = table.get("format")
-            if isinstance(version, int):
-                require_format(version, FORMAT, path)
+            table = parse_toml(read_text(path, MAX_BYTES), path, FORMAT)
             graph = convert_table(known_keys(table, GraphEntry, ""), GraphEntry, "")
             if not (isinstance(graph.tasks, dict) and graph.tasks):
                 raise ValueError("write a [tasks.NAME] table for each task")

@@ -16,18 +16,19 @@ import msgspec
 from msgspec.structs import replace
 
 from shoal.actors.coordinator.messages.jobs import COORDINATOR, AwaitJob, SubmitJob
-from shoal.actors.deployment.folders import ClusterFolder
+from shoal.actors.deployment.folders import ClusterFolder, cluster_folder
 from shoal.actors.election.api.leader_client import FOR_EVER_S
 from shoal.actors.inference.formats import InputFile, read_bundle
 from shoal.actors.replication.api.references import claim
 from shoal.actors.replication.messages import BlobRef
 from shoal.actors.tasks.api import FileFilter, TaskError
-from shoal.actors.tasks.messages import INFERENCE_STEP, FolderPage, NamedFile, Step, Versioned
+from shoal.actors.tasks.formats import INFERENCE_STEP, FolderPage, Step, Versioned
+from shoal.actors.tasks.messages import NamedFile
 from shoal.bus import pack
 from shoal.client.errors import ShoalError, UsageError
-from shoal.client.folders import as_path, cluster_folder
+from shoal.client.folders import as_path
 from shoal.client.inputs.filters import InputFilter
-from shoal.client.inputs.listing import STORE, Listing
+from shoal.client.inputs.listing import Listing
 from shoal.client.inputs.sources import Rooted
 from shoal.client.jobs import export
 from shoal.client.jobs.capacity import StoreCapacity
@@ -47,6 +48,7 @@ from shoal.client.outputs.files import require_known_suffix
 from shoal.client.outputs.pictures import PictureDestination, destination_for, model_key_of
 from shoal.client.progress import ProgressReporter
 from shoal.client.store import blobs
+from shoal.client.store.select import SCHEME
 from shoal.client.store.session import StoreSession
 from shoal.client.transport.connection import Connection, connect
 from shoal.vision.kinds import all_options
@@ -55,7 +57,11 @@ from shoal.vision.loaders.repository import CONFIG_FILE
 from . import task_context
 from .task import Task
 
-_INPUT_OPTIONS = "path_column", "keep", "videos", "every", "sample", "seed"
+# The step has fields of its own for these two.
+_INPUT_OPTIONS = {n for n, one in all_options().items() if one.option.group == "inputs"} - {
+    "exclude",
+    "limit",
+}
 
 
 class InferenceStep(Versioned, frozen=True, array_like=True, rename={"bundle": "shipment"}):
@@ -192,18 +198,18 @@ def _run(connection: Connection, inputs: list[NamedFile], step: InferenceStep) -
     assert lineage
     options = Options(**step.input_options, exclude=step.exclude, limit=step.limit)
     reads = StepReads(StoreSession(connection), inputs, step)
-    listing = Listing([STORE + name for name, _ in inputs], set(), options, reads)
+    listing = Listing([SCHEME + name for name, _ in inputs], set(), options, reads)
     images = listing.rooted()
     if not (first := next(images, None)):
         raise ShoalError(f"there are no images in {', '.join(name for name, _ in inputs[:3])}")
     files: Iterator[Rooted] = chain([first], images)
     if prefix := os.fsdecode(bundle.settings.pictures):
         destination = PictureDestination(prefix, True, step.model_key, step.overwrite)
-        files = destination.name(files, [STORE + name for name, _ in inputs])
+        files = destination.name(files, [SCHEME + name for name, _ in inputs])
         files = checked_inputs(files, destination, StoreSession(connection), reporter)
     graph = connection.ask_leader(COORDINATOR, AwaitJob(lineage.job, 0))
     spec = replace(
-        inference_job(bundle, step.model, pages=None),
+        inference_job(bundle, step.model),
         weight=graph.weight,
         priority=graph.priority,
         origin="step",
@@ -241,7 +247,7 @@ class StepReads(StoredInputs):
         self._contents, self._parts = dict(inputs), step.parts
 
     def list(self, argument: str, input_filter: InputFilter) -> Iterator[InputFile]:
-        session, name = self._session, argument.removeprefix(STORE)
+        session, name = self._session, argument.removeprefix(SCHEME)
         content = self._contents[name]
         if not (content.is_folder or input_filter.excludes(argument)):
             yield stored_input(name, content.blob)

@@ -7,7 +7,8 @@ from shoal.actors.coordinator.messages.jobs import input_owner
 from shoal.actors.replication.api.catalog_client import CatalogClient
 from shoal.actors.replication.api.references import claim
 from shoal.actors.replication.messages import MAX_BATCH_FILES, BlobRef, Listed, name_of
-from shoal.actors.tasks.messages import FileRef, FolderPage, NamedFile
+from shoal.actors.tasks.formats import FolderPage
+from shoal.actors.tasks.messages import FileRef, NamedFile
 from shoal.client.errors import ShoalError
 from shoal.client.store import blobs
 from shoal.client.store.select import Selection, select

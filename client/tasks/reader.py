@@ -7,12 +7,12 @@ import msgspec
 
 from shoal.actors.coordinator.messages.jobs import COORDINATOR, ENDED, AwaitJob, JobStatus
 from shoal.actors.tasks.api import STDOUT, frames
+from shoal.actors.tasks.formats import TaskArtifacts
 from shoal.actors.tasks.messages import (
     ListGraphInputs,
     ListTasks,
     NamedFile,
     PeekTask,
-    TaskArtifacts,
     TaskResult,
     TaskStatus,
 )

@@ -10,7 +10,7 @@ from typing import Any
 import msgpack
 from msgspec.structs import replace
 
-from shoal.actors.tasks.messages import Step
+from shoal.actors.tasks.formats import Step
 from shoal.client.errors import UsageError
 from shoal.client.folders import as_path
 

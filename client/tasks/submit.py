@@ -22,6 +22,7 @@ from shoal.actors.coordinator.messages.jobs import (
     SubmitJob,
 )
 from shoal.actors.deployment.config import MAX_WORKERS
+from shoal.actors.tasks.formats import Step
 from shoal.actors.tasks.messages import (
     MAX_GRAPH_BYTES,
     MAX_PATH_BYTES,
@@ -30,7 +31,6 @@ from shoal.actors.tasks.messages import (
     BindInputs,
     InputsBound,
     ListGraphInputs,
-    Step,
     TasksAdded,
     TaskSpec,
 )

@@ -7,10 +7,11 @@ from numbers import Integral, Real
 from typing import Any
 
 from shoal.actors.deployment.config import MAX_WORKERS
-from shoal.actors.tasks.messages import MAX_NEEDS, MAX_TASK_NODES, MAX_WRITES, stream_names
+from shoal.actors.tasks.formats import stream_names
+from shoal.actors.tasks.messages import MAX_NEEDS, MAX_TASK_NODES, MAX_WRITES
 from shoal.client.errors import UsageError
 from shoal.client.options import Model, PathLike
-from shoal.client.store.select import checked_name
+from shoal.client.store.select import SCHEME, checked_name
 
 MAX_NAME_CHARS = 200
 MAX_RETRIES = 1000
@@ -100,6 +101,7 @@ class Task:
         _require(self.model is not None or not self.options, "only a model takes options")
         _require(self.model is None or self.nodes == 1, "a model uses all nodes; leave out nodes")
         _require(self.folder is None or _is_text(self.folder), "folder must be a path")
+        _require(isinstance(self.env, Mapping), "env must map names to texts")
         for key, value in self.env.items():
             is_name = _is_text(key) and key and "=" not in key
             _require(bool(is_name) and _is_text(value), f"env.{key} must be a name with a text")
@@ -120,9 +122,12 @@ class Task:
 
     def _tidy_names(self) -> None:
         for key, most in (("reads", MAX_NEEDS), ("writes", MAX_WRITES), ("after", MAX_NEEDS)):
-            names = [names] if isinstance(names := getattr(self, key), str) else list(names)
+            names = getattr(self, key) or ()
+            names = (
+                [names] if isinstance(names, str) or not isinstance(names, Iterable) else [*names]
+            )
             _require(len(names) <= most, f"{key} has over {most:,} names; a folder counts as one")
-            _require(all(isinstance(name, str) for name in names), f"{key} must be names")
+            _require(all(isinstance(name, str) for name in names), f"{key} must be names, as str")
             if key != "after":
                 names = [checked_name(name, may_be_folder=True) for name in names]
             object.__setattr__(self, key, tuple(dict.fromkeys(names)))
@@ -153,4 +158,4 @@ def task_path(row_path: str) -> str:
 
     A row names its input as store://NAME, and a task that reads that file has it as NAME.
     """
-    return row_path.removeprefix("store://")
+    return row_path.removeprefix(SCHEME)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pyarrow.parquet import ParquetFile
 
-from shoal.actors.federation.api.data_sets import DataSet, open_set
+from shoal.actors.federation.api.files import DataSet, open_set
 from shoal.client.errors import ShoalError
 from shoal.client.progress import ProgressReporter
 from shoal.client.query.columns import column

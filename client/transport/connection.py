@@ -287,3 +287,7 @@ def _seeds(folder: ClusterFolder, config: ClusterConfig) -> dict[str, Endpoints]
 
 async def _calling(function: Callable[[], T]) -> T:
     return function()
+
+
+# Opens a connection, for the length of a `with` block.
+Connect = Callable[[], AbstractContextManager[Connection]]

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shoal.actors.deployment.folders import DataFolder
+from shoal.actors.deployment.folders import DataFolder, cache_folder
 from shoal.actors.election.messages import VOTER_MANAGER, GetLeader
 from shoal.actors.inference.api.worker_plan import WorkerPlan
 from shoal.actors.replication.messages import STORE, GetBlob, PutBlob
@@ -18,16 +18,11 @@ from shoal.bus.keys import ClusterKey
 from shoal.bus.message import ReplyT
 from shoal.bus.supervisor import describe
 from shoal.client.errors import ShoalError
-from shoal.client.folders import cache_folder
 
 from .loop_thread import on_own_loop
 
 if TYPE_CHECKING:
     from shoal.actors.node import Node, NodeConfig
-
-
-class UnusableNode(ShoalError):
-    """The node could not start on its data."""
 
 
 class EmbeddedNode:
@@ -99,9 +94,9 @@ def embedded_node(data_folder: Path, slots: int = 0, threads: int = 1) -> Iterat
         try:
             return EmbeddedNode(Node.open(config, closing), config)
         except OSError as error:
-            raise UnusableNode(f"cannot use {data_folder}: {error.strerror}") from error
+            raise ShoalError(f"cannot use {data_folder}: {error.strerror}") from error
         except Fatal as error:
-            raise UnusableNode(error) from error
+            raise ShoalError(error) from error
 
     with on_own_loop(open_node) as node:
         node.ask(VOTER_MANAGER, GetLeader())  # answered once the node has founded its cluster

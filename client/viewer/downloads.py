@@ -3,11 +3,11 @@
 import csv
 import io
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 import pyarrow.compute as pc
 
+from shoal.bus.batched import batched
 from shoal.client.outputs.csv_files import csv_rows
 from shoal.client.query.columns import IDENTITY, column
 from shoal.client.query.result_set import ResultSet
@@ -38,7 +38,7 @@ def csv_chunks(results: ResultSet, positions: np.ndarray) -> Iterator[bytes]:
     columns += (OutputColumn(name, "kept") for name in results.extra_names if name not in own)
     rows = (stored.row for stored in results.groups.take(positions, results.small_columns))
     cells = csv_rows(rows, columns, None)
-    while some := list(islice(cells, ROWS_PER_CHUNK)):
+    for some in batched(cells, ROWS_PER_CHUNK):
         csv.writer(text := io.StringIO()).writerows(some)
         yield text.getvalue().encode(errors="surrogateescape")
 
@@ -46,7 +46,7 @@ def csv_chunks(results: ResultSet, positions: np.ndarray) -> Iterator[bytes]:
 def list_chunks(results: ResultSet, positions: np.ndarray) -> Iterator[bytes]:
     """Paths are absolute and in input order. A video is listed once, for all its frames."""
     stored, last = results.groups.take(np.sort(positions), IDENTITY), None
-    while some := list(islice(stored, ROWS_PER_CHUNK)):
+    for some in batched(stored, ROWS_PER_CHUNK):
         lines = []
         for path in map(results.images.full_path, some):
             # A list cannot name an image from memory, or a path with a line break.

@@ -8,7 +8,7 @@ from pathlib import Path
 from shoal.client.analysis.class_metrics import matcher_of
 from shoal.client.analysis.coco_truth import is_coco
 from shoal.client.analysis.true_classes import TrueClasses
-from shoal.client.errors import UsageError
+from shoal.client.errors import ShoalError, UsageError
 from shoal.client.query.columns import StoredRow
 from shoal.client.query.result_set import ResultSet
 from shoal.client.query.row_index import RowIndex
@@ -79,6 +79,8 @@ def indexed(
     # The first rows show the columns, and the folder that relative paths start from.
     while not results.groups.rows and results.load_more() and not results.is_running:
         pass
+    if truth_column and not truth and results.is_running and not results.groups.rows:
+        raise ShoalError(f"{results.name} has no rows yet, so its columns are unknown; try again")
     classes = TrueClasses(results, truth, truth_column)
     with (
         closing(RowIndex(results, classes)) as index,

@@ -285,3 +285,14 @@ def test_mistakes_are_refused_and_make_no_job(trio, tiny, swatches, tmp_path):
             attempt()
     trio.json("job", "submit", tiny, swatches, "--upload", "--in-place", code=2)
     assert len(jobs.ls()) == before
+
+
+def test_a_job_whose_generator_fails_does_not_wait_for_ever(trio, tiny, swatches):
+    def images():
+        yield from (path.read_bytes() for path in sorted(swatches.iterdir())[:60])
+        raise ZeroDivisionError("no camera")
+
+    with pytest.raises(ZeroDivisionError):
+        trio.client.jobs.submit(tiny, images(), name="generated")
+    job = trio.client.jobs.show("generated")
+    assert job.state == "failed" and "no camera" in job.error

@@ -44,7 +44,10 @@ def test_a_light_node_runs_converted_models_and_the_rest_goes_to_a_full_one(
     (tmp_path / "mean.py").write_text("def mean(image):\n    import torch\n    return 1")
     waiting = [
         client.jobs.submit(f"py:{tmp_path}/mean.py:mean", swatches),
-        client.tasks.submit(Task("t", command=[sys.executable, "-c", "import torch"])),
+        # This policy uses SciPy where the leader has it.
+        client.tasks.submit(
+            Task("t", command=[sys.executable, "-c", "import torch"]), policy="transfer-cost"
+        ),
     ]
     for job in waiting:
         wait_for(lambda job=job: "light" in (client.jobs.show(job).waiting_on or ""))

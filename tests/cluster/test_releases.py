@@ -2,11 +2,17 @@
 
 import json
 import shutil
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 import shoal.client
+from shoal.actors.deployment.key_file import read_key
+from shoal.client.reuse.row_file import NO_ROW, RowFile
+from tests.releases.finished_runs import RUNS, run
 from tests.releases.write import PERIODS, PORTABLE, RUN_OPTIONS, TRAINING_ROUNDS, contents
+from tests.soak.varied_work import flattened
 from tests.support.processes import read_jsonl, wait_for
 from tests.support.releases import RELEASES, unpack_release
 
@@ -100,12 +106,45 @@ def finish_training(client, name, stored):
     assert client.models.show(name).version == 1
 
 
-def test_a_released_run_opens_and_is_computed_again(archive, monkeypatch):
-    """The release gave some models and files wrong rows, so none of its rows is reused."""
+def test_a_released_run_opens_and_finishes(archive, monkeypatch):
     facts, notes = json.loads((archive / "run.json").read_text()), []
     monkeypatch.chdir(archive)
     monkeypatch.setenv("SHOAL_CACHE", str(archive / "run/cache"))
+    has_row_files = bool(kept := rows_in("run/rows.jsonl.shoal"))
     arguments = "run/model.pt", "run/pictures", "run/rows.jsonl"
     result = shoal.client.run(*arguments, on_note=notes.append, **RUN_OPTIONS)
-    assert result.resumed == 0 and any(note.startswith("Starting afresh") for note in notes)
     assert_same_answers(read_jsonl("run/rows.jsonl"), facts["rows"])
+    if has_row_files:
+        # Another engine or processor computes them all again.
+        assert len(kept) == facts["kept"] and result.resumed in (0, facts["kept"])
+    else:  # 0.1.0 gave some models and files wrong rows, so none of its rows is reused
+        assert result.resumed == 0 and any(note.startswith("Starting afresh") for note in notes)
+
+
+def rows_in(folder):
+    """The inputs that have a row in a run's folder."""
+    files = []
+    for path in Path(folder).glob("*.rows"):
+        with closing(RowFile(path)) as rows:
+            for block in rows.blocks():
+                pairs = zip(block.page().files, block.header.states, strict=True)
+                files += (file for file, state in pairs if state != NO_ROW)
+            assert not rows.is_damaged
+    return files
+
+
+@pytest.mark.parametrize("release", RELEASES[1:])
+def test_released_results_answer_questions_and_their_models_give_the_same_rows(
+    release, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(unpack_release(release, tmp_path))
+    stored = json.loads(Path("results/rows.json").read_text())
+    assert shoal.client.export("results/labels.csv", "folders").written == 8
+    (best,) = shoal.client.search("results/vectors.parquet", like="run/pictures/0003.png", top_k=1)
+    assert best.path == "results/a.zip::0003.png"
+    for output, expected in stored.items():
+        assert len(rows_in(f"results/{output}.shoal")) == run(output).total == len(expected)
+        model, source, options = RUNS[output]
+        rows = [row.as_dict() for row in shoal.client.run(model, source, **options).rows]
+        assert flattened(narrowed(rows, expected)) == pytest.approx(flattened(expected), abs=1e-3)
+    assert read_key(Path("site/cluster.key")).name == "clinic"

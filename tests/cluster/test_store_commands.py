@@ -189,3 +189,14 @@ def test_an_interrupted_transfer_leaves_nothing_and_harms_nothing(trio, tmp_path
     old = write_tree(out, {"file": 10})
     interrupt("get", name, out / "file", once=is_writing)
     assert read_tree(out) == old
+
+
+def test_a_file_and_a_folder_cannot_hide_each_other(trio, tmp_path):
+    write_tree(tmp_path / "in", {"a.txt": 10})
+    store = trio.client.store
+    store.put(tmp_path / "in", "hiding/folder")
+    store.put(tmp_path / "in/a.txt", "hiding/file")
+    with pytest.raises(ShoalError, match="write hiding/folder/"):
+        store.put(tmp_path / "in/a.txt", "hiding/folder")
+    with pytest.raises(ShoalError, match="is a file in the store"):
+        store.put(tmp_path / "in", "hiding/file")

@@ -213,6 +213,12 @@ def test_words_are_scored_as_transformers_scores_them(trio, family, samples):
     assert trio.client.search(results, like=pictures[2])[0].path == paths[2]
     with served(results, cluster=trio.client) as viewer:
         assert viewer.ids(text="a grey dog") == [one.index for one in found]
+    if is_siglip:
+        model.vision_model.post_layernorm.weight.data.neg_()
+        model.vision_model.head.probe.data.neg_()
+        model.save_pretrained(folder)
+        with pytest.raises(ShoalError, match="does not give the embeddings"):
+            trio.client.search(results, "a grey dog")
 
 
 @pytest.mark.slow

@@ -13,17 +13,24 @@ from msgspec import NODEFAULT, inspect, to_builtins
 import shoal.actors.node  # noqa: F401 (it imports every message)
 from shoal.actors.election.messages import Snapshot, Voter
 from shoal.actors.election.rows import HardState
+from shoal.actors.federation.formats.fine_tuning import FineTuningPlan
 from shoal.actors.federation.formats.plan import TrainingPlan
 from shoal.actors.federation.formats.rounds import EdgeProgress, RoundRecord
 from shoal.actors.inference.formats import InputPage
 from shoal.actors.pilots.bootstrap import JoinConfig
 from shoal.actors.pilots.submissions import SubmissionRecord
-from shoal.actors.tasks.messages import FolderPage, Step, TaskArtifacts
+from shoal.actors.tasks.formats import FolderPage, Step, TaskArtifacts
 from shoal.bus.message import MESSAGE_TYPES
+from shoal.client.results.run_record import RunRecord
+from shoal.client.reuse.row_file import BlockHeader
 from shoal.client.tasks.inference_step import InferenceStep
+from shoal.vision.functions.code import FunctionCode
 from shoal.vision.kinds.base import PictureSize
 from shoal.vision.kinds.classify import Ranking
+from shoal.vision.kinds.detect import FoundBoxes
 from shoal.vision.kinds.embed import Embedding
+from shoal.vision.kinds.function import ReturnedValue
+from shoal.vision.loaders.trained_folder import TrainedConfig
 from shoal.vision.migrations import ReleasedResult
 from shoal.vision.prepare.cache import Manifest
 from shoal.vision.records import Result
@@ -32,16 +39,18 @@ FOLDER = Path(__file__).parent
 
 # Messages that are stored under their tag: in the log, in snapshots, or inside other records.
 STORED_TAGS = """
-    BlobsReleased BlobsSaved BlockCommitted ClaimsSaved Classification Converted CopiesCondemned
-    CopiesLost CountersSaved FilesRemoved FilesSaved InputsBound InputsFreed JobChanged
-    JobForgotten JobRemoved JobRetried JobSaved JobStopped JobSubmitted ModelAdded ModelRemoved
-    ModelSaved ModelTokensSaved ModelTuned Order OrderDone OwnedVersionsSaved
-    PagesAdded PartSaved PilotAdded PilotChanged
-    PilotRemoved PilotSaved PilotsSaved PlanSet RoundCommitted RowsSaved SettingChanged Shipment
-    ModelBundle ShortcutsSaved NodeLeft NodeRejoined SiteInvited SiteRevoked
-    TableSaved TaskPublished TasksAdded TasksEnded TasksSaved TokensSaved TrainingFinished Upload
-    UploadBegun UploadEnded UploadsExpired
+    BlobsReleased BlobsSaved BlockCommitted ClaimsSaved Converted CopiesCondemned CopiesLost
+    CountersSaved FilesRemoved FilesSaved InputsBound InputsFreed JobChanged JobForgotten JobRemoved
+    JobRetried JobSaved JobStopped JobSubmitted ModelAdded ModelBundle ModelRemoved ModelSaved
+    ModelTokensSaved ModelTuned NodeLeft NodeRejoined Order OrderDone OutputsSaved OutputsSetAside
+    OwnedVersionsSaved PagesAdded PartSaved PilotAdded PilotChanged PilotRemoved PilotSaved
+    PilotsSaved PlanSet RoundCommitted RowsSaved SettingChanged ShortcutsSaved SiteInvited
+    SiteRevoked TableSaved TaskPublished TasksAdded TasksEnded TasksSaved TokensSaved
+    TrainingFinished Upload UploadBegun UploadEnded UploadsExpired
 """.split()  # noqa: SIM905
+
+# Only earlier releases wrote these.
+EARLIER_TAGS = "Classification", "Shipment"
 
 # Records that are stored without a tag. The keys are only for the file, and never change.
 UNTAGGED = {
@@ -64,11 +73,18 @@ UNTAGGED = {
     "allocation-docket": SubmissionRecord,
     "allocation-ticket": JoinConfig,
     "cache-manifest": Manifest,
+    "boxes": FoundBoxes,
+    "returned-value": ReturnedValue,
+    "function-code": FunctionCode,
+    "row-file-block": BlockHeader,
+    "run-record": RunRecord,
+    "trained-config": TrainedConfig,
+    "fine-tuning-plan": FineTuningPlan,
 }
 
 
-def stored_types():
-    return {tag: MESSAGE_TYPES[tag] for tag in STORED_TAGS} | UNTAGGED
+def stored_types(earlier_tags=EARLIER_TAGS):
+    return {tag: MESSAGE_TYPES[tag] for tag in (*STORED_TAGS, *earlier_tags)} | UNTAGGED
 
 
 def lines_of(types):
@@ -121,7 +137,7 @@ def _default(field, owner):
 
 def main():
     path = FOLDER / f"{metadata.version('shoal')}-records.txt"
-    path.write_text("".join(f"{line}\n" for line in lines_of(stored_types())))
+    path.write_text("".join(f"{line}\n" for line in lines_of(stored_types(()))))
     print(f"Wrote {path}")
 
 

@@ -10,7 +10,9 @@ Run it once for each release, with that release's code, and keep what it writes.
 | `home/` | The trainings' images, which their plans name as `~/north` and `~/south` |
 | `ticket.json` | From the folder of a pilot's allocation |
 | `run/` | An interrupted `shoal run`: its model, pictures, cache and `rows.jsonl.shoal/` |
-| `run.json` | The right rows of that run, and all that decides whether its rows are reused |
+| `run.json` | The right rows of that run, and how many of them it had |
+| `results/` | From 0.2.0: see `finished_runs.py` |
+| `site/` | From 0.2.0: the folder of an invited site |
 """
 
 import json
@@ -26,6 +28,7 @@ from pathlib import Path
 
 import shoal.client
 from shoal.client import Task
+from tests.releases.finished_runs import PORTABLE, RUNS, write_finished_runs
 from tests.releases.records import STORED_TAGS
 from tests.releases.tags import packed_messages
 from tests.support import brake
@@ -39,8 +42,6 @@ FOLDER = Path(__file__).parent
 PERIODS = "early", "late"
 PICTURES = 40
 TRAINING_ROUNDS = 12
-# These give the same model on every machine.
-PORTABLE = {"precision": "fp32", "device": "cpu"}
 RUN_OPTIONS = PORTABLE | {"input_size": 16, "batch_size": 4, "workers": 1}
 # The graphs wait at this task, until the file is there.
 GATE = "until [ -e ~/{}-gate ]; do sleep 0.1; done"
@@ -79,9 +80,9 @@ def contents(client, scratch):
 
 @contextmanager
 def slow_workers():
-    Path("site/brake").touch()
+    Path("hooks/brake").touch()
     yield
-    Path("site/brake").unlink()
+    Path("hooks/brake").unlink()
 
 
 def start_training(client, name, rounds):
@@ -116,6 +117,9 @@ def add_finished_work(client):
     fail = Task("fail", shell="exit 3", after="count")
     jobs.wait(client.tasks.submit([count, folder, fail], name="graph"))
     client.models.add("added", "run/model.pt", input_size=16, **PORTABLE)
+    jobs.wait(jobs.submit("shapes", "store://pictures", name="update", update="rows", **PORTABLE))
+    for output, (model, source, options) in RUNS.items():
+        jobs.wait(jobs.submit(model, source, name=Path(output).stem, in_place=False, **options))
 
 
 def add_unfinished_work(client, period):
@@ -154,6 +158,15 @@ def change_and_remove_things(cluster):
     (cluster.data("n1").path / "blobs" / digest[:2] / digest).unlink()
     client.store.check(deep=True)
     client.store.rm("lost")
+    again = Task("folder", shell="mkdir -p made; echo 2 > made/two", writes="made/")
+    jobs.wait(client.tasks.submit(again, name="again"))
+    client.invite_node("clinic", "site")
+    client.invite_node("revoked", "revoked-site")
+    client.revoke_node("revoked")
+    for _ in range(2):  # it leaves, joins again, and leaves for good
+        client.start_node("visitor", guest=True, workers=0)
+        wait_for(lambda: cluster.nodes()["visitor"].state == "alive")
+        client.leave_node("visitor")
     client.set_setting("note.last", "é")
 
 
@@ -188,6 +201,7 @@ def fill(cluster):
     pilot = client.pilots.add("local", count=1, cores=1)
     wait_for(lambda: client.pilots.show(pilot).total_cores)
     shutil.copy(next(cluster.folder.rglob("ticket.json")), "ticket.json")
+    client.jobs.wait(client.tasks.submit(Task("gang", shell="true", nodes=2), name="gang"))
     make_snapshot(cluster)
     client.pilots.rm(pilot, now=True)
     change_and_remove_things(cluster)
@@ -227,18 +241,7 @@ def interrupt_a_run():
     shutil.copytree("run/rows.jsonl.shoal", "copy.jsonl.shoal")
     kept = shoal.client.run(*arguments, "copy.jsonl", **RUN_OPTIONS).resumed
     assert 0 < kept < PICTURES
-    version_tag_fields = "st_ino", "st_mtime_ns", "st_ctime_ns"
-    libraries = "openvino", "torch", "torchvision", "timm"
-    facts = {
-        "rows": [row.as_dict() for row in rows],
-        "kept": kept,
-        "folder": os.getcwd(),
-        "stamps": {
-            str(path): {field: getattr(path.stat(), field) for field in version_tag_fields}
-            for path in pictures.iterdir()
-        },
-        "versions": {library: metadata.version(library) for library in libraries},
-    }
+    facts = {"rows": [row.as_dict() for row in rows], "kept": kept}
     Path("run.json").write_text(json.dumps(facts))
 
 
@@ -247,15 +250,16 @@ def main():
     print(f"Using the code in {Path(shoal.client.__file__).parents[1]}")
     with tempfile.TemporaryDirectory(prefix="shoal-") as temporary:
         os.chdir(temporary)
-        for folder in ("home", "run", "site"):
+        for folder in ("home", "run", "hooks"):
             Path(folder).mkdir()
-        shutil.copy(brake.__file__, "site/sitecustomize.py")
+        shutil.copy(brake.__file__, "hooks/sitecustomize.py")
         os.environ["HOME"] = f"{temporary}/home"
-        os.environ["PYTHONPATH"] = f"{temporary}/site"
+        os.environ["PYTHONPATH"] = f"{temporary}/hooks"
         write_model("run/model.pt")
         interrupt_a_run()
         shutil.copytree("run/cache", "cache")
         os.environ["SHOAL_CACHE"] = f"{temporary}/cache"
+        write_finished_runs()
         with local_cluster(Path(temporary, "cluster"), 1, workers=2) as cluster:
             fill(cluster)
             Path("contents.json").write_text(json.dumps(contents(cluster.client, Path())))
@@ -266,8 +270,8 @@ def main():
         with tarfile.open(archive, "w:xz") as tar:
             for name in ("contents.json", "n1", "home/north", "home/south", "ticket.json"):
                 tar.add(name)
-            tar.add("run")
-            tar.add("run.json")
+            for name in ("run", "run.json", "results", "site"):
+                tar.add(name)
         found = {tag for tag, _ in packed_messages(Path(temporary))}
     print(f"Wrote {archive}: {archive.stat().st_size:,} bytes")
     assert found >= set(STORED_TAGS), f"it lacks {sorted(set(STORED_TAGS) - found)}"

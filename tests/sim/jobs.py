@@ -54,13 +54,15 @@ class Engine:
             worker.require_source(page)
             is_staged = file.path.startswith(b"/staging") and not file.error
             content = farm.cluster[worker.node].staging.read(file.path) if is_staged else file.path
+            if member := file.member:
+                content = content[member.offset :][: member.size_bytes]
             farm.computed[self.name, content] += 1
             farm.by_node[worker.node] += 1
             farm.busy_s[self.name] += worker.cost_s
             if file.error or content.startswith(BAD):
                 yield [Result(file.error or "not an image")]
             else:
-                yield [ranked([int(content)], [1.0])]
+                yield [ranked([int(content)], [1.0], farm.embeddings.get(self.name))]
 
     def compute_requests(self, images):
         """Each step comes with the time that it takes."""
@@ -80,6 +82,9 @@ class TimedWorker(Worker):
 
     async def open(self, job):
         await self.ctx.sleep(self.farm.load_s)
+        if job.model.precision in self.farm.crashing_precisions:
+            self.farm.cluster.world.children[self.ctx.address.peer].kill(-11)
+            await self.ctx.sleep(10_000)
         has_no_gpu = job.model.device == "cuda" and not self.farm.cluster[self.node].plan.gpus
         if (self.node, job.model.source.name) in self.farm.unloadable or has_no_gpu:
             raise OSError("it is damaged")
@@ -129,9 +134,12 @@ class Farm:
         self.cluster, self.client = cluster, cluster.client()
         self.computed, self.by_node, self.busy_s = Counter(), Counter(), Counter()
         self.slowness, self.blind, self.unloadable = {}, set(), set()
+        self.crashing_precisions = set()
         self.loads = self.switches = 0
         self.load_s, self.answered = LOAD_S, Counter()
         self.pages, self.precisions = {}, {}
+        # By model: bytes that each of its results carries, as those of other kinds do.
+        self.embeddings = {}
         for machine in cluster.machines.values():
             machine.plan = WorkerPlan(workers, 1, capabilities=("bf16",)) if workers else None
         cluster.world.substitutes["worker"] = lambda ctx, settings: TimedWorker(ctx, settings, self)

@@ -6,6 +6,9 @@ import math
 from pathlib import Path
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
+from shoal.actors.access import rules
 from shoal.actors.deployment.config import REPLACE_AFTER_S, HostPort
 from shoal.actors.election.entries import LogLimits
 from shoal.actors.election.messages import LOG
@@ -16,6 +19,7 @@ from shoal.actors.node import Node
 from shoal.actors.replication.messages import holder_of
 from shoal.actors.replication.server.staging import StagingFolder
 from shoal.bus import Epoch
+from shoal.bus.keyring import Keyring
 from shoal.bus.keys import ClusterKey
 from tests.sim.log_disk import MemoryLog
 from tests.sim.memory_quarantine import MemoryQuarantine
@@ -151,6 +155,7 @@ class Machine:
         self.spool = None
         # For pilots: a real folder for its submissions, and the cluster's key file.
         self.submitting, self.is_pilot = None, False
+        self.key, self.checks_keys = KEY, False
         self.wipe()
 
     def wipe(self):
@@ -168,17 +173,21 @@ class Machine:
         self.actors = {}
         self._note_actors(runtime)
         me = self.introduce(saved.hard_state.id)
-        self.node = Node(runtime, me, self, Path(), KEY)
+        self.node = Node(runtime, me, self, Path(), self.key)
+        if self.checks_keys:
+            runtime.restrict(rules.at_a_site if me.is_site else rules.at_a_node)
+            self.world.keyrings[self.name] = keyring = Keyring(self.key)
+            self.node.start_checking_keys(keyring)
         if not self.is_guest:
             self.node.start_storing(self.log, saved, self.blobs, self.replace_after_s, self.limits)
         self.staging = MemoryStaging(self.blobs)
         if self.spool:
             self.staging.real = StagingFolder(self.spool, SimpleNamespace(path=lambda _: ""))
-            self.node.start_training(
-                self.spool, self.spool.with_suffix(".checkpoints"), self.plan.workers, 1
-            )
+            checkpoints = self.spool.with_suffix(".checkpoints")
+            allowed_data = (Path("/"),) if me.is_site else None
+            self.node.start_training(self.spool, checkpoints, self.plan.workers, 1, allowed_data)
         self.node.start_fetching(self.blobs, self.staging)
-        if self.plan:
+        if self.plan and not me.is_site:
             self.node.start_computing(self.plan)
         if self.runner_config:
             self.node.start_tasks(self.runner_config)
@@ -187,14 +196,17 @@ class Machine:
 
     def introduce(self, id):
         """Its record, as a new process."""
+        slots, is_site = self.plan.workers if self.plan else 0, self.key.role == "site"
         return Member(
             name=self.name,
             id=id,
-            endpoints=endpoints_of(self.name),
+            endpoints=replace(endpoints_of(self.name), key=self.key.endpoint_key),
             host=self.host_name,
             pid=self.world.random.randrange(1 << 22),
             data_dir=f"/home/shoal/.local/share/shoal/cluster/data/{self.name}",
-            slots=self.plan.workers if self.plan else 0,
+            slots=0 if is_site else slots,
+            training_slots=slots if is_site else 0,
+            is_site=is_site,
             is_guest=self.is_guest,
             is_pilot=self.is_pilot,
             join_token=self.join_token,

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from shoal.actors.access import rules
 from shoal.actors.coordinator.batches.backlog import Backlog
 from shoal.actors.coordinator.batches.job import InferenceJob
 from shoal.actors.coordinator.batches.ranges import RangeSet
@@ -143,6 +144,20 @@ def lost_task_is_forgotten(patch):
     patch(ReadyQueue, "give_back", lambda agenda, index: agenda.runs.pop(index))
 
 
+def copy_of_a_failed_input_waits_for_ever(patch):
+    settle = InferenceJob._settle
+
+    def forget_released(job, duplicates):
+        settle(job, duplicates)
+        job.released.clear()
+
+    patch(InferenceJob, "_settle", forget_released)
+
+
+def site_may_ask_for_anything(patch):
+    patch(rules, "at_a_node", lambda *_: None)
+
+
 # With the violation that each must end in.
 BUGS = {
     vote_is_not_saved: "a crash would forget",
@@ -171,6 +186,8 @@ JOB_BUGS = {
     unfinished_batch_is_forgotten: "still waiting for the jobs",
     failed_rows_input_is_freed: "a failed row's input",
 }
+UPDATE_BUGS = {copy_of_a_failed_input_waits_for_ever: "still waiting for the jobs"}
+SITE_BUGS = {site_may_ask_for_anything: "a site got an answer"}
 TASK_BUGS = {
     second_run_is_committed_too: "was committed 2 times",
     lost_task_is_forgotten: "still waiting for the graphs",

@@ -14,9 +14,11 @@ from tests.sim.chaos import run_seed
 from tests.sim.job_chaos import run_job_seed
 from tests.sim.online_chaos import run_online_seed
 from tests.sim.rot_chaos import run_rot_seed
+from tests.sim.site_chaos import run_site_seed
 from tests.sim.store_chaos import run_store_seed
 from tests.sim.task_chaos import run_task_seed
 from tests.sim.training_chaos import run_training_seed
+from tests.sim.update_chaos import run_update_seed
 from tests.sim.world import simulate
 
 SEEDS_AT_A_TIME = 10
@@ -25,9 +27,11 @@ SCENARIOS = {
     "store": run_store_seed,
     "rot": run_rot_seed,
     "jobs": run_job_seed,
+    "updates": run_update_seed,
     "online": run_online_seed,
     "tasks": run_task_seed,
     "trainings": run_training_seed,
+    "sites": run_site_seed,
 }
 
 

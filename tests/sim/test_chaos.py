@@ -5,12 +5,22 @@ import pytest
 from tests.sim.chaos import run_seed
 from tests.sim.job_chaos import run_job_seed
 from tests.sim.online_chaos import run_online_seed
-from tests.sim.planted import BUGS, JOB_BUGS, ROT_BUGS, STORE_BUGS, TASK_BUGS
+from tests.sim.planted import (
+    BUGS,
+    JOB_BUGS,
+    ROT_BUGS,
+    SITE_BUGS,
+    STORE_BUGS,
+    TASK_BUGS,
+    UPDATE_BUGS,
+)
 from tests.sim.rot_chaos import run_rot_seed
+from tests.sim.site_chaos import run_site_seed
 from tests.sim.soak import SCENARIOS, attempt
 from tests.sim.store_chaos import run_store_seed
 from tests.sim.task_chaos import run_late_commit_seed, run_task_seed
 from tests.sim.training_chaos import run_training_seed
+from tests.sim.update_chaos import run_update_seed
 from tests.sim.world import simulate
 
 
@@ -56,6 +66,17 @@ def test_every_round_is_the_average_that_its_record_describes(seed):
     assert simulate(run_training_seed(seed))["rounds"]
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_an_update_reuses_just_the_rows_that_it_has_and_every_input_gets_its_own(seed):
+    assert simulate(run_update_seed(seed))["reused"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_sites_train_and_can_do_nothing_else_and_revoked_ones_stop(seed):
+    counts = simulate(run_site_seed(seed))
+    assert counts["revocations"] and counts["requests refused to sites"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("scenario", SCENARIOS.values())
 def test_a_seed_replays_exactly(scenario):
@@ -68,7 +89,9 @@ SUITES = (
     (STORE_BUGS, run_store_seed),
     (ROT_BUGS, run_rot_seed),
     (JOB_BUGS, run_job_seed),
+    (UPDATE_BUGS, run_update_seed),
     (TASK_BUGS, run_task_seed),
+    (SITE_BUGS, run_site_seed),
 )
 
 
@@ -87,7 +110,7 @@ def test_a_second_runs_end_that_comes_late_changes_no_output():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plant", BUGS | STORE_BUGS | ROT_BUGS | JOB_BUGS | TASK_BUGS)
+@pytest.mark.parametrize("plant", [plant for bugs, _ in SUITES for plant in bugs])
 def test_a_planted_bug_is_found(plant, monkeypatch):
     symptom, scenario = next((bugs[plant], run) for bugs, run in SUITES if plant in bugs)
     scenario = DIRECTED_SCENARIOS.get(plant.__name__, scenario)

@@ -141,6 +141,9 @@ async def test_a_guest_keeps_a_lease_through_a_change_of_leader_and_never_votes(
         await client.ctx.ask(Address(former.name, LOG), TransferLeadership())
         await cluster.pass_time(3)
         assert cluster.leader is not former and await state_on_leader() == ["alive"]
+        await cluster.pass_time(10)
+        seen = await client.ctx.ask(Address(former.name, MEMBERSHIP), ListMembers())
+        assert {member.state for member in seen.members} == {"alive"}
         await cluster.leader.crash()
         await cluster.pass_time(40)
         assert await state_on_leader() == ["alive"] and "visitor" not in cluster.voters

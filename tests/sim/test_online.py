@@ -9,7 +9,7 @@ from shoal.actors.membership.messages import MEMBERSHIP, SetIntent
 from shoal.actors.serving.router import ServedModelInfo
 from shoal.bus import Address, Unavailable
 from shoal.client.store import blobs
-from tests.sim.jobs import bundle_of
+from tests.sim.jobs import bundle_of, farming
 from tests.sim.online import COST_S, LEASE_S, Front, serving
 from tests.sim.world import simulated
 from tests.support.records import classifier
@@ -176,6 +176,15 @@ async def test_a_node_that_cannot_load_the_model_leaves_it_to_the_others():
         with pytest.raises(Unavailable, match="it cannot be loaded: it is damaged"):
             await front.predict(b"1", "other")
         assert (await front.predict(b"2")).classes == (2,)
+
+
+@simulated
+async def test_a_variant_that_crashes_two_workers_at_once_gives_way_to_the_next():
+    async with farming(0, 1, 2) as farm:
+        farm.crashing_precisions = {"bf16"}
+        await (front := Front(farm, min_workers=2)).offer()
+        await farm.cluster.until(lambda: front.ready() == 2, 30)
+        assert farm.precisions == {"net@1": "fp32"}
 
 
 @pytest.mark.parametrize("workers", [1, 3])

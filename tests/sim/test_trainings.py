@@ -139,6 +139,16 @@ async def test_an_edge_over_its_load_sits_out_and_others_join_halfway(monkeypatc
 
 
 @simulated
+async def test_an_edge_joins_a_training_that_still_waits_for_its_first_client():
+    async with schooling(3) as school:
+        plan = await school.train("fed", {"late@g1": {"a@g1": 10}}, rounds=1)
+        await school.cluster.pass_time(5)
+        await school.join("fed", plan, {"new@n3": {"b@n3": 40}})
+        await school.finish("fed")
+        assert (await school.records("fed"))[-1].edges.counted == {"new": 40}
+
+
+@simulated
 async def test_with_no_client_left_it_fails_keeps_its_model_and_can_go_on():
     async with schooling(3) as school:
         school.add_guest("g1")

@@ -4,10 +4,12 @@ import asyncio
 import itertools
 import selectors
 import zlib
-from functools import wraps
+from functools import partial, wraps
 from random import Random
 
 from shoal.bus import Address, Epoch, ExitStatus, Runtime
+from shoal.bus.interfaces import PeerError
+from shoal.bus.keyring import WITHDRAWN
 
 
 class _SkippingSelector(selectors.SelectSelector):
@@ -59,6 +61,8 @@ class World:
         self.loses_files = False
         self.substitutes = substitutes or {}
         self.wires = {}
+        # By node, where keys are checked: its keyring. Other peers hold the key of whom they call.
+        self.keyrings = {}
         self.children = {}
         # A digest of every arrival so far.
         self.trace = 0
@@ -109,7 +113,18 @@ class Wire:
 
     def send(self, peer, frames, *, is_reply, is_file=False):
         if self.is_open and peer in self.reachable and not (is_file and self.world.loses_files):
-            self.world.carry(self.peer, peer, lambda to: to.on_message(self.peer, frames, None))
+            deliver = partial(self._deliver, peer, self.world.keyrings.get(self.peer), frames)
+            self.world.carry(self.peer, peer, deliver)
+
+    def _deliver(self, peer, own_keyring, frames, receiver):
+        """As on real sockets, a message under an unknown key is dropped, and the key looked up."""
+        keyring = self.world.keyrings.get(peer)
+        if not (keyring and own_keyring) or (key := own_keyring.own.public) == keyring.own.public:
+            receiver.on_message(self.peer, frames, None)
+        elif holder := keyring.holder_of(key):
+            receiver.on_message(self.peer, frames, holder)
+        else:
+            keyring.look_up(key)
 
     def publish(self, topic, frames):
         for peer, wire in self.world.wires.items():
@@ -126,6 +141,9 @@ class Wire:
         self.topics.remove((peer, topic))
 
     def problem(self, peer, is_file=False):
+        own, other = map(self.world.keyrings.get, (self.peer, peer))
+        if own and other and other.is_withdrawn(own.own.public):
+            return PeerError(WITHDRAWN, is_refusal=True, is_key_withdrawn=True)
         return None
 
     def close(self):

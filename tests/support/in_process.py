@@ -1,13 +1,13 @@
 """Preparing a model as a command does, and computing rows, all in the test's own process."""
 
 import os
-from contextlib import closing
+from contextlib import closing, nullcontext
 from unittest.mock import patch
 
+from shoal.actors.deployment.folders import cache_folder
 from shoal.actors.inference.formats import InputFile, InputPage
 from shoal.actors.inference.worker.pipeline import open_pipeline
 from shoal.client.errors import public_errors
-from shoal.client.folders import cache_folder
 from shoal.client.models.prepare import ModelPreparation
 from shoal.client.options import Options
 from shoal.client.progress import ProgressReporter
@@ -37,11 +37,14 @@ def compute(model, paths, pictures="", converts=True, **options):
         options = {"precision": "fp32", "device": "cpu"} | options
     reporter = ProgressReporter(None, notes.append)
     with public_errors(), closing(ModelPreparation.of(model, Options(**options), reporter)) as made:
-        if converts:
-            ready = made.ready(made.request, node=_Converter())
-        else:
-            with patch("shoal.vision.prepare.conversion.convert", side_effect=RuntimeError("no")):
-                ready = made.ready(made.request, node=_Converter())
+        failing = patch("shoal.vision.prepare.conversion.convert", side_effect=RuntimeError("no"))
+        with (
+            patch(
+                "shoal.client.models.converting._converting_node", lambda: nullcontext(_Converter())
+            ),
+            nullcontext() if converts else failing,
+        ):
+            ready = made.ready(made.request)
         settings = made.local_bundle(ready, pictures and f"{pictures}/").settings
         kind = settings.open_kind(made.labels(ready))
         files = tuple(

@@ -41,7 +41,7 @@ class Graph:
 
 
 def classifier(path, shape=("n", 3, 32, 32), dtype=TensorProto.FLOAT, ending="head", **options):
-    """The ending is "head", "wide", "softmax", "features", "tokens" or "unconvertible"."""
+    """It ends in "head", "wide", "softmax", "argmax", "features", "tokens" or "unconvertible"."""
     random, add = np.random.default_rng(0), Graph()
     images = add("Cast", "images", to=TensorProto.FLOAT)
     if shape[3] == 3:
@@ -62,6 +62,9 @@ def classifier(path, shape=("n", 3, 32, 32), dtype=TensorProto.FLOAT, ending="he
         return add.save(path, shape, {output: [shape[0], 32]}, dtype, **options)
     if ending != "features":
         output = add("Gemm", output, random.normal(0, 1, (24, 5)), random.normal(0, 1, 5))
+    if ending == "argmax":
+        output = add("Cast", add("ArgMax", output, axis=1), to=TensorProto.FLOAT)
+        return add.save(path, shape, {output: [shape[0], 1]}, dtype, **options)
     if ending == "softmax":
         output = add("Softmax", output)
     width = 24 if ending == "features" else 5

@@ -6,7 +6,9 @@ import os
 import struct
 import tarfile
 import zipfile
+from functools import partial
 from random import Random
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -19,7 +21,7 @@ from shoal.client.inputs.listing import Listing
 from shoal.client.inputs.member_cache import MemberCache
 from shoal.client.outputs.pictures import PictureDestination
 from shoal.vision.containers import members as limits
-from shoal.vision.containers import tar_files, zip_files
+from shoal.vision.containers import reader, tar_files, zip_files
 from shoal.vision.images.inputs import BadImage
 from tests.support.containers import (
     contents,
@@ -143,6 +145,16 @@ def test_a_list_in_any_order_does_not_read_a_compressed_tar_for_each_member(tmp_
     (tmp_path / "list").write_text("\n".join(path for path, _ in rows))
     monkeypatch.setattr(tar_files.TarStream, "__init__", lambda *a: opened.append(start(*a)))
     assert contents("@list") == rows and len(opened) <= 5 * 12
+
+
+def test_a_compressed_tar_is_read_in_any_order_with_a_full_temporary_folder(tmp_path, monkeypatch):
+    write(tmp_path, "a.tar.gz", members := some_images(20))
+    rows = expected("a.tar.gz", members)[::-1]
+    (tmp_path / "list").write_text("\n".join(path for path, _ in rows))
+    monkeypatch.setattr(
+        reader, "tempfile", SimpleNamespace(TemporaryFile=partial(open, "/dev/full", "r+b"))
+    )
+    assert contents("@list") == rows
 
 
 def test_fsspecs_own_form_for_a_member_is_read(tmp_path):

@@ -216,3 +216,10 @@ def test_an_error_row_is_counted_apart_even_without_its_cause(tmp_path):
         "path,status,label\ncat/0.jpg,ok,cat\ndog/0.jpg,error,\n"
     )
     assert (client.evaluate(path).accuracy, client.evaluate(path).failed) == (1, 1)
+
+
+def test_numbered_folders_are_not_matched_with_over_ten_unnamed_classes(tmp_path):
+    """A training sorts the folders as 0, 1, 10, 2, so its class 2 is the folder 10."""
+    records = [ranked(f"p/{n}/1.jpg", (f"class_{n}", 1)) for n in range(11)]
+    with pytest.raises(ShoalError, match="--labels"):
+        client.evaluate(write_results(tmp_path / "r.csv", records))

@@ -13,7 +13,9 @@ from pycocotools.coco import COCO
 
 from shoal import client
 from shoal.client import Prediction, ShoalError, UsageError
+from shoal.client.inputs.walk import EXPORT_MARK
 from tests.support.containers import (
+    listed,
     noise_png,
     number_in,
     write_data_set,
@@ -35,7 +37,9 @@ def photos(tmp_path, monkeypatch):
 
 
 def tree(folder):
-    files = (path for path in Path(folder).rglob("*") if not path.is_dir())
+    files = (
+        path for path in Path(folder).rglob("*") if not (path.is_dir() or path.name == EXPORT_MARK)
+    )
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
@@ -66,6 +70,12 @@ def test_folders_link_each_photo_and_a_second_export_changes_nothing():
     assert tree("r-folders") == before and not any(map(Path.is_symlink, made.first_files))
 
 
+def test_exported_links_among_the_photos_are_not_new_inputs():
+    client.export(labelled(ranked("p/a/1.png", ("cat", 1))), "folders", "p/sorted")
+    paths = [[os.fsdecode(file.path) for file in listed(one)] for one in ("p", "p/sorted")]
+    assert paths == [["p/a/1.png", "p/b/1.png", "p/b/2.png"], ["p/sorted/cat/1.png"]]
+
+
 @pytest.mark.parametrize("copy", [False, True])
 def test_no_file_is_replaced_even_among_the_photos_themselves(copy):
     results = labelled(ranked("p/a/1.png", ("b", 1)), ranked("p/b/2.png", ("b", 1)))
@@ -79,7 +89,7 @@ def test_a_label_cannot_leave_the_folder():
     results = labelled(*(ranked("p/a/1.png", (label, 1)) for label in labels))
     made = client.export(results, "folders", "deep/out")
     assert made.failed == 1 and "is a link" in made.first_errors[0] and not os.listdir("elsewhere")
-    folders = {name.casefold() for name in os.listdir("deep/out")}
+    folders = {name.casefold() for name in os.listdir("deep/out")} - {EXPORT_MARK}
     assert len(folders) == len(labels) and os.listdir("deep") == ["out"]
     assert sorted(os.listdir()) == ["deep", "elsewhere", "p", "r.csv"]
     assert all(name.count("/") == 1 for name in tree("deep/out"))
@@ -104,7 +114,8 @@ def test_with_a_threshold_a_photo_goes_under_each_of_its_labels():
     record = ranked("p/a/1.png", ("cat", 0.9), ("dog", 0.6))
     client.export(labelled(record), "folders", "one")
     client.export(labelled(record, options={"threshold": 0.5}), "folders", "both")
-    assert (os.listdir("one"), sorted(os.listdir("both"))) == (["cat"], ["cat", "dog"])
+    folders = [sorted(set(os.listdir(name)) - {EXPORT_MARK}) for name in ("one", "both")]
+    assert folders == [["cat"], ["cat", "dog"]]
 
 
 CAT = "cat", 1, 0.9, [20.0, 10.0, 120.0, 60.0], [Prediction("tabby", 4, 0.7)]

@@ -223,6 +223,17 @@ def test_a_callable_is_pickled_unless_it_cannot_be():
         ('from_pretrained("./tuned")', "tuned/model.safetensors", True),
         ('open("names.txt")', "names.txt", True),
         ('open("calls.txt", "a")', "calls.txt", False),
+        ('LOG = Path("calls.csv"); LOG.open(mode="a")', "calls.csv", False),
+        ('open("names.txt"); open("calls.txt", "a")', "names.txt", True),
+        ('open("names.txt"); found = {"a": 1}', "names.txt", True),
+        ('Image.open("logo.png")', "logo.png", True),
+        ('image.save("last.png")', "last.png", False),
+        ('torch.save(model, "w.pt"); load("w.pt")', "w.pt", True),
+        ('sqlite3.connect("species.db")', "species.db", True),
+        ('load(f"models/fold{n}.pt")', "models/fold3.pt", True),
+        ('load(f"models/{name}/best.pt")', "models/small/best.pt", True),
+        ('Path("models").glob("*.onnx")', "models/a.onnx", True),
+        ('write(f"out/{stem}.json")', "out/a.json", False),
         ('if __name__ == "__main__": run(f, "photos", "rows.json")', "rows.json", False),
         ('load("w.pt")', "other.pt", False),
     ],
@@ -243,6 +254,21 @@ def test_a_file_that_a_pickled_function_holds_the_path_of_is_in_its_digest(tmp_p
 
     before = gather_callable(own).digest
     weights.write_bytes(b"2")
+    assert gather_callable(own).digest != before
+
+
+def test_a_pickled_functions_log_is_not_in_its_digest_and_its_list_is(tmp_path):
+    log, names = tmp_path / "log.txt", tmp_path / "names.txt"
+
+    def own(image):
+        with open(log, "a") as file:
+            file.write(names.read_text())
+
+    names.write_text("1")
+    before = gather_callable(own).digest
+    own(None)
+    assert gather_callable(own).digest == before
+    names.write_text("2")
     assert gather_callable(own).digest != before
 
 

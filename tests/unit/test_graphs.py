@@ -13,9 +13,9 @@ from shoal.actors.coordinator.graphs.graph import TaskPhase
 from shoal.actors.coordinator.messages.jobs import JobSpec
 from shoal.actors.coordinator.table import JobTable
 from shoal.actors.tasks import cache
+from shoal.actors.tasks.formats import Step
 from shoal.actors.tasks.messages import (
     FileRef,
-    Step,
     TaskEnd,
     TaskResult,
     TaskRun,

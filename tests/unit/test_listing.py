@@ -1,8 +1,11 @@
 import os
+import threading
+from pathlib import Path
 
 import pytest
 
 from shoal.client import Options, ShoalError
+from shoal.client.inputs.arguments import Arguments
 from shoal.client.inputs.listing import Listing
 from shoal.client.inputs.sources import sources_of
 
@@ -194,3 +197,17 @@ def test_exclude_takes_whole_paths_and_spares_the_folders_above_the_one_searched
 )
 def test_the_sources_of_named_files_are_the_folders_and_servers_that_many_share(paths, sources):
     assert sources_of(map(str.encode, paths), len(paths)) == set(map(str.encode, sources))
+
+
+@pytest.mark.parametrize("name", ["list", "list.csv"])
+def test_a_list_from_a_pipe_can_be_made_repeatable(name):
+    os.mkfifo(name)
+    threading.Thread(target=Path(name).write_text, args=["p/c.jpg\n" * 5000]).start()
+    (arguments := Arguments(f"@{name}")).make_repeatable()
+    assert [len([*Listing(arguments, set())]) for _ in range(2)] == [5000, 5000]
+
+
+def test_a_plain_list_with_a_tables_name_is_read_from_a_pipe():
+    os.mkfifo("list.csv")
+    threading.Thread(target=Path("list.csv").write_text, args=["p/c.jpg\r\np/a.png"]).start()
+    assert listed("@list.csv") == ["p/c.jpg", "p/a.png"]

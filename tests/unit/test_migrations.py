@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from shoal.actors.inference.formats import decode_results, encode_results
-from shoal.actors.tasks.messages import INFERENCE_STEP, Step
+from shoal.actors.tasks.formats import INFERENCE_STEP, Step
 from shoal.bus.atomic_files import UnreadableFormat
 from shoal.vision.kinds.base import PictureSize
 from shoal.vision.kinds.classify import Ranking

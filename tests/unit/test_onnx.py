@@ -195,6 +195,7 @@ def test_an_embedder_that_ends_in_a_linear_layer_gives_its_own_output(tmp_path):
         (lambda path: classifier(path, ending="tokens"), {"kind": "detect"}, "not a YOLO's boxes"),
         (lambda path: yolo(path, task="obb"), {}, "rotated boxes"),
         (lambda path: onnx_models.colour_segmenter(path, "indexes"), {"kind": "segment"}, "argmax"),
+        (lambda path: classifier(path, ending="argmax"), {}, "argmax"),
         (onnx_models.colour_segmenter, {}, "--kind image or --kind segment"),
     ],
 )

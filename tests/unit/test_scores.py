@@ -237,3 +237,14 @@ def test_a_clip_encoders_embedding_is_in_the_space_that_it_shares_with_text(tmp_
     network = load_network(order(f"timm:{name}", weights=tmp_path / "w", embeddings=True).source)
     assert not network.has_classifier
     np.testing.assert_allclose(features_of(network), plain(module), atol=1e-5)
+
+
+def test_text_is_no_truth_value():
+    with pytest.raises(UsageError, match="--overwrite must be true or false"):
+        Options(overwrite="false")
+
+
+def test_an_option_that_is_given_beats_an_added_models_even_at_its_default():
+    added = {"scores": "sigmoid"}
+    assert Options().with_defaults(added).scores == "sigmoid"
+    assert Options(scores="auto").with_defaults(added).scores == "auto"

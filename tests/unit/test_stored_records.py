@@ -5,8 +5,11 @@ import re
 import msgspec
 import pytest
 
+from shoal.actors.coordinator import entries as coordinator_entries
 from shoal.actors.node import READERS
+from shoal.actors.replication.catalog import entries as catalog_entries
 from shoal.bus import Message, Record, pack, unpack
+from shoal.bus.message import MESSAGE_TYPES
 from tests.releases.records import FOLDER, lines_of, stored_types
 
 
@@ -32,6 +35,12 @@ def test_released_records_can_still_be_read(file):
     released = (FOLDER / file).read_text().splitlines()
     assert len(released) > 1000
     assert incompatibilities(released, lines_of(stored_types())) == []
+
+
+@pytest.mark.parametrize("module", [coordinator_entries, catalog_entries])
+def test_no_log_entry_is_left_out_of_the_list_of_stored_records(module):
+    own = {tag for tag, kind in MESSAGE_TYPES.items() if kind.__module__ == module.__name__}
+    assert own and own <= stored_types().keys()
 
 
 def pair(*fields):

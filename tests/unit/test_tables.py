@@ -23,12 +23,14 @@ from shoal.client.inputs.kept import unpack_kept
 from shoal.client.inputs.listing import Listing
 from shoal.client.outputs.files import Output
 from shoal.client.results.input_columns import InputColumns
-from shoal.client.results.rows import to_row
+from shoal.client.results.rows import kept_name, to_row
 from shoal.vision.images.preprocess import load_picture
+from shoal.vision.kinds.base import NoParams
+from shoal.vision.kinds.embed import Embed
 from tests.support.containers import contents, listed, write_folder, write_zip
 from tests.support.pictures import as_png, cat, levels_apart
 from tests.support.processes import read_jsonl
-from tests.support.records import classifier, ranked
+from tests.support.records import classifier, prepared_model, ranked
 
 PATHS = ["p/a.jpg", "p/b, é.jpg", "p/c.jpg"]
 CLEAN = 'id,path,note\n007,p/a.jpg,x\n010,"p/b, é.jpg",\n3,p/c.jpg,"two\nlines"\n'
@@ -289,3 +291,7 @@ def test_tables_in_memory_may_hold_paths_or_images():
 def test_anything_else_is_wrong_usage(inputs):
     with pytest.raises(UsageError):
         list(Listing(inputs, set()))
+
+
+def test_a_kept_label_is_not_taken_for_the_answer_of_a_model_without_labels():
+    assert kept_name("label", Embed(NoParams(), prepared_model(kind="embed"))) == "input_label"

@@ -1,11 +1,12 @@
 """Reading any input's bytes: a whole file, or a member of a container."""
 
+import errno
 import os
 import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from io import BytesIO
 from typing import Any, BinaryIO, TypeVar
@@ -49,11 +50,16 @@ class MemberReader:
         self._passes: Counter[Hashable] = Counter()
         self._spool: BinaryIO | None = None
         self._spooled: dict[Hashable, int] = {}
+        self._lacks_room = False
 
     def close(self) -> None:
         self._close_cursor()
+        self._close_spool()
+
+    def _close_spool(self) -> None:
         if self._spool:
-            self._spool.close()
+            with suppress(OSError):  # closing writes what is buffered
+                self._spool.close()
         self._spool, self._spooled = None, {}
 
     def _close_cursor(self) -> None:
@@ -106,8 +112,14 @@ class MemberReader:
         if self._key != (key, TarMember) or self._cursor.position > member.offset:
             self._close_cursor()
             self._passes[key] += member.is_compressed
-        if self._passes[key] > MAX_PASSES:
-            return read_tar_member(self._unpacked(key, opening), member)
+        if self._passes[key] > MAX_PASSES and not self._lacks_room:
+            try:
+                return read_tar_member(self._unpacked(key, opening), member)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                self._lacks_room = True  # so members are read from the start, which is only slow
+                self._close_spool()
         return read_tar_member(cursor(TarStream).read_range, member)
 
     def _unpacked(self, key: Hashable, opening: OpenContainer) -> ReadRange:

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from shoal.vision.gpus import FIRST_WITH_BF16
 from shoal.vision.kinds import KINDS
+from shoal.vision.loaders.network import is_out_of_gpu_memory
 from shoal.vision.loaders.torch_network import (
     TorchNetwork,
-    is_out_of_gpu_memory,
     load_torch_network,
 )
 from shoal.vision.records import PreparedModel
@@ -37,7 +38,11 @@ class TorchEngine:
             if on_gpu
             else torch.device("cpu")
         )
-        if on_gpu and model.precision == "bf16" and torch.cuda.get_device_capability(device)[0] < 8:
+        if (
+            on_gpu
+            and model.precision == "bf16"
+            and torch.cuda.get_device_capability(device)[0] < FIRST_WITH_BF16
+        ):
             raise ValueError("this GPU has no bf16")
         network = load_torch_network(
             saved_source(model), str(device), KINDS[model.kind].makes_pictures

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import msgspec
 import numpy as np
 
-from shoal.bus.atomic_files import require_format
+from shoal.bus.atomic_files import split_version
 from shoal.vision.records import Activation
 
 from . import Engine, Pending, Tensors
@@ -26,8 +26,9 @@ class ClassVectors(NamedTuple):
 
     @classmethod
     def load(cls, path: str) -> Self:
-        version, raw = msgspec.msgpack.decode(Path(path).read_bytes(), type=tuple[int, msgspec.Raw])
-        require_format(version, FORMAT, "the embeddings of a model's classes")
+        _, raw = split_version(
+            Path(path).read_bytes(), FORMAT, "the embeddings of a model's classes"
+        )
         count, weights, bias, activation = msgspec.msgpack.decode(raw)
         return cls(np.frombuffer(weights, "<f4").reshape(count, -1), bias, activation)
 
@@ -62,7 +63,6 @@ def save_embedding_errors(path: str, errors: np.ndarray) -> None:
 
 
 def load_embedding_errors(path: str) -> np.ndarray:
-    version, raw = msgspec.msgpack.decode(Path(path).read_bytes(), type=tuple[int, msgspec.Raw])
-    require_format(version, FORMAT, "the errors of a model's embeddings")
+    _, raw = split_version(Path(path).read_bytes(), FORMAT, "the errors of a model's embeddings")
     count, errors = msgspec.msgpack.decode(raw)
     return np.frombuffer(errors, "<f4").reshape(count, -1)

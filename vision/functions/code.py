@@ -6,7 +6,7 @@ from typing import Self
 import msgspec
 
 from shoal.bus import Record
-from shoal.bus.atomic_files import require_format
+from shoal.bus.atomic_files import split_version
 
 FORMAT = 1
 
@@ -32,8 +32,7 @@ class FunctionCode(Record, frozen=True):
 
     @classmethod
     def load(cls, path: str) -> Self:
-        version, raw = msgspec.msgpack.decode(Path(path).read_bytes(), type=tuple[int, msgspec.Raw])
-        require_format(version, FORMAT, "a function")
+        _, raw = split_version(Path(path).read_bytes(), FORMAT, "a function")
         return msgspec.msgpack.decode(raw, type=cls)
 
     def encode(self) -> bytes:

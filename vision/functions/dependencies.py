@@ -6,21 +6,27 @@ Python cannot watch. Taking in a file too many only costs a run its earlier rows
 """
 
 import ast
+import glob
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
+from itertools import islice
+from pathlib import Path, PurePath
 
+from shoal.vision.images.inputs import IMAGE_SUFFIXES
 from shoal.vision.prepare.cache import file_digest
 
-_WEIGHTS_AND_SETTINGS = (
-    *(".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".onnx", ".bin", ".h5", ".keras", ".tflite"),
-    *(".pb", ".pkl", ".pickle", ".joblib", ".npy", ".npz", ".faiss", ".parquet"),
-    *(".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".xml"),
+# Functions do not write these for each image, so a name that is partly computed is safe to expand.
+_WEIGHTS = ".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".onnx", ".h5", ".keras", ".tflite"
+_SAVED_MODELS = *_WEIGHTS, ".bin", ".json", ".txt"
+# Code may keep its log in one of these. If that counted, the code could never resume.
+_TEXT = ".txt", ".csv", ".tsv", ".jsonl"
+_DATA = (
+    *(*_SAVED_MODELS, *_TEXT, *IMAGE_SUFFIXES),
+    *(".pb", ".pkl", ".pickle", ".joblib", ".npy", ".npz", ".faiss", ".parquet", ".xlsx"),
+    *(".yaml", ".yml", ".toml", ".ini", ".cfg", ".xml", ".db", ".sqlite", ".sqlite3", ".duckdb"),
 )
-# Code that appends to a file may keep its log in one of these, and could then never resume.
-_TEXT = ".txt", ".csv", ".tsv"
 _APPEND_MODES = "a", "ab", "at", "a+"
 MAX_PATH_CHARS = 4096
 # Of each of: the names of files, the strings that are tried as folders, and the folders found.
@@ -37,30 +43,72 @@ def package_versions(imported: Collection[str]) -> list[str]:
 def strings_in(tree: ast.Module) -> Iterator[str]:
     """Yield a module's strings, except those of the part that runs only as a script."""
     for statement in tree.body:
-        if isinstance(statement, ast.If) and "'__main__'" in ast.unparse(statement.test):
+        if not (isinstance(statement, ast.If) and "'__main__'" in ast.unparse(statement.test)):
+            yield from _strings_under(statement)
+
+
+def outputs_in(tree: ast.AST, variables: Mapping[str, object]) -> Iterator[str]:
+    """Yield the names of the logs that the code appends to, and of the images that it saves.
+
+    `variables` are those that the code uses and does not assign.
+    """
+    known = {name: [str(v)] for name, v in variables.items() if isinstance(v, str | PurePath)}
+    for node in ast.walk(tree):
+        for target in node.targets if isinstance(node, ast.Assign) else ():
+            known.setdefault(ast.unparse(target), []).extend(_strings_under(node))
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        name = getattr(call.func, "attr", getattr(call.func, "id", ""))
+        if name in ("save", "imwrite", "savefig"):
+            suffixes: tuple[str, ...] = IMAGE_SUFFIXES
+        elif name in ("open", "to_csv") and set(_strings_under(call)) & {*_APPEND_MODES}:
+            suffixes = _TEXT
+        else:
             continue
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                yield node.value
+        used = (ast.unparse(n) for n in ast.walk(call) if isinstance(n, ast.Name | ast.Attribute))
+        texts = *_strings_under(call), *(text for one in used for text in known.get(one, ()))
+        yield from (text for text in texts if text.lower().endswith(suffixes))
 
 
-def data_file_digests(strings: Collection[str], starts: Iterable[Path]) -> list[str]:
+def _strings_under(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def data_file_digests(
+    strings: Collection[str], outputs: Collection[str], starts: Iterable[Path]
+) -> list[str]:
     """Hash the files that the strings name, from these folders or from one that they name."""
-    may_append = any(mode in strings for mode in _APPEND_MODES)
-    suffixes = _WEIGHTS_AND_SETTINGS + (() if may_append else _TEXT)
+    # A pickled path has its last part among the strings too.
+    strings = set(strings) - {*outputs, *map(os.path.basename, outputs)}
     paths = [text for text in strings if 0 < len(text) < MAX_PATH_CHARS and text.isprintable()]
     paths = sorted(map(os.path.expanduser, paths))
-    names = [path for path in paths if path.lower().endswith(suffixes)][:MAX_NAMES]
+    names = [path for path in paths if path.lower().endswith(_DATA)][:MAX_NAMES]
     starts = sorted(set(starts))
-    tried = (start / path for path in paths[:MAX_TRIED] for start in starts)
+    tried = (
+        start / part for path in paths[:MAX_TRIED] for part in _folders(path) for start in starts
+    )
     folders = list(dict.fromkeys(filter(os.path.isdir, tried)))[:MAX_FOLDERS]
     files = {folder / name for folder in (*starts, *folders) for name in names}
+    # Such a string is the end of a computed name, as in f"models/{name}.pt", or is a glob.
+    endings = {name for name in names if name.lower().endswith(_WEIGHTS) and _is_partial(name)}
+    for pattern in (f"{glob.escape(str(f))}/*{e}" for f in (*starts, *folders) for e in endings):
+        files.update(map(Path, islice(sorted(glob.glob(pattern)), MAX_NAMES)))
     # A model that transformers or timm saved is named by its folder.
     for model in (folder for folder in folders if folder not in starts):
         if os.path.isfile(model / "config.json"):
-            files.update(file for file in model.glob("*") if file.name.endswith(suffixes))
+            files.update(file for file in model.glob("*") if file.name.endswith(_SAVED_MODELS))
     digests = []
     for file in sorted(filter(os.path.isfile, files)):
         with suppress(OSError):  # then the function cannot read it either
             digests.append(file_digest(file))
     return digests
+
+
+def _folders(path: str) -> list[str]:
+    """A string may be a folder, or the start of a computed name in one, such as "models/fold"."""
+    return [path, os.path.dirname(path)] if "/" in path.strip("/") else [path]
+
+
+def _is_partial(name: str) -> bool:
+    return name[0] in "._-/*" and not name.startswith(("./", "../"))

@@ -9,11 +9,13 @@ import ast
 import dis
 import hashlib
 import importlib.util
+import inspect
 import io
 import os
 import re
 import sys
 import sysconfig
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -25,7 +27,7 @@ from msgspec.structs import replace
 from shoal.bus import Refused
 
 from .code import FunctionCode, ModuleSource
-from .dependencies import data_file_digests, package_versions, strings_in
+from .dependencies import data_file_digests, outputs_in, package_versions, strings_in
 from .parameters import callable_may_use_path, source_may_use_path
 
 PREFIX = "py:"
@@ -83,6 +85,7 @@ def gather_callable(function: Callable[..., Any]) -> GatheredFunction:
     for random_id in pickled.random_ids:
         steady = steady.replace(random_id, b"")
     collector.strings |= pickled.strings
+    collector.outputs |= pickled.outputs
     digest = hashlib.sha256(steady + collector.dependencies()).hexdigest()
     return GatheredFunction(content, digest, callable_may_use_path(function))
 
@@ -95,6 +98,7 @@ class _Pickled(NamedTuple):
     random_ids: set[bytes]
     has_sets: bool
     strings: set[str]
+    outputs: set[str]
 
 
 def _pickle(function: Callable[..., Any], sorts_sets: bool = False) -> _Pickled:
@@ -102,7 +106,7 @@ def _pickle(function: Callable[..., Any], sorts_sets: bool = False) -> _Pickled:
     import cloudpickle
 
     module_names, imported_later, random_ids = set[str](), set[str](), set[bytes]()
-    strings = set[str]()
+    strings, outputs = set[str](), set[str]()
 
     class NotingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         has_sets = False
@@ -129,6 +133,7 @@ def _pickle(function: Callable[..., Any], sorts_sets: bool = False) -> _Pickled:
                 random_ids.update(t.encode() for t in texts if re.fullmatch("[0-9a-f]{32}", t))
             elif isinstance(value, FunctionType):
                 imported_later.update(_imports_in_body(value.__code__))
+                outputs.update(_outputs_of(value))
             return reduced
 
     stream = io.BytesIO()
@@ -142,8 +147,23 @@ def _pickle(function: Callable[..., Any], sorts_sets: bool = False) -> _Pickled:
     if stream.tell() > MAX_PICKLE_BYTES:
         raise Refused("the function holds over 1 GiB of data; load that in a class's __init__")
     return _Pickled(
-        stream.getvalue(), module_names, imported_later, random_ids, pickler.has_sets, strings
+        stream.getvalue(),
+        module_names,
+        imported_later,
+        random_ids,
+        pickler.has_sets,
+        strings,
+        outputs,
     )
+
+
+def _outputs_of(function: FunctionType) -> list[str]:
+    """Without its source, as at Python's prompt, every file that it names counts as an input."""
+    with suppress(OSError, SyntaxError, ValueError):
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+        variables = inspect.getclosurevars(function)
+        return list(outputs_in(tree, {**variables.globals, **variables.nonlocals}))
+    return []
 
 
 def _is_plain(value: Any) -> bool:
@@ -159,6 +179,8 @@ class _Collector:
     def __init__(self) -> None:
         self.modules: dict[str, ModuleSource] = {}
         self.strings: set[str] = set()
+        # Those of the strings that name files which the code writes.
+        self.outputs: set[str] = set()
         self._packages: set[str] = set()
         self._size_bytes = 0
 
@@ -166,7 +188,8 @@ class _Collector:
         """Describe the installed packages and the data files that the collected code names."""
         folders = [Path(os.fsdecode(module.path)).parent for module in self.modules.values()]
         versions = package_versions(self._packages - self.modules.keys())
-        return " ".join(versions + data_file_digests(self.strings, [Path.cwd(), *folders])).encode()
+        digests = data_file_digests(self.strings, self.outputs, [Path.cwd(), *folders])
+        return " ".join(versions + digests).encode()
 
     def note_package(self, name: str) -> None:
         if not _is_reserved(name):
@@ -217,6 +240,7 @@ class _Collector:
             line = f", line {error.lineno}" if isinstance(error, SyntaxError) else ""
             raise Refused(f"{path}{line}: {getattr(error, 'msg', error)}") from error
         self.strings.update(strings_in(tree))
+        self.outputs.update(outputs_in(tree, {}))
         for imported in _imports(tree, name if is_package else name.rpartition(".")[0]):
             self.add_named(imported, root)
 

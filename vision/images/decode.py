@@ -12,7 +12,13 @@ import pillow_heif
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from . import depth, jpeg, png, raw
-from .inputs import BadImage, Unreadable, is_read_error, over_pixel_limit
+from .inputs import (
+    BadImage,
+    Unreadable,
+    is_read_error,
+    over_pixel_limit,
+    require_within_pixel_limit,
+)
 from .jpeg_xl import JpegXlImage, is_jpeg_xl
 
 if TYPE_CHECKING:
@@ -176,8 +182,7 @@ class EncodedImage:
         return None
 
     def _require_size(self, width: int, height: int) -> None:
-        if width * height > self._max_pixels:
-            raise BadImage(f"{width} x {height} pixels is {over_pixel_limit(self._max_pixels)}")
+        require_within_pixel_limit(width, height, self._max_pixels)
 
     def _open(self) -> ImageFile.ImageFile:
         image = Image.open(self._file, formats=FORMATS)

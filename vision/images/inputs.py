@@ -80,6 +80,11 @@ def over_pixel_limit(max_pixels: int) -> str:
     return f"over the limit of {max_pixels / 1e6:g} MP; --max-megapixels raises it"
 
 
+def require_within_pixel_limit(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise BadImage(f"{width} x {height} pixels is {over_pixel_limit(max_pixels)}")
+
+
 def is_read_error(error: Exception) -> bool:
     """Whether the disk is at fault. A damaged file can only make a decoder seek out of range."""
     return getattr(error, "errno", None) not in (None, errno.EINVAL)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from shoal.vision.containers.members import HAS_CHANGED, VideoFrame
 
-from .inputs import BadImage, over_pixel_limit
+from .inputs import BadImage, require_within_pixel_limit
 from .video_files import as_video_fault, display_matrix, open_video, picture_stream
 
 if TYPE_CHECKING:
@@ -86,9 +86,7 @@ class FrameReader:
         self._container = open_video(self._file)
         self._stream, self._reformatter = picture_stream(self._container), VideoReformatter()
         codec = self._stream.codec_context
-        if codec.width * codec.height > self._max_pixels:
-            size = f"{codec.width} x {codec.height}"
-            raise BadImage(f"{size} pixels is {over_pixel_limit(self._max_pixels)}")
+        require_within_pixel_limit(codec.width, codec.height, self._max_pixels)
         codec.thread_count = 1
         # By default a decoder paints over damage, and says nothing.
         codec.options = {"err_detect": "explode"}
@@ -152,9 +150,7 @@ class FrameReader:
 
         # Pixels of some videos are not square.
         width = max(1, round(frame.width * (self._stream.sample_aspect_ratio or 1)))
-        if width * frame.height > self._max_pixels:
-            size = f"{width} x {frame.height}"
-            raise BadImage(f"{size} pixels is {over_pixel_limit(self._max_pixels)}")
+        require_within_pixel_limit(width, frame.height, self._max_pixels)
         rgb = self._reformatter.reformat(frame, width, frame.height, "rgb24", threads=1)
         (a, b, c, d), pixels = display_matrix(frame), rgb.to_ndarray()
         if abs(b) > abs(a):

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal
 from msgspec.structs import replace
 
 from shoal.bus import Refused
+from shoal.bus.limits import describe_failure, is_shortage
 from shoal.vision.engines import Tensors
 from shoal.vision.records import (
     Activation,
@@ -134,6 +135,23 @@ def override(config: PreprocessConfig, changes: Overrides) -> PreprocessConfig:
 
 def resize_for(size: tuple[int, int], crop: float) -> tuple[int, int]:
     return math.floor(size[0] / crop), math.floor(size[1] / crop)
+
+
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """TorchScript raises every error anew as a plain `RuntimeError`, and so do cuBLAS and cuDNN."""
+    words = "out of memory", "_STATUS_ALLOC_FAILED"
+    is_named = type(error).__name__ == "OutOfMemoryError"
+    return isinstance(error, RuntimeError) and (is_named or any(w in str(error) for w in words))
+
+
+def raise_if_short_of_resources(error: Exception) -> None:
+    """Fail on a lack of memory, threads or open files, for which the model is not to blame."""
+    if isinstance(error, MemoryError):
+        raise Refused("there is too little free memory for the model") from error
+    if is_out_of_gpu_memory(error):
+        raise Refused("the GPU has too little free memory for the model") from error
+    if is_shortage(error):
+        raise Refused(f"cannot prepare the model: {describe_failure(error)}") from error
 
 
 def brief(error: BaseException) -> str:

@@ -146,8 +146,7 @@ def _mask_logits(file: OnnxFile, editor: "_GraphEditor", network: OnnxNetwork) -
     model is tried on an image.
     """
     name, config = file.outputs[0].name, network.preprocess_config
-    if file.gives_indexes(name):
-        raise ValueError("it gives class indexes and no scores; export it without its argmax")
+    _require_scores(file)
     image = generate_images(config.size, len(config.mean), 1)[0]
     # A copy, since the network would keep its session for the graph as it is now.
     (output,) = copy(network).run_raw([{"pixels": image}])
@@ -168,6 +167,11 @@ def _mask_logits(file: OnnxFile, editor: "_GraphEditor", network: OnnxNetwork) -
         as_floats = editor.add("Cast", name, to=TensorProto.FLOAT)
         name = editor.add("Sub", as_floats, editor.constant(0.5, np.float32))
     return name
+
+
+def _require_scores(file: OnnxFile) -> None:
+    if file.gives_indexes(file.outputs[0].name):
+        raise ValueError("it gives class indexes and no scores; export it without its argmax")
 
 
 def _image_input(file: OnnxFile) -> GraphTensor:
@@ -221,6 +225,7 @@ def _row_outputs(
     file: OnnxFile, editor: "_GraphEditor", source: ModelSource, network: OnnxNetwork
 ) -> list[str]:
     """Return the names of the scores and, if they are wanted, of the features."""
+    _require_scores(file)
     first = file.outputs[0]
     network.final_layer = file.final_layer(first.name)
     if not source.embeddings:

@@ -24,6 +24,7 @@ from .network import (
     MIN_EMBEDDING_WIDTH,
     USUAL_SIZE,
     brief,
+    raise_if_short_of_resources,
     usual_preprocess_config,
 )
 from .pt2_archive import load_on_cpu
@@ -53,6 +54,7 @@ def load(source: ModelSource, device: str, makes_pictures: bool) -> TorchNetwork
     except _Unfit as error:
         raise Refused(f"cannot use {name}: {error}") from error
     except Exception as error:
+        raise_if_short_of_resources(error)
         form = "a .pt2" if source.library == "export" else "a TorchScript"
         # Any other archive, such as one from torch.save, lacks this member.
         cause = "" if "constants.pkl" in str(error) else f": {brief(error)}"

@@ -16,7 +16,7 @@ from shoal.vision.engines import Tensors
 from shoal.vision.engines.batches import split_outputs, stack_pixels
 from shoal.vision.records import ModelSource
 
-from .network import Network, load_network
+from .network import Network, is_out_of_gpu_memory, load_network
 
 CPU = torch.device("cpu")
 
@@ -115,12 +115,6 @@ def load_torch_network(
     network = load_network(source, device, makes_pictures)
     assert isinstance(network, TorchNetwork)
     return network
-
-
-def is_out_of_gpu_memory(error: RuntimeError) -> bool:
-    """TorchScript raises every error anew as a plain `RuntimeError`, and so do cuBLAS and cuDNN."""
-    words = "out of memory", "_STATUS_ALLOC_FAILED"
-    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
 
 
 def head_name(model: torch.nn.Module) -> str:

@@ -15,7 +15,7 @@ import torch
 from shoal.bus import Refused
 
 from .class_names import names_by_index
-from .network import brief
+from .network import brief, raise_if_short_of_resources
 
 State = dict[str, torch.Tensor]
 
@@ -75,6 +75,7 @@ def read_checkpoint(path: bytes) -> WeightsFileContents:
     except pickle.UnpicklingError as error:
         raise _needs_code(name) from error
     except Exception as error:
+        raise_if_short_of_resources(error)
         if "TorchScript" in str(error):
             raise Refused(f"{name} is a whole model; give it as MODEL, not as --weights") from error
         raise Refused(f"{name} is not safetensors or a state dict: {brief(error)}") from error

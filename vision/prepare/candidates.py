@@ -10,7 +10,7 @@ from tempfile import mkdtemp
 from msgspec.structs import replace
 
 from shoal.bus import Refused
-from shoal.bus.limits import describe_failure, is_shortage
+from shoal.vision.loaders.network import raise_if_short_of_resources
 from shoal.vision.records import PreparedModel
 
 
@@ -50,5 +50,4 @@ def raise_unless_models_fault(error: Exception) -> None:
     """
     if isinstance(error, Refused | OSError | MemoryError):
         raise error
-    if is_shortage(error):
-        raise Refused(f"cannot prepare the model: {describe_failure(error)}") from error
+    raise_if_short_of_resources(error)

@@ -12,7 +12,7 @@ from shoal.vision.records import PreparedModel
 
 from . import timing
 from .arithmetic import Arithmetic
-from .candidates import adopt, candidate_for, folder_of
+from .candidates import adopt, candidate_for, folder_of, raise_unless_models_fault
 from .parity import ExpectedOutputs
 
 # With fewer multiplications, a model takes less time than decoding a photo does.
@@ -43,7 +43,8 @@ def choose_engine(
         try:
             save_for_onnxruntime(network.to_onnx(), candidate)
             outputs.check(open_engine(candidate, EngineResources(threads)), candidate)
-        except Exception:  # whatever the cause, the model works without it
+        except Exception as error:
+            raise_unless_models_fault(error)
             return model
         own_s, other_s = timing.seconds_per_image([model, candidate], outputs.inputs[0])
         if own_s < LEAST_LEAD * other_s:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 COUNT = 8
-SIZE_CONSTRAINTS_PX = 448
+SCENE_PX = 448
 COLOURS = 6
 MAX_RADIUS_PX = 300
 
@@ -32,12 +32,12 @@ def generate_images(size: tuple[int, int], channels: int, count: int = COUNT) ->
 def _dead_leaves(random: np.random.Generator, coarseness: int, shape: int) -> Image.Image:
     background = random.uniform(40, 215, 3)
     palette = background + random.normal(0, 55, (COLOURS, 1)) + random.normal(0, 30, (COLOURS, 3))
-    scene = Image.new("RGB", (SIZE_CONSTRAINTS_PX, SIZE_CONSTRAINTS_PX), _colour(background))
+    scene = Image.new("RGB", (SCENE_PX, SCENE_PX), _colour(background))
     draw = ImageDraw.Draw(scene)
     # With this law, shapes of each size cover about the same area.
     radii = 3 * coarseness / np.sqrt(random.random(3000 // coarseness**2))
     for radius in np.sort(radii.clip(max=MAX_RADIUS_PX))[::-1]:
-        x, y = random.uniform(0, SIZE_CONSTRAINTS_PX, 2)
+        x, y = random.uniform(0, SCENE_PX, 2)
         short = radius * random.uniform(0.3, 1)
         colour = _colour(palette[random.integers(COLOURS)] + random.normal(0, 15))
         if shape == 0:

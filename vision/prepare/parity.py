@@ -7,7 +7,7 @@ repeats the check on the variant that it is about to run.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
@@ -15,7 +15,8 @@ import msgspec
 import numpy as np
 
 from shoal.bus import Record
-from shoal.bus.atomic_files import require_format
+from shoal.bus.atomic_files import split_version
+from shoal.bus.batched import batched
 from shoal.vision.detections import QUERY_LAYOUTS
 from shoal.vision.engines import Engine, Tensors
 from shoal.vision.kinds import KINDS
@@ -65,8 +66,7 @@ class ExpectedOutputs:
     @classmethod
     def load(cls, model: PreparedModel) -> Self:
         blob = Path(model.path(PARITY_FILE)).read_bytes()
-        version, content = msgspec.msgpack.decode(blob, type=tuple[int, msgspec.Raw])
-        require_format(version, FORMAT, "a model's expected outputs")
+        _, content = split_version(blob, FORMAT, "a model's expected outputs")
         stored = msgspec.msgpack.decode(content, type=_StoredOutputs)
         inputs, expected = (
             [{name: array.to_array() for name, array in image.items()} for image in images]
@@ -186,6 +186,6 @@ def run_engine(engine: Engine, inputs: Sequence[Tensors]) -> list[Tensors]:
     """Run any number of images, in batches of those that are next to each other and of one size."""
     outputs: list[Tensors] = []
     for _, images in groupby(inputs, key=lambda image: image["pixels"].shape):
-        while batch := list(islice(images, engine.batch_size)):
+        for batch in batched(images, engine.batch_size):
             outputs += engine.start(batch)()
     return outputs

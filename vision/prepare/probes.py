@@ -11,7 +11,7 @@ from shoal.vision.detections import QUERY_LAYOUTS
 from shoal.vision.engines import Tensors
 from shoal.vision.engines.batches import is_finite
 from shoal.vision.images.placement import place
-from shoal.vision.loaders.network import Network, brief
+from shoal.vision.loaders.network import Network, brief, raise_if_short_of_resources
 from shoal.vision.records import PreprocessConfig, SizeConstraints
 
 from .generated_images import generate_images
@@ -19,6 +19,7 @@ from .parity import EXACT_TOLERANCES, QUERY_TOLERANCES, TOLERANCES, ExpectedOutp
 
 # The longest side of the images with which a detector of any size is tried, to save time.
 FREE_PROBE_PX = 480
+NOT_FINITE = "the model's outputs are not finite numbers; its weights may be damaged"
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,8 @@ def probe_rows(network: Network) -> Probes:
     inputs = [{"pixels": pixels} for pixels in images]
     try:
         expected = network.run_plain(inputs)
-    except MemoryError as error:
-        raise Refused("there is too little free memory to run the model") from error
     except Exception as error:
+        raise_if_short_of_resources(error)
         if network.fixed_batch is None:
             network.fixed_batch = 1  # tracing can bake the example's batch size in
             return probe_rows(network)
@@ -52,7 +52,7 @@ def probe_rows(network: Network) -> Probes:
             "--kind image or --kind segment."
         ) from error
     if not all(map(is_finite, expected)):
-        raise Refused("the model's outputs are not finite numbers; its weights may be damaged")
+        raise Refused(NOT_FINITE)
     scores = np.stack([outputs["output"] for outputs in expected])
     classes = scores.shape[1] if network.has_classifier else 0
     outputs = ExpectedOutputs(inputs, expected, TOLERANCES)
@@ -93,7 +93,7 @@ def probe_boxes(network: Network) -> Probes:
             ) from error
         inputs += images
     if not all(map(is_finite, expected)):
-        raise Refused("the model's outputs are not finite numbers; its weights may be damaged")
+        raise Refused(NOT_FINITE)
     # A model that chooses its own boxes finds few or none in generated images, so they cannot show
     # what rounding would do to it.
     tolerances = EXACT_TOLERANCES if "corners" in detector.layout else TOLERANCES

@@ -13,7 +13,7 @@ from shoal.vision.records import SizeConstraints
 
 from .generated_images import generate_images
 from .parity import IMAGE_TOLERANCES, ExpectedOutputs
-from .probes import Probes
+from .probes import NOT_FINITE, Probes
 
 # A layer of 64 channels then takes 270 MB.
 TILE_PX = 1024
@@ -66,7 +66,7 @@ def probe_any_size(network: Network) -> Probes:
         )
     size_constraints, trials = working[0]
     if not all(np.isfinite(output).all() for _, output in trials):
-        raise Refused("the model's outputs are not finite numbers; its weights may be damaged")
+        raise Refused(NOT_FINITE)
     scale, least, most = _scale(trials), size_constraints.least, size_constraints.most
     if not size_constraints.is_fixed:
         smallest = _smallest(network, size_constraints.multiple, scale) or trials[0]

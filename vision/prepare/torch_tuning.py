@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shoal.bus import Refused
 from shoal.vision.engines.torch_engine import CPU_BATCH_SIZE, TorchEngine
-from shoal.vision.loaders.network import Network, brief
+from shoal.vision.loaders.network import Network, brief, raise_if_short_of_resources
 from shoal.vision.loaders.torch_network import TorchNetwork
 from shoal.vision.records import Precision, PreparedModel
 
@@ -30,6 +30,7 @@ def tune(model: PreparedModel, network: Network, outputs: ExpectedOutputs) -> Pr
                 outputs.check(TorchEngine(network, trial, CPU_BATCH_SIZE), trial)
                 return trial
             except Exception as error:
+                raise_if_short_of_resources(error)
                 fault = error
         model = replace(model, notes=(*model.notes, not_used_note(precision, brief(fault))))
     raise Refused(f"the model does not give the same answers twice: {brief(fault)}")

@@ -5,10 +5,8 @@ indexes. So a node never waits for the sake of locality.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Hashable
 
 from shoal.actors.coordinator.messages.batches import Batch
-from shoal.actors.coordinator.placement import Candidate, Nearest
 from shoal.actors.coordinator.throughput import CostEstimate
 
 from .job import InferenceJob
@@ -71,44 +69,5 @@ class Backlog:
         runs = self._homes[node]
         while runs and not self._fresh.within(runs[0]):
             runs.popleft()
-        # Each with the node that has its files. What was given back counts as needing none.
-        offers = [
-            (next(iter(self._returned), None), ()),
-            (self._fresh.within(runs[0])[0] if runs else None, ((node, 1),)),
-            (next(iter(self._fresh), None), ((None, 1),)),
-        ]
-        policy = Nearest[str]()
-        for order, (span, inputs) in enumerate(offers):
-            if span:
-                policy.add(Candidate(order, order, inputs=inputs))
-        return next(
-            (offers[candidate.id][0] for candidate, _ in policy.place(SingleNodeView(node), 0)),
-            None,
-        )
-
-
-class SingleNodeView:
-    """The `PlacementView` of one node that asks for one batch.
-
-    An input's key is the node that has it.
-    """
-
-    def __init__(self, node: str) -> None:
-        self._node = node
-
-    def nodes(self) -> list[str]:
-        return [self._node]
-
-    free_nodes = nodes
-
-    def free(self, node: str) -> int:
-        return 1
-
-    def holders(self, key: Hashable) -> list[str]:
-        return [self._node] if key == self._node else []
-
-    def freed_at(self, node: str) -> list[float]:
-        return []
-
-    def transfer_s(self, size_bytes: int) -> float:
-        return 0.0
+        at_home = self._fresh.within(runs[0])[0] if runs else None
+        return next(iter(self._returned), None) or at_home or next(iter(self._fresh), None)

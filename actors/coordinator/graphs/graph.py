@@ -196,7 +196,6 @@ class Graph(BaseJob):
                 self._set_end(entry.task, replace(task.end, result=result))
             if entry.is_lost:
                 task.tries += 1
-            if entry.is_lost:
                 task.allowance += 1
             self._move(entry.task, TaskPhase.READY if entry.is_lost else TaskPhase.DONE)
 

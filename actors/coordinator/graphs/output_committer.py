@@ -21,7 +21,8 @@ from shoal.actors.replication.messages import (
     ReadSerial,
     SetAsideOutputs,
 )
-from shoal.actors.tasks.messages import FolderPage, set_aside_folder
+from shoal.actors.tasks.formats import FolderPage
+from shoal.actors.tasks.messages import set_aside_folder
 from shoal.bus import Context, Refused, Request, Unavailable
 from shoal.bus.message import ReplyT
 

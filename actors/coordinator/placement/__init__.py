@@ -1,6 +1,5 @@
 """The policies that choose a node for each task. The coordinator and the simulator share them."""
 
-from .nearest import Nearest
 from .policy import Candidate, Node, PlacementView, Policy
 from .registry import DEFAULT_POLICY, POLICIES, make_policy, warm_up
 
@@ -8,7 +7,6 @@ __all__ = [
     "DEFAULT_POLICY",
     "POLICIES",
     "Candidate",
-    "Nearest",
     "Node",
     "PlacementView",
     "Policy",

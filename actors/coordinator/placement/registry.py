@@ -4,6 +4,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from shoal.vision.installation import is_light
+
 from .auto import Auto
 from .delay import Delay
 from .greedy import DepthFirst, FirstFit, LargestFirst, Locality
@@ -33,5 +35,5 @@ def make_policy(name: str, max_delay_s: float = 1.0) -> Policy[Any]:
 
 def warm_up(name: str) -> None:
     """Import what a policy needs, so that it does not block when it first places a task."""
-    if name == "transfer-cost":
+    if name == "transfer-cost" and not is_light():
         importlib.import_module("scipy.optimize")

@@ -156,14 +156,14 @@ class Prefetcher:
     def keep_only(
         self,
         batches: Collection[Batch],
-        job_job_contexts: Collection[JobContext],
+        job_contexts: Collection[JobContext],
         served_job_contexts: Collection[JobContext],
     ) -> bool:
         """Remove the other staged files. Return whether a model went that the store has released.
 
-        `job_job_contexts` include those of jobs whose last batch here was a short while ago.
+        `job_contexts` include those of jobs whose last batch here was a short while ago.
         """
-        job_contexts = [*job_job_contexts, *served_job_contexts]
+        job_contexts = [*job_contexts, *served_job_contexts]
         jobs = {batch.job for batch in batches}
         done = sorted((b for b in self._staged if b not in batches), key=lambda b: b.number)
         self._staged.difference_update(done)
@@ -171,13 +171,13 @@ class Prefetcher:
         at_work = _model_folders(
             [
                 *served_job_contexts,
-                *(job_context for job_context in job_job_contexts if job_context.job in jobs),
+                *(job_context for job_context in job_contexts if job_context.job in jobs),
             ]
         )
         surplus = [folder for folder in self._models if folder not in recent][:-SPARE_MODELS]
         unwanted = {*surplus, *(self._released - at_work)}
         spare = [folder for folder in self._models if folder in unwanted]
-        for job_context in job_job_contexts:
+        for job_context in job_contexts:
             if _model_folders([job_context]) & unwanted:
                 # Its next batch, if there is one, fetches the model again.
                 job_context.packed = None
@@ -185,7 +185,7 @@ class Prefetcher:
             del self._models[folder]
         for key in [k for k in self._locks if isinstance(k, JobContext) and k not in job_contexts]:
             del self._locks[key]
-        containers = self._unused_containers(batches, {one.job for one in job_job_contexts})
+        containers = self._unused_containers(batches, {one.job for one in job_contexts})
         if done or spare or containers:
             self._ctx.start_task(self._unstage([*map(_folder, done), *spare, *containers]))
         return not self._released.isdisjoint(spare)

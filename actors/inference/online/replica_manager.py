@@ -141,7 +141,7 @@ class ReplicaManager:
                 emit_event(self._ctx, f"a worker of {name} {cause}", is_warning=True)
                 deployment.pool.lose(worker, f"a worker {cause}", self._ctx.now())
             else:
-                self._fail_load(deployment, worker, f"its worker {cause}")
+                self._fail_load(deployment, worker, channel, f"its worker {cause}")
             if is_ready and is_own_fault:
                 self._crashes[worker] = cause
         self._crashes = dict([*self._crashes.items()][-REMEMBERED_CRASHES:])
@@ -249,8 +249,8 @@ class ReplicaManager:
             emit_event(
                 self._ctx, f"cannot serve {deployment.demand.model}: {error}", is_warning=True
             )
-            for worker in list(deployment.pool.replicas):
-                deployment.pool.lose(worker, str(error), self._ctx.now(), ends_round=True)
+            for number, worker in enumerate(list(deployment.pool.replicas)):
+                deployment.pool.lose(worker, str(error), self._ctx.now(), ends_round=number == 0)
         for replica in (
             replica for replica in deployment.pool.replicas.values() if not replica.is_ready
         ):
@@ -258,12 +258,12 @@ class ReplicaManager:
         deployment.fetching = None
         self._adjust()
 
-    def _fail_load(self, deployment: Deployment, worker: str, reason: str) -> None:
+    def _fail_load(
+        self, deployment: Deployment, worker: str, channel: WorkerChannel, reason: str
+    ) -> None:
         job_context, demand = deployment.job_context, deployment.demand
-        if self._channels.get(worker, WorkerChannel()).served_models.get(demand.key) in (
-            job_context.packed,
-            None,
-        ):
+        # Another worker may have failed with the same variant, and the next is yet to be tried.
+        if channel.served_models.get(demand.key) in (job_context.packed, None):
             job_context.variants, job_context.packed = job_context.variants[1:], None
         emit_event(self._ctx, f"cannot serve {demand.model}: {reason}", is_warning=True)
         deployment.pool.lose(worker, reason, self._ctx.now(), ends_round=not job_context.variants)
@@ -353,7 +353,9 @@ class ReplicaManager:
                     worker, served, key in reply.busy, key in reply.crowded, now
                 )
             elif replica and key in reply.failures:
-                self._fail_load(deployment, worker, f"it cannot be loaded: {reply.failures[key]}")
+                self._fail_load(
+                    deployment, worker, channel, f"it cannot be loaded: {reply.failures[key]}"
+                )
                 channel.served_models = {
                     other: served_model
                     for other, served_model in channel.served_models.items()

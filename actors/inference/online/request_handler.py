@@ -1,6 +1,7 @@
 """A worker's online side: it keeps the models that its manager names, and answers gateways."""
 
 import asyncio
+import gc
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
@@ -124,13 +125,13 @@ class RequestHandler:
         if self._began is not None:
             self._began = self._ctx.now()
 
-    def keep_part(self, token: int, is_outcome: bool, number: int, content: bytes) -> None:
-        self._parts[token, is_outcome, number] = content, self._ctx.now()
+    def keep_part(self, token: int, is_result: bool, number: int, content: bytes) -> None:
+        self._parts[token, is_result, number] = content, self._ctx.now()
         if len(self._parts) > MAX_PARTS:
             del self._parts[next(iter(self._parts))]
 
-    def take_part(self, token: int, is_outcome: bool, number: int) -> bytes:
-        if not (kept := self._parts.pop((token, is_outcome, number), None)):
+    def take_part(self, token: int, is_result: bool, number: int) -> bytes:
+        if not (kept := self._parts.pop((token, is_result, number), None)):
             raise Unavailable(f"{self._ctx.address.peer} no longer has a part of the request")
         return kept[0]
 
@@ -154,6 +155,10 @@ class RequestHandler:
                 served_model = ServedModel(settings)
                 self._ctx.start_task(self._load(served_model))
             self._served_models[key] = served_model
+        if before.keys() - wanted.keys():
+            served_model = None
+            before.clear()
+            gc.collect()  # a pipeline is in a cycle with its decoder
 
     async def _load(self, served_model: ServedModel) -> None:
         job, began = unpack(served_model.settings), self._ctx.now()

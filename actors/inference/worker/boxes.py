@@ -1,13 +1,14 @@
 """The pipeline of a detector with `--then`: find the boxes, then classify what is in each."""
 
 import time
-from itertools import islice
+from collections.abc import Sequence
 
 import msgspec
 from msgspec.structs import replace
 from PIL import Image
 
 from shoal.actors.inference.formats import InferenceConfig, InputFile
+from shoal.bus.batched import batched
 from shoal.vision.engines import Engine, Tensors
 from shoal.vision.engines.batches import require_finite
 from shoal.vision.images.preprocess import fit
@@ -40,8 +41,8 @@ class BoxPipeline(WholeImagePipeline[Detect]):
 
     def _compute(self, kind: Detect, decoded: Decoded, file: InputFile | None) -> Result:
         found = self._detect(kind, decoded.picture)
-        classified, remaining = list[FoundBox](), iter(found.boxes)
-        while boxes := list(islice(remaining, self._then.batch_size)):
+        classified = list[FoundBox]()
+        for boxes in batched(found.boxes, self._then.batch_size):
             classified += self._classify(kind, decoded.picture, boxes)
         return Result(None, msgspec.msgpack.encode(replace(found, boxes=tuple(classified))))
 
@@ -50,7 +51,7 @@ class BoxPipeline(WholeImagePipeline[Detect]):
         return kind.postprocess(require_finite(self._engine.start([inputs])()[0]), geometry)
 
     def _classify(
-        self, kind: Detect, picture: Image.Image, boxes: list[FoundBox]
+        self, kind: Detect, picture: Image.Image, boxes: Sequence[FoundBox]
     ) -> list[FoundBox]:
         classifier, exact = kind.then(), self._config.decoding.exact
         assert classifier

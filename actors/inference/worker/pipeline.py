@@ -1,5 +1,6 @@
 """What turns a worker's inputs into results, whichever kind the model is."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
@@ -38,6 +39,8 @@ def open_pipeline(config: InferenceConfig, threads: int, gpu: int) -> tuple[Pipe
 
     Also returns how long it may be silent, beyond the time for one image, without being hung.
     """
+    # A pipeline is in a cycle with its decoder, so an evicted one holds its weights until now.
+    gc.collect()
 
     def open_checked(model: PreparedModel) -> Engine:
         engine = open_engine(

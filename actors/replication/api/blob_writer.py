@@ -140,18 +140,27 @@ class PartialPlainFile:
             self._draft.unlink()
 
 
-class MemoryBlob:
-    """A `BlobSink` that collects one blob in memory."""
+class MemorySink:
+    """A `BlobSink` that collects blobs in memory."""
 
     def __init__(self) -> None:
-        self.parts: list[bytes] = []
+        self._blobs: dict[bytes, PartialMemoryBlob] = {}
 
     def write(self, blobs: Sequence[tuple[BlobRef, bytes]]) -> None:
-        self.parts = [content for _, content in blobs]
+        for blob, content in blobs:
+            self.draft(blob).append(content)
 
     def draft(self, blob: BlobRef) -> PartialBlob:
-        self.parts = []
-        return self
+        self._blobs[blob.digest] = PartialMemoryBlob()
+        return self._blobs[blob.digest]
+
+    def contents(self) -> dict[bytes, bytes]:
+        return {digest: b"".join(blob.parts) for digest, blob in self._blobs.items()}
+
+
+class PartialMemoryBlob:
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
 
     def append(self, content: bytes) -> None:
         self.parts.append(content)

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
 from shoal.actors.replication.messages import (
+    MAX_BATCH_FILES,
     UPLOAD_LEASE_S,
     BeginUpload,
     BlobRef,
@@ -19,6 +20,7 @@ from shoal.actors.replication.messages import (
     name_of,
 )
 from shoal.bus import Context, Request, Unavailable
+from shoal.bus.batched import batched
 from shoal.bus.message import ReplyT
 
 from .blob_client import BlobClient
@@ -60,7 +62,10 @@ class CatalogClient:
 
     async def locate(self, digests: Iterable[bytes]) -> dict[BlobRef, tuple[Holder, ...]]:
         """Return the holders of each blob. A blob that nothing needs any more is left out."""
-        return dict((await self.ask(LocateBlobs(tuple(digests)))).blobs)
+        found: dict[BlobRef, tuple[Holder, ...]] = {}
+        for some in batched(dict.fromkeys(digests), MAX_BATCH_FILES):
+            found |= (await self.ask(LocateBlobs(some))).blobs
+        return found
 
     async def wait_before_retry(self) -> None:
         await self.ctx.sleep(RETRY_S)

@@ -17,8 +17,7 @@ import sqlite3
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from shoal.actors.replication.messages import (
     NAME_TAKEN,
@@ -31,6 +30,7 @@ from shoal.actors.replication.messages import (
     name_of,
 )
 from shoal.bus import Message
+from shoal.bus.batched import batched
 
 from .blob_index import BlobIndex, BlobState
 from .entries import (
@@ -53,8 +53,6 @@ from .namespace import Namespace
 from .task_outputs import TaskOutputIndex
 
 SAVED_PER_ENTRY = 500
-
-T = TypeVar("T")
 
 
 class Catalog:
@@ -82,7 +80,7 @@ class Catalog:
         yield CountersSaved(self.serial)
         yield from self.orders.values()
         yield from self.uploads.values()
-        for blobs in _in_parts(self.blob_index.rows()):
+        for blobs in batched(self.blob_index.rows(), SAVED_PER_ENTRY):
             replica_sets = {
                 replica_set: index
                 for index, replica_set in enumerate(dict.fromkeys(row[3] for row in blobs))
@@ -90,11 +88,11 @@ class Catalog:
             yield BlobsSaved(
                 tuple(replica_sets), tuple((*row[:3], replica_sets[row[3]]) for row in blobs)
             )
-        yield from map(FilesSaved, _in_parts(self.namespace.rows()))
-        yield from map(ClaimsSaved, _in_parts(self.namespace.claims()))
+        yield from map(FilesSaved, batched(self.namespace.rows(), SAVED_PER_ENTRY))
+        yield from map(ClaimsSaved, batched(self.namespace.claims(), SAVED_PER_ENTRY))
         owned = sorted((*claim, *version) for claim, version in self.namespace.owned.items())
-        yield from map(OwnedVersionsSaved, _in_parts(owned))
-        yield from map(OutputsSaved, _in_parts(self.outputs.rows()))
+        yield from map(OwnedVersionsSaved, batched(owned, SAVED_PER_ENTRY))
+        yield from map(OutputsSaved, batched(self.outputs.rows(), SAVED_PER_ENTRY))
 
     def _begin(self, entry: UploadBegun) -> None:
         if entry.token not in self.uploads:
@@ -295,9 +293,3 @@ def _new_holders(upload: Upload, entry: UploadEnded) -> list[list[Holder]]:
         for place in places:
             gained[place].append(holder)
     return gained
-
-
-def _in_parts(rows: Iterable[T]) -> Iterator[tuple[T, ...]]:
-    remaining = iter(rows)
-    while part := tuple(islice(remaining, SAVED_PER_ENTRY)):
-        yield part

@@ -6,8 +6,8 @@ there, and the quarantine gives way when the disk is full.
 
 import asyncio
 import errno
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import ParamSpec, TypeVar
@@ -38,6 +38,7 @@ from shoal.actors.replication.wire import (
     WriteChunk,
 )
 from shoal.bus import Actor, Bulk, Context, Done, Refused, Unavailable, handles
+from shoal.bus.limits import describe_failure, is_shortage
 
 from .quarantine import purge_early, purge_expired
 from .rate_limiter import RateLimiter
@@ -266,7 +267,7 @@ class BlobServer(Actor):
     def _wrongly_sized(self, blobs: list[BlobRef]) -> dict[bytes, None]:
         wrong = dict.fromkeys(blob.digest for blob in blobs)
         for blob in blobs:
-            with suppress(OSError):
+            with _suppressing_damage():
                 if self._storage.size(blob.digest) == blob.size_bytes:
                     wrong.pop(blob.digest, None)
         return wrong
@@ -278,7 +279,7 @@ class BlobServer(Actor):
 
     def _part(self, blob: BlobRef, offset: int, limit_bytes: int) -> bytes | None:
         size_bytes = max(0, min(limit_bytes, blob.size_bytes - offset))
-        with suppress(OSError):
+        with _suppressing_damage():
             content = self._storage.read(blob.digest, offset, size_bytes)
             if len(content) == size_bytes:
                 return content
@@ -292,8 +293,20 @@ class BlobServer(Actor):
                 raise Refused(self._disk_error_text(error)) from error
 
     def _disk_error_text(self, error: OSError) -> str:
+        if is_shortage(error):
+            return f"{name_of(self._me)} cannot use its disk: {describe_failure(error)}"
         state = "is full" if _is_full(error) else "has failed"
         return f"the disk of {name_of(self._me)} {state} ({error.strerror})"
+
+
+@contextmanager
+def _suppressing_damage() -> Iterator[None]:
+    """A copy that cannot be read counts as lost, but not for want of descriptors or memory."""
+    try:
+        yield
+    except OSError as error:
+        if is_shortage(error):
+            raise
 
 
 def _is_full(error: OSError) -> bool:

@@ -9,7 +9,7 @@ from hashlib import sha256
 from typing import NoReturn
 
 from shoal.actors.election.api.leader_client import FOR_EVER_S, LeaderClient
-from shoal.actors.replication.api.blob_writer import MemoryBlob
+from shoal.actors.replication.api.blob_writer import MemorySink
 from shoal.actors.replication.api.catalog_client import CatalogClient
 from shoal.actors.replication.api.download import FINAL, download
 from shoal.actors.replication.api.local_files import LocalFile, batches
@@ -140,13 +140,13 @@ class NodeStore(Actor):
     async def _get(self, request: GetBlob) -> Blob:
         if (content := await self.ctx.offload(self._own_copy, request.digest)) is not None:
             return Blob(Bulk(content))
-        wanted, buffer = await self._catalog_client.locate([request.digest]), MemoryBlob()
+        wanted, buffer = await self._catalog_client.locate([request.digest]), MemorySink()
         if not wanted:
             why = "the store does not have it"
         elif next(iter(wanted)).size_bytes > MAX_BLOB_BYTES:
             why = "it does not fit a message"
         elif not (why := "".join((await download(self._catalog_client, wanted, buffer)).values())):
-            return Blob(Bulk(b"".join(buffer.parts)))
+            return Blob(Bulk(buffer.contents()[request.digest]))
         raise Refused(f"cannot fetch blob {request.digest.hex()[:12]}: {why}")
 
     @handles(StageBlobs)
