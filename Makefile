@@ -112,7 +112,7 @@ benchmark-ray: .venv/installed
 
 # pip compiles what it copies, but not a checkout, and not every Python may write there later.
 .venv/installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shoal needs Python 3.11 or later; try make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "Shoal needs Python 3.11 to 3.14; try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@# The tests use only its validator, which needs none of the model code that it depends on.

@@ -71,12 +71,12 @@ remote_install() {
     # A full installation does not become light by installing less, so it is made anew.
     if [[ $build == *-light && -z $was_light ]] || ! "$root/venv/bin/python" -m pip --version >/dev/null 2>&1; then
         for python in python3 python3.{14,13,12,11}; do
-            if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            if "$python" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null; then
                 found=$python
                 break
             fi
         done
-        [[ -n $found ]] || fail "it has no Python 3.11 or later on its PATH"
+        [[ -n $found ]] || fail "it has no Python 3.11 to 3.14 on its PATH"
         "$found" -m venv --clear "$root/venv" >&2 ||
             fail "$found cannot make a virtual environment; on Debian, install python3-venv"
     fi

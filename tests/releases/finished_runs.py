@@ -29,6 +29,8 @@ def run(output):
 
 
 def write_finished_runs():
+    from tests.support import transformers_models  # slow, and the tests import this module
+
     (folder := Path("results")).mkdir()
     photos = sorted(Path("run/pictures").iterdir())[:8]
     members = {path.name: path.read_bytes() for path in photos} | {"broken.png": b"x"}
@@ -41,8 +43,8 @@ def write_finished_runs():
     onnx_models.yolo(folder / "detector.onnx")
     onnx_models.classifier(folder / "classifier.onnx")
     shapes = write_shapes(Path("shapes")) / "train"
-    base = folder / "classifier.onnx"
-    shoal.client.train(base, shapes, folder / "trained", head_only=True, **PORTABLE)
+    base = transformers_models.save(transformers_models.vit, Path("base"))
+    shoal.client.train(base, shapes, folder / "trained", head_only=True)
     rows = {}
     for output, (model, source, options) in RUNS.items():
         run(output)
