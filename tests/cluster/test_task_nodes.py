@@ -1,6 +1,7 @@
 """Tasks across several real nodes, and output that is kept whole."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -36,7 +37,7 @@ def test_the_parts_add_up_their_ranks_on_gloo(pair, tmp_path, launcher, sums):
     (script := tmp_path / "reduce.py").write_text(ALL_REDUCE)
     words = "task", "submit", "--nodes", "2", "--wait", "--json", "--", *launcher, script
     done = json.loads(pair.shoal(*words).stdout)
-    assert sorted(line for line in done["stdout"].splitlines() if " of " in line) == sums
+    assert sorted(re.findall(r"\d of \d: \d+", done["stdout"])) == sums
     (task,) = pair.client.tasks.ls(done["id"])
     assert sorted(task.placed_on) == ["n1", "n2"]
     assert "wants 3 nodes" in pair.json("task", "submit", "--nodes", "3", "true", code=1)["error"]
