@@ -97,7 +97,9 @@ def run_summary(result: RunResult, has_prepared: bool) -> RenderableType:
     counts = [f"{result.done - result.failed:,} of {counted(result.total, 'image')} {verb}"]
     if result.failed:
         counts.append(f"{result.failed:,} failed")
-    rate = f" ({result.rate:,.1f} images/s)" if result.rate else ""
+    # Otherwise the time went mostly to other work, and a rate would mislead.
+    has_rate = result.rate and not has_prepared and 2 * result.resumed < result.total
+    rate = f" ({result.rate:,.1f} images/s)" if has_rate else ""
     headline = f"{', '.join(counts)}, in {result.seconds:,.1f} s{rate}"
     lines = [plain(headline, "bold yellow" if result.failed else "bold green")]
     if result.resumed or result.changed or result.retried or result.dropped:

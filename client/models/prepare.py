@@ -218,8 +218,13 @@ class ModelPreparation:
         params = options.params_for(self.kind)
         with usage_errors():
             kind_notes = self.kind(params, model).check()
-        then_notes = (f"For --then: {note}" for note in _notes(model.then)) if model.then else ()
-        for note in (*_notes(model), *then_notes, *kind_notes):
+        own_notes = list(_notes(model))
+        then_notes = (
+            f"For --then: {note}"
+            for note in (_notes(model.then) if model.then else ())
+            if not (note.startswith("Engine") and note in own_notes)
+        )
+        for note in (*own_notes, *then_notes, *kind_notes):
             self._reporter.note(note)
         return InferenceConfig(
             model=model,
