@@ -8,7 +8,7 @@ from rich.text import Text
 
 from shoal.client import Accuracy, DuplicateGroup, ExportResult, Match
 
-from .results import counted, fact_table, table_of
+from .results import counted, fact_table, first_names, table_of
 from .terminal import plain
 
 SHOWN_CLASSES = 30
@@ -44,8 +44,7 @@ def accuracy_report(accuracy: Accuracy) -> RenderableType:
     if any(left_out.values()):
         facts["Not counted"] = ", ".join(f"{why}: {n:,}" for why, n in left_out.items() if n)
     if unknown := accuracy.unknown_classes:
-        more = len(unknown) - SHOWN_UNKNOWN
-        names = ", ".join(unknown[:SHOWN_UNKNOWN]) + (f" and {more:,} more" if more > 0 else "")
+        names = first_names(unknown, SHOWN_UNKNOWN)
         facts["Unknown classes"] = f"{names}. The model lacks these, so they count as missed."
     return Group(fact_table(facts), "", *_class_table(accuracy), *_confusions(accuracy))
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from shoal.client import ClientShare, Metrics, RoundInfo, TrainingCurves, TrainingInfo
 
 from .job import SPARKS
-from .results import counted, fact_table, table_of
+from .results import counted, fact_table, first_names, table_of
 from .terminal import plain
 
 SHOWN_ROUNDS = 20
@@ -192,4 +192,4 @@ def _number(value: float | None, template: str) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:16]) + (f" and {len(names) - 16:,} more" if len(names) > 16 else "")
+    return first_names(names, 16)

@@ -20,7 +20,16 @@ from shoal.client import (
 )
 
 from .progress import Frame, eta, showing
-from .results import counted, error_lines, fact_table, label_counts, table_of, view_advice, when
+from .results import (
+    counted,
+    error_lines,
+    fact_table,
+    first_names,
+    label_counts,
+    table_of,
+    view_advice,
+    when,
+)
 from .terminal import Terminal, plain
 
 LEAST_BAR_CELLS = 10
@@ -81,9 +90,8 @@ def removal_line(jobs: list[JobInfo]) -> RenderableType:
         return plain("No job to remove.")
     if len(jobs) == 1:
         return plain(f"Removed {jobs[0].name}.")
-    names = ", ".join(job.name for job in jobs[:SHOWN_REMOVED])
-    more = f" and {len(jobs) - SHOWN_REMOVED:,} more" if len(jobs) > SHOWN_REMOVED else ""
-    return plain(f"Removed {len(jobs):,} jobs: {names}{more}.")
+    names = first_names([job.name for job in jobs], SHOWN_REMOVED)
+    return plain(f"Removed {len(jobs):,} jobs: {names}.")
 
 
 def _engine(engine: str, precision: str) -> str:

@@ -239,6 +239,12 @@ def _best_score(score: float) -> str:
     return f"{score:.0e}" if 0 < abs(score) < 0.001 else f"{score:.3f}"
 
 
+def first_names(names: Sequence[str], limit: int) -> str:
+    """Such as "a, b and 3 more"."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -122,18 +122,16 @@ def _embed_again(
         rows = run(model or _safe_model(results, options), inputs, **options).rows or []
     if len(rows) != len(inputs):
         raise UsageError("--like takes one image")
-    if rows[0].error:
+    if images and rows[0].error:
         raise ShoalError(f"cannot use {rows[0].path or 'the image'}: {rows[0].error}")
-    vectors = list(map(_vector_of, rows))
-    again = vectors[len(images) :]
-    stored = (unit(row.embedding) for row, _ in known)
-    pairs = zip(stored, again, strict=True)
-    if again and not any(a.shape == b.shape and a @ b > LEAST_CHECK_COSINE for a, b in pairs):
+    checks = zip(known, rows[len(images) :], strict=True)
+    pairs = [(unit(old.embedding), _vector_of(new)) for (old, _), new in checks if not new.error]
+    if pairs and not any(a.shape == b.shape and a @ b > LEAST_CHECK_COSINE for a, b in pairs):
         raise ShoalError(
             f"{model or record.model} does not give the embeddings that {results.name} has.\n"
             "If the model has changed, run it over the images again."
         )
-    return vectors[: len(images)]
+    return [_vector_of(row) for row in rows[: len(images)]]
 
 
 def _vector_of(row: Row) -> np.ndarray:

@@ -3,6 +3,7 @@
 import glob
 import os
 import struct
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice, repeat, takewhile
@@ -283,6 +284,8 @@ class Listing:
 
         `shown` is the cell, which the rows have in place of the path.
         """
+        if not path.isascii() and sys.getfilesystemencoding() == "ascii":
+            raise ShoalError(f"cannot name {path!a} in an ASCII locale; set LC_ALL=C.UTF-8")
         parts = None if os.path.lexists(path) else split_member_path(path)
         whole = parts[0] if parts else path
         files = self._named(whole)

@@ -275,7 +275,7 @@ class Submission:
     def _spec(self, bundle: ModelBundle, label: str, first: InputFile) -> JobSpec:
         order, spec = self._order, inference_job(bundle, label)
         arguments = [*map(os.fsencode, order.arguments.texts)]
-        if any(text.startswith(b"@") for text in arguments):  # @/dev/stdin may be any list
+        if any(text.startswith(b"@/dev/") for text in arguments):  # @/dev/stdin may be any list
             arguments.append(first.row_path)
         if not order.arguments.has_only_texts:  # inputs in memory cannot be recognised to resume
             arguments.append(secrets.token_bytes(16))

@@ -51,9 +51,10 @@ class NewFile:
             mode = os.lstat(self._path).st_mode
             if stat.S_ISREG(mode):
                 os.fchmod(self.file.fileno(), mode & 0o777)
-        # Or a power cut could leave neither the old content nor the new, and NFS would not have
-        # reported a full disk.
-        os.fsync(self.file.fileno())
+            # Or a power cut could leave neither the old content nor the new.
+            os.fsync(self.file.fileno())
+        # NFS reports a full disk only when a descriptor is closed.
+        os.close(os.dup(self.file.fileno()))
         if not self._draft:
             lock_draft(self.file.fileno())
             self._draft = new_draft_path(os.path.dirname(self._path))

@@ -1,11 +1,12 @@
 """`Cluster.tasks`: every `shoal task` command. `Cluster.jobs` waits, cancels and retries."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from shoal.actors.coordinator.api import DEFAULT_POLICY
+from shoal.actors.coordinator.api import DEFAULT_POLICY, POLICIES
 from shoal.actors.coordinator.messages.jobs import ENDED
 from shoal.actors.tasks.api import unpacked
 from shoal.actors.tasks.messages import MAX_TASKS
@@ -131,7 +132,9 @@ class Tasks:
 
 
 def _tidy(policy: str) -> str:
-    return str(policy).strip().lower().replace("_", "-").replace(" ", "-")
+    """Letter case, spaces, dashes and underscores do not count, as in `shoal simulate`."""
+    letters = re.sub(r"[\s_-]", "", str(policy)).lower()
+    return next((name for name in POLICIES if name.replace("-", "") == letters), str(policy))
 
 
 def _printable(name: str) -> str:

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import datetime
+import functools
 import json
 import subprocess
 import sys
@@ -234,6 +235,13 @@ def test_a_callable_is_pickled_unless_it_cannot_be():
         ('load(f"models/{name}/best.pt")', "models/small/best.pt", True),
         ('Path("models").glob("*.onnx")', "models/a.onnx", True),
         ('write(f"out/{stem}.json")', "out/a.json", False),
+        ('torch.save(features, f"out/{stem}.pt")', "out/a.pt", False),
+        ('sqlite3.connect("rows.db").execute("INSERT INTO t")', "rows.db", False),
+        ('def f(image, log="calls.csv"): open(log, "a")', "calls.csv", False),
+        ('N: str = "calls.csv"; LOG = Path("out") / N; open(LOG, "a")', "out/calls.csv", False),
+        ('logging.basicConfig(filename="log.txt", filemode="a")', "log.txt", False),
+        ('from_pretrained("./tuned")', "tuned/head.pkl", True),
+        pytest.param(f'{[f"{n}.jpg" for n in range(1200)]}; load("w.pt")', "w.pt", True, id="many"),
         ('if __name__ == "__main__": run(f, "photos", "rows.json")', "rows.json", False),
         ('load("w.pt")', "other.pt", False),
     ],
@@ -255,6 +263,21 @@ def test_a_file_that_a_pickled_function_holds_the_path_of_is_in_its_digest(tmp_p
     before = gather_callable(own).digest
     weights.write_bytes(b"2")
     assert gather_callable(own).digest != before
+
+
+def test_a_pickled_classs_log_is_not_in_its_digest_and_any_wrapper_is_taken():
+    class Own:
+        def __init__(self):
+            self.log = "log.csv"
+
+        def __call__(self, image):
+            with open(self.log, "a") as file:
+                file.write("called")
+
+    before = gather_callable(Own).digest
+    Own()(None)
+    assert gather_callable(Own).digest == before
+    assert gather_callable(functools.wraps(len)(lambda image: 1)).digest != before
 
 
 def test_a_pickled_functions_log_is_not_in_its_digest_and_its_list_is(tmp_path):

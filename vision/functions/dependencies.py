@@ -17,17 +17,17 @@ from pathlib import Path, PurePath
 from shoal.vision.images.inputs import IMAGE_SUFFIXES
 from shoal.vision.prepare.cache import file_digest
 
-# Functions do not write these for each image, so a name that is partly computed is safe to expand.
+# A name of these that is partly computed stands for every file that fits it.
 _WEIGHTS = ".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".onnx", ".h5", ".keras", ".tflite"
-_SAVED_MODELS = *_WEIGHTS, ".bin", ".json", ".txt"
-# Code may keep its log in one of these. If that counted, the code could never resume.
 _TEXT = ".txt", ".csv", ".tsv", ".jsonl"
+_DATABASES = ".db", ".sqlite", ".sqlite3", ".duckdb"
 _DATA = (
-    *(*_SAVED_MODELS, *_TEXT, *IMAGE_SUFFIXES),
-    *(".pb", ".pkl", ".pickle", ".joblib", ".npy", ".npz", ".faiss", ".parquet", ".xlsx"),
-    *(".yaml", ".yml", ".toml", ".ini", ".cfg", ".xml", ".db", ".sqlite", ".sqlite3", ".duckdb"),
+    *(*_WEIGHTS, *_TEXT, *_DATABASES),
+    *(".bin", ".pb", ".pkl", ".pickle", ".joblib", ".npy", ".npz", ".faiss", ".parquet", ".xlsx"),
+    *(".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".xml"),
 )
-_APPEND_MODES = "a", "ab", "at", "a+"
+_APPEND_MODES = {"a", "ab", "at", "a+"}
+_SAVING = "save", "save_file", "savefig", "imsave", "imwrite"
 MAX_PATH_CHARS = 4096
 # Of each of: the names of files, the strings that are tried as folders, and the folders found.
 MAX_NAMES, MAX_TRIED, MAX_FOLDERS = 1000, 5000, 50
@@ -48,25 +48,43 @@ def strings_in(tree: ast.Module) -> Iterator[str]:
 
 
 def outputs_in(tree: ast.AST, variables: Mapping[str, object]) -> Iterator[str]:
-    """Yield the names of the logs that the code appends to, and of the images that it saves.
+    """Yield the names of files that the code writes. If they counted, it could never resume.
 
     `variables` are those that the code uses and does not assign.
     """
-    known = {name: [str(v)] for name, v in variables.items() if isinstance(v, str | PurePath)}
-    for node in ast.walk(tree):
-        for target in node.targets if isinstance(node, ast.Assign) else ():
-            known.setdefault(ast.unparse(target), []).extend(_strings_under(node))
+    known = _strings_by_name(tree, variables)
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         name = getattr(call.func, "attr", getattr(call.func, "id", ""))
-        if name in ("save", "imwrite", "savefig"):
-            suffixes: tuple[str, ...] = IMAGE_SUFFIXES
-        elif name in ("open", "to_csv") and set(_strings_under(call)) & {*_APPEND_MODES}:
-            suffixes = _TEXT
-        else:
-            continue
-        used = (ast.unparse(n) for n in ast.walk(call) if isinstance(n, ast.Name | ast.Attribute))
-        texts = *_strings_under(call), *(text for one in used for text in known.get(one, ()))
-        yield from (text for text in texts if text.lower().endswith(suffixes))
+        modes = call.args if name == "open" else ()
+        modes = *modes, *(word.value for word in call.keywords if word.arg in ("mode", "filemode"))
+        if name == "FileHandler" or _APPEND_MODES & {t for m in modes for t in _strings_under(m)}:
+            yield from (text for text in _named(call, known) if text.lower().endswith(_TEXT))
+        elif name in _SAVING:
+            # Whole names of weights are left in, since one file often both trains and loads them.
+            texts = _named(call, known)
+            yield from (t for t in texts if t.lower().endswith(IMAGE_SUFFIXES) or _is_partial(t))
+
+
+def _strings_by_name(tree: ast.AST, variables: Mapping[str, object]) -> dict[str, set[str]]:
+    """Map each variable, attribute and parameter to the strings that are assigned to it."""
+    known = {name: {str(v)} for name, v in variables.items() if isinstance(v, str | PurePath)}
+    for node in ast.walk(tree):
+        pairs: list[tuple[str, ast.AST]] = []
+        if isinstance(node, ast.Assign):
+            pairs = [(ast.unparse(target), node.value) for target in node.targets]
+        elif isinstance(node, ast.AnnAssign) and node.value:
+            pairs = [(ast.unparse(node.target), node.value)]
+        elif isinstance(node, ast.arguments):
+            pairs = [(a.arg, d) for a, d in zip(node.args[::-1], node.defaults[::-1], strict=False)]
+        for name, value in pairs:
+            known[name] = known.get(name, set()) | _named(value, known)
+    return known
+
+
+def _named(tree: ast.AST, known: Mapping[str, set[str]]) -> set[str]:
+    used = (ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Name | ast.Attribute))
+    texts = {*_strings_under(tree), *(text for name in used for text in known.get(name, ()))}
+    return {text for text in texts if text.lower().endswith((*_DATA, *IMAGE_SUFFIXES))}
 
 
 def _strings_under(tree: ast.AST) -> Iterator[str]:
@@ -83,7 +101,14 @@ def data_file_digests(
     strings = set(strings) - {*outputs, *map(os.path.basename, outputs)}
     paths = [text for text in strings if 0 < len(text) < MAX_PATH_CHARS and text.isprintable()]
     paths = sorted(map(os.path.expanduser, paths))
-    names = [path for path in paths if path.lower().endswith(_DATA)][:MAX_NAMES]
+    # Images have a limit of their own, so that a long list of them cannot crowd out the weights.
+    names = [
+        name
+        for suffixes in (_DATA, IMAGE_SUFFIXES)
+        for name in [path for path in paths if path.lower().endswith(suffixes)][:MAX_NAMES]
+    ]
+    if any(text.lstrip().lower().startswith("insert ") for text in strings):  # its results go there
+        names = [name for name in names if not name.lower().endswith(_DATABASES)]
     starts = sorted(set(starts))
     tried = (
         start / part for path in paths[:MAX_TRIED] for part in _folders(path) for start in starts
@@ -97,7 +122,7 @@ def data_file_digests(
     # A model that transformers or timm saved is named by its folder.
     for model in (folder for folder in folders if folder not in starts):
         if os.path.isfile(model / "config.json"):
-            files.update(file for file in model.glob("*") if file.name.endswith(_SAVED_MODELS))
+            files.update(file for file in model.glob("*") if file.name.endswith(_DATA))
     digests = []
     for file in sorted(filter(os.path.isfile, files)):
         with suppress(OSError):  # then the function cannot read it either

@@ -106,7 +106,7 @@ def _pickle(function: Callable[..., Any], sorts_sets: bool = False) -> _Pickled:
     import cloudpickle
 
     module_names, imported_later, random_ids = set[str](), set[str](), set[bytes]()
-    strings, outputs = set[str](), set[str]()
+    strings, functions = set[str](), list[FunctionType]()
 
     class NotingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         has_sets = False
@@ -133,7 +133,7 @@ def _pickle(function: Callable[..., Any], sorts_sets: bool = False) -> _Pickled:
                 random_ids.update(t.encode() for t in texts if re.fullmatch("[0-9a-f]{32}", t))
             elif isinstance(value, FunctionType):
                 imported_later.update(_imports_in_body(value.__code__))
-                outputs.update(_outputs_of(value))
+                functions.append(value)
             return reduced
 
     stream = io.BytesIO()
@@ -153,17 +153,20 @@ def _pickle(function: Callable[..., Any], sorts_sets: bool = False) -> _Pickled:
         random_ids,
         pickler.has_sets,
         strings,
-        outputs,
+        _outputs_of(functions),
     )
 
 
-def _outputs_of(function: FunctionType) -> list[str]:
-    """Without its source, as at Python's prompt, every file that it names counts as an input."""
-    with suppress(OSError, SyntaxError, ValueError):
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-        variables = inspect.getclosurevars(function)
-        return list(outputs_in(tree, {**variables.globals, **variables.nonlocals}))
-    return []
+def _outputs_of(functions: list[FunctionType]) -> set[str]:
+    """Without a function's source, as at Python's prompt, each file that it names is an input."""
+    # One tree, since one method may set the name of the file that another writes.
+    tree, variables = ast.Module([], []), dict[str, object]()
+    for function in functions:
+        with suppress(OSError, SyntaxError, TypeError, ValueError):
+            tree.body += ast.parse(textwrap.dedent(inspect.getsource(function))).body
+            used = inspect.getclosurevars(function)
+            variables |= {**used.globals, **used.nonlocals}
+    return set(outputs_in(tree, variables))
 
 
 def _is_plain(value: Any) -> bool:

@@ -3,6 +3,8 @@
 Only matrix products can be faster there. In bf16, which ONNX Runtime lacks, OpenVINO always is.
 """
 
+import shutil
+
 from msgspec.structs import replace
 
 from shoal.vision.engines import ENGINES, ONNX_GRAPH_FILE, EngineResources, open_engine
@@ -37,6 +39,7 @@ def choose_engine(
     is_worth_timing = arithmetic.is_like_transformer and arithmetic.total >= LEAST_TIMED
     size_bytes = sum(file.stat().st_size for file in folder_of(model).iterdir())
     has_room = EXPORT_COPIES * size_bytes < free_memory_bytes()
+    has_room &= 2 * size_bytes < shutil.disk_usage(folder_of(model)).free
     if not (model.precision == "fp32" and is_worth_timing and has_room and may_export(model)):
         return model
     with candidate_for(model, engine="onnxruntime") as candidate:
