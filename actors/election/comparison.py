@@ -31,6 +31,8 @@ class Comparisons:
         self._ctx, self._exports, self._readers = ctx, exports, readers
         self._until, self._on_change = until, on_change
         self._pauses: dict[int, Export] = {}
+        # The last request with its answer, since a repeat finds the pause ended.
+        self._answered: tuple[DigestState, StateDigests] | None = None
 
     def pause(self, token: int, committed: int) -> int:
         """Stop the readers for a few seconds. Returns the index at which they wait."""
@@ -40,6 +42,8 @@ class Comparisons:
         return self._pauses[token].index
 
     async def digest(self, request: DigestState) -> StateDigests:
+        if self._answered and self._answered[0] == request:
+            return self._answered[1]
         pause = self._pauses.get(request.token)
         if not (pause and self._exports.is_open(pause) and pause.index <= request.index):
             raise Unavailable("its state has moved on")
@@ -60,7 +64,9 @@ class Comparisons:
         self._exports.end(export)
         if not export.is_finished:
             raise Unavailable("it is behind the leader")
-        return StateDigests({reader: found.digest() for reader, found in hashes.items()})
+        digests = StateDigests({reader: found.digest() for reader, found in hashes.items()})
+        self._answered = request, digests
+        return digests
 
     async def _expire(self, token: int) -> None:
         await self._ctx.sleep(PAUSE_S)

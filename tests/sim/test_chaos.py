@@ -36,7 +36,8 @@ def test_no_file_is_lost_no_needed_copy_is_deleted_and_the_store_heals(seed):
     assert counts["puts"] and counts["gets"]
 
 
-@pytest.mark.parametrize("seed", range(3))
+# In 19, a request for a voter's digests arrives twice.
+@pytest.mark.parametrize("seed", [0, 1, 2, 19])
 def test_rot_in_logs_and_snapshots_loses_no_write_and_no_file(seed):
     counts = simulate(run_rot_seed(seed))
     assert counts["rot_while_stopped"] + counts["rot_while_running"]

@@ -55,8 +55,8 @@ def outputs_in(tree: ast.AST, variables: Mapping[str, object]) -> Iterator[str]:
     known = _strings_by_name(tree, variables)
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         name = getattr(call.func, "attr", getattr(call.func, "id", ""))
-        modes = call.args if name == "open" else ()
-        modes = *modes, *(word.value for word in call.keywords if word.arg in ("mode", "filemode"))
+        modes = [word.value for word in call.keywords if word.arg in ("mode", "filemode")]
+        modes += call.args if name == "open" else []
         if name == "FileHandler" or _APPEND_MODES & {t for m in modes for t in _strings_under(m)}:
             yield from (text for text in _named(call, known) if text.lower().endswith(_TEXT))
         elif name in _SAVING:
