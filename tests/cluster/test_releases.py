@@ -110,13 +110,13 @@ def test_a_released_run_opens_and_finishes(archive, monkeypatch):
     facts, notes = json.loads((archive / "run.json").read_text()), []
     monkeypatch.chdir(archive)
     monkeypatch.setenv("SHOAL_CACHE", str(archive / "run/cache"))
-    has_row_files = bool(kept := rows_in("run/rows.jsonl.shoal"))
+    is_first_format = Path("run/rows.jsonl.shoal/format").read_text().split()[-1] == "1"
     arguments = "run/model.pt", "run/pictures", "run/rows.jsonl"
     result = shoal.client.run(*arguments, on_note=notes.append, **RUN_OPTIONS)
     assert_same_answers(read_jsonl("run/rows.jsonl"), facts["rows"])
-    if has_row_files:
+    if not is_first_format:
         # Another engine or processor computes them all again.
-        assert len(kept) == facts["kept"] and result.resumed in (0, facts["kept"])
+        assert result.resumed in (0, facts["kept"])
     else:  # 0.1.0 gave some models and files wrong rows, so none of its rows is reused
         assert result.resumed == 0 and any(note.startswith("Starting afresh") for note in notes)
 

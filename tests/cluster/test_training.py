@@ -333,4 +333,4 @@ def test_a_client_that_lacks_the_wanted_gpu_fails_the_training_before_round_1(cl
         tmp_path / "f.toml", edges={"x": edge("n1", a=write_shapes(tmp_path / "a"))}
     )
     said = cluster.shoal("fed", "train", file, "--device", "cuda", "--wait", code=1).stderr
-    assert "client x/a on n1: its node has no GPU" in said
+    assert "client x/a on n1: the machine has no GPU" in said

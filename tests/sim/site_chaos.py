@@ -78,7 +78,8 @@ class Sites:
                 try:
                     await asyncio.wait_for(ctx.ask(to, request, 1), 2)
                 except Refused as error:
-                    self.cluster.invariants.require("only for its part" in str(error), str(error))
+                    is_by_rule = "only for its part" in str(error)
+                    self.cluster.invariants.require(is_by_rule, f"a site got an answer: {error}")
                     self.counts["requests refused to sites"] += 1
                 else:
                     self.cluster.invariants.require(False, f"a site got an answer to {request}")
