@@ -36,7 +36,8 @@ class Thumbnails:
     def __init__(self, images: RowImages) -> None:
         self._images, root = images, cache_folder()
         self._cache = ThumbnailCache(root, thumbnail_room_bytes(root, cache_limit_bytes()))
-        # Nothing shows whether the image at a URL has changed, so it is cached for this session.
+        # Nothing shows whether the image at a URL has changed, so its thumbnail is not reused by
+        # a later command.
         self._url_stamp = secrets.token_bytes(8)
 
     def close(self) -> None:

@@ -1,7 +1,6 @@
 """`Cluster.tasks`: every `shoal task` command. `Cluster.jobs` waits, cancels and retries."""
 
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -22,6 +21,7 @@ from shoal.client.progress import ProgressReporter
 from shoal.client.results.types import Progress
 from shoal.client.transport.connection import Connect
 
+from .choices import matching_name
 from .graph_file import read_graph
 from .reader import GraphReader
 from .results import TaskInfo, TaskOutput, task_info
@@ -132,9 +132,7 @@ class Tasks:
 
 
 def _tidy(policy: str) -> str:
-    """Letter case, spaces, dashes and underscores do not count, as in `shoal simulate`."""
-    letters = re.sub(r"[\s_-]", "", str(policy)).lower()
-    return next((name for name in POLICIES if name.replace("-", "") == letters), str(policy))
+    return matching_name(POLICIES, str(policy)) or str(policy)
 
 
 def _printable(name: str) -> str:

@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -22,6 +21,8 @@ from shoal.actors.tasks.api.simulator import (
 from shoal.client.errors import ShoalError, UsageError
 from shoal.client.folders import as_path
 from shoal.client.options import PathLike
+
+from .choices import matching_name
 
 MAX_NODES = 10_000
 MAX_WORKERS = 10_000
@@ -211,10 +212,8 @@ def _check_thresholds(local: str, low: float | None, high: float | None) -> None
 
 
 def _one_of(names: Collection[str], given: str, what: str) -> str:
-    wanted = re.sub(r"[\s_-]", "", given).lower()
-    for name in names:
-        if name.replace("-", "") == wanted:
-            return name
+    if name := matching_name(names, given):
+        return name
     raise UsageError(f"{quoted(given)} is not a {what}\nChoose one of {', '.join(names)}.")
 
 

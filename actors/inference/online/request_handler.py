@@ -156,7 +156,6 @@ class RequestHandler:
                 self._ctx.start_task(self._load(served_model))
             self._served_models[key] = served_model
         if before.keys() - wanted.keys():
-            served_model = None
             before.clear()
             gc.collect()  # a pipeline is in a cycle with its decoder
 
