@@ -11,7 +11,7 @@ from shoal.client.progress import ProgressReporter
 from shoal.client.results.reuse_counts import reuse_in_words
 from shoal.client.reuse.earlier import EarlierRows, RowContext
 from shoal.client.reuse.gone_folders import require_earlier_folders
-from shoal.client.reuse.planner import HasPicture, ReusePlanner, settings_key
+from shoal.client.reuse.planner import ReusePlanner, RowCheck, settings_key, unchanged_files_check
 from shoal.client.reuse.row_file import RowFile, RowFileWriter
 from shoal.client.run.manifest import in_parts
 from shoal.client.scratch import scratch_folder
@@ -19,6 +19,7 @@ from shoal.client.store.select import SCHEME, Selection
 from shoal.client.store.session import StoreSession
 from shoal.client.transport.connection import Connection
 from shoal.vision.images.inputs import DIGEST_BYTES
+from shoal.vision.kinds.function import Function
 
 from .details import Job, status_of
 from .pages import Planned
@@ -62,11 +63,13 @@ class JobUpdate:
                 f"No row of {self._name} is reused: the model or the options have changed."
             )
         self._rows, self._listing = rows, listing
-        self._has_picture = self._picture_check(destination) if destination else None
+        self._check = self._picture_check(destination) if destination else None
+        if isinstance(self._reader.kind, Function):
+            self._check = unchanged_files_check(self._reporter.note)
 
     def to_compute(self, files: list[InputFile]) -> list[InputFile]:
         """Return those of the inputs that will not get an earlier row."""
-        _, unknown = ReusePlanner(self._rows, self._listing.reader, self._has_picture).plan(files)
+        _, unknown = ReusePlanner(self._rows, self._listing.reader, self._check).plan(files)
         return [files[place] for place, _ in unknown]
 
     def planned(
@@ -76,7 +79,7 @@ class JobUpdate:
 
         `has_all` is false for a resumed submit, which cannot tell which inputs have gone.
         """
-        planner = ReusePlanner(self._rows, self._listing.reader, self._has_picture)
+        planner = ReusePlanner(self._rows, self._listing.reader, self._check)
         for part in in_parts(inputs):
             rows, to_compute = planner.plan([file for _, file in part])
             start = 0
@@ -94,7 +97,7 @@ class JobUpdate:
         results = self._rows.results(rows) if rows else []
         return ((*rooted, result) for rooted, result in zip(inputs, results, strict=True))
 
-    def _picture_check(self, destination: PictureDestination) -> HasPicture:
+    def _picture_check(self, destination: PictureDestination) -> RowCheck:
         if not destination.is_store:
             return destination.has_picture
         prefix = destination.prefix.removeprefix(SCHEME)

@@ -10,6 +10,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from shoal.vision.engines import ENGINES
+from shoal.vision.functions.code import FunctionCode
+from shoal.vision.functions.dependencies import readable_file_digests
 from shoal.vision.prepare.cache import LABELS_FILE
 from shoal.vision.records import (
     NO_PREPROCESSING,
@@ -58,6 +60,13 @@ def as_function_model(request: ModelRequest, folder: Path) -> PreparedModel:
         notes=(),
         kind=request.kind,
     )
+
+
+def with_present_data(function: PreparedModel) -> PreparedModel:
+    """Put the present content of an added function's data files into its fingerprint."""
+    code = FunctionCode.load(function.path(ENGINES["python"].weights_file))
+    facts = repr([function.fingerprint, readable_file_digests(code.hashed_files)])
+    return replace(function, fingerprint=hashlib.sha256(facts.encode()).hexdigest())
 
 
 def _joined(main: PreparedModel, part: PreparedModel, prefix: str) -> PreparedModel:

@@ -208,7 +208,11 @@ class ModelPackager:
         return replace(variant, model=variant.model.without_paths(), nearby=nearby)
 
     def _converted(self) -> ConvertedModel | None:
-        if not (self._registered and self._registered.converted):
+        # A function needs no conversion, and its data files may have changed since it was added.
+        if (
+            not (self._registered and self._registered.converted)
+            or self.preparation.kind is Function
+        ):
             return None
         made = unpack(read_blob(self._connection, self._registered.converted, self.label))
         assert isinstance(made, ConvertedModel)

@@ -190,6 +190,8 @@ class ModelPreparation:
         if self.kind is Function:
             self.fetch_weights()
             model = combining.as_function_model(self.request, self.held.new_folder())
+            if self.stored:
+                model = combining.with_present_data(model)
             return ModelReady(model, Bulk(b"[]"), visible_gpus())
         if request.device == "auto" and not self.may_use_gpu:
             request = replace(request, device="cpu")

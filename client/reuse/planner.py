@@ -17,7 +17,9 @@ from msgspec.structs import replace
 from shoal.actors.inference.formats import InferenceConfig, InputFile
 from shoal.client.inputs.content import ContentReader, is_handed_over, known_digest
 from shoal.vision.containers.members import HAS_CHANGED
+from shoal.vision.functions.file_stamps import StampChecker
 from shoal.vision.images.inputs import BadImage, is_url
+from shoal.vision.kinds.function import ReturnedValue
 from shoal.vision.records import Result
 
 if TYPE_CHECKING:
@@ -28,7 +30,8 @@ TO_COMPUTE = -1
 # How many files are read at once. More would only make a hard disk seek.
 LOCAL_READERS, URL_READERS = 4, 16
 
-HasPicture = Callable[[InputFile, Result], bool]
+# Says whether an earlier row still holds, by what lies outside its input, such as its picture.
+RowCheck = Callable[[InputFile, Result], bool]
 
 
 def settings_key(settings: InferenceConfig, labels: Sequence[str]) -> str:
@@ -43,6 +46,24 @@ def row_context(makes_pictures: bool, uses_path: bool) -> Callable[[InputFile], 
     return (lambda file: file.row_path) if uses_path else None
 
 
+def unchanged_files_check(note: Callable[[str], None]) -> RowCheck:
+    """Return the check of a function's rows: the files that it read must be as they were."""
+    checker, has_noted = StampChecker(), False
+
+    def check(_: InputFile, result: Result) -> bool:
+        nonlocal has_noted
+        stamps = msgspec.msgpack.decode(result.payload, type=ReturnedValue).file_stamps
+        if (path := checker.first_changed(stamps)) and not has_noted:
+            has_noted = True
+            note(
+                "Rows are computed again where a file that the function read has changed, "
+                f"such as {os.fsdecode(path)}."
+            )
+        return path is None
+
+    return check
+
+
 def checked_result(file: InputFile, result: Result) -> Result:
     """Make an error of a result that was computed from other content than the client had hashed.
 
@@ -55,9 +76,9 @@ def checked_result(file: InputFile, result: Result) -> Result:
 
 class ReusePlanner:
     def __init__(
-        self, earlier: "EarlierRows | None", reader: ContentReader, has_picture: HasPicture | None
+        self, earlier: "EarlierRows | None", reader: ContentReader, check: RowCheck | None
     ) -> None:
-        self.earlier, self._reader, self._has_picture = earlier, reader, has_picture
+        self.earlier, self._reader, self._check = earlier, reader, check
         self._base = os.getcwdb()
         # Of the inputs that have been passed to `plan`: "resumed", "new", "changed" and "retried".
         self.counts: Counter[str] = Counter()
@@ -71,8 +92,12 @@ class ReusePlanner:
         rows = [TO_COMPUTE] * len(files)
         if self.earlier:
             rows = self.earlier.by_stamp(files, self._base).tolist()
-        if self._has_picture:
-            rows = list(map(self._if_picture_exists, files, rows))
+        if self._check and self.earlier:
+            found = [place for place, row in enumerate(rows) if row != TO_COMPUTE]
+            results = self.earlier.results([rows[place] for place in found]) if found else []
+            for place, result in zip(found, results, strict=True):
+                if not self._check(files[place], result):
+                    rows[place] = TO_COMPUTE
         return rows, self._by_content(files, rows)
 
     def _by_content(
@@ -86,7 +111,7 @@ class ReusePlanner:
             if is_handed_over(file):
                 file = self._reader.loaded(file)
             if self.earlier and not file.error and (digest := known_digest(file)):
-                rows[place] = self._if_picture_exists(file, self.earlier.by_content(file, digest))
+                rows[place] = self._if_it_holds(file, self.earlier.by_content(file, digest))
             if rows[place] == TO_COMPUTE:
                 self.counts[reasons[index] if reasons else "new"] += 1
                 yield place, file
@@ -121,7 +146,7 @@ class ReusePlanner:
         except BadImage:
             return file  # a worker finds out whether the file or its drive is at fault
 
-    def _if_picture_exists(self, file: InputFile, row: int) -> int:
-        if row == TO_COMPUTE or not (self._has_picture and self.earlier):
+    def _if_it_holds(self, file: InputFile, row: int) -> int:
+        if row == TO_COMPUTE or not (self._check and self.earlier):
             return row
-        return row if self._has_picture(file, self.earlier.results([row])[0]) else TO_COMPUTE
+        return row if self._check(file, self.earlier.results([row])[0]) else TO_COMPUTE

@@ -29,11 +29,18 @@ from shoal.client.results.rows import RowBlock, RowBlocks
 from shoal.client.results.types import Progress
 from shoal.client.reuse.duplicates import DuplicateFinder
 from shoal.client.reuse.gone_folders import require_earlier_folders
-from shoal.client.reuse.planner import ReusePlanner, row_context, settings_key
+from shoal.client.reuse.planner import (
+    ReusePlanner,
+    RowCheck,
+    row_context,
+    settings_key,
+    unchanged_files_check,
+)
 from shoal.client.reuse.row_file import RowFile, RowFileWriter
 from shoal.client.transport.embedded import EmbeddedNode, embedded_node
 from shoal.vision.hardware import free_memory_bytes, usable_cores
 from shoal.vision.kinds.base import BatchedKind, Kind
+from shoal.vision.kinds.function import Function
 from shoal.vision.records import Result
 
 from .calibration import calibrated, int8_advice
@@ -285,8 +292,10 @@ class LocalJob:
         require_earlier_folders(earlier, self.listing, skip_missing, self._reporter.note)
 
     def _new_planner(self) -> ReusePlanner:
-        has_picture = self._has_picture if self.destination else None
-        return ReusePlanner(self._earlier, self.listing.reader, has_picture)
+        check: RowCheck | None = self._has_picture if self.destination else None
+        if self._preparation.kind is Function:
+            check = unchanged_files_check(self._reporter.note)
+        return ReusePlanner(self._earlier, self.listing.reader, check)
 
     def _has_picture(self, file: InputFile, result: Result) -> bool:
         assert self.destination and self._earlier

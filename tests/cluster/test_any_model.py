@@ -18,6 +18,7 @@ from PIL import Image
 from shoal import client
 from tests.support import onnx_models
 from tests.support.clusters import local_cluster
+from tests.support.containers import write_folder
 from tests.support.gateways import serving
 from tests.support.pictures import write_scene
 from tests.support.processes import read_jsonl, shoal, shoal_json
@@ -253,6 +254,48 @@ def test_a_crash_or_a_hang_costs_only_that_image(files, samples):
     rows = shoal_json("run", model, samples, "--image-timeout", "1s", code=3)["rows"]
     assert [row["value"] for row in rows] == [300, None, 500, None]
     assert "hung" in rows[1]["error"] and "crashed" in rows[3]["error"]
+
+
+READS_FILES = """
+import os
+from pathlib import Path
+
+class Known:
+    def __init__(self):
+        self.names, self.weights = sorted(os.listdir("gallery")), Path("w.npy").read_text()
+
+    def __call__(self, image, path):
+        note = Path(path).with_suffix(".txt")
+        return [*self.names, self.weights, note.read_text() if note.exists() else None]
+"""
+
+
+@pytest.mark.parametrize("how", ["run", "job", "added"])
+def test_a_functions_rows_follow_the_files_that_it_reads(pair, tmp_path, monkeypatch, how):
+    monkeypatch.chdir(tmp_path)
+    write_folder(tmp_path, {"own.py": READS_FILES.encode(), "gallery/ann": b"", "w.npy": b"1"})
+    Path("in").mkdir()
+    for name in "ab":
+        write_scene(f"in/{name}.png")
+    model, jobs = "py:own.py:Known", []
+    if how == "added":
+        model = pair.client.models.add("known", model).name
+
+    def values_and_kept():
+        if how == "run":
+            kept = client.run(model, "in", "rows.jsonl").resumed
+            return [row["value"] for row in read_jsonl(Path("rows.jsonl"))], kept
+        jobs.append(pair.client.jobs.submit(model, "in", update=jobs[-1] if jobs else None))
+        kept = pair.client.jobs.wait(jobs[-1]).resumed
+        return [row.value for row in pair.client.jobs.rows(jobs[-1])], kept
+
+    assert values_and_kept() == ([["ann", "1", None]] * 2, 0)
+    Path("in/b.txt").write_text("new")
+    assert values_and_kept() == ([["ann", "1", None], ["ann", "1", "new"]], 1)
+    Path("gallery/ann").rename("gallery/bo")
+    assert values_and_kept() == ([["bo", "1", None], ["bo", "1", "new"]], 0)
+    Path("w.npy").write_text("2")
+    assert values_and_kept() == ([["bo", "2", None], ["bo", "2", "new"]], 0)
 
 
 def test_a_scripts_function_resumes_until_it_is_changed(swatches, tmp_path):

@@ -24,6 +24,8 @@ from shoal.client import Row, ShoalError, UsageError
 from shoal.client.outputs.files import Output
 from shoal.vision.functions.calling import UnloadableFunction, UserFunction, _Importer
 from shoal.vision.functions.code import FunctionCode
+from shoal.vision.functions.file_reads import MAX_REMEMBERED, ReadTracker
+from shoal.vision.functions.file_stamps import StampChecker
 from shoal.vision.functions.gathering import gather_callable, gather_named
 from shoal.vision.functions.values import encode_value
 from shoal.vision.images.inputs import BadImage
@@ -123,7 +125,7 @@ def test_the_users_own_modules_travel_and_count_as_the_function():
     for path in Path().rglob("*.py"):
         path.unlink()
     first, second = loaded(before), loaded(after)
-    assert [one(BLANK) for one in (first, second, first)] == [b"[1,2]", b"[1,5]", b"[1,2]"]
+    assert [one(BLANK).json for one in (first, second, first)] == [b"[1,2]", b"[1,5]", b"[1,2]"]
 
 
 @pytest.mark.parametrize("how", ["on the path", "above the script", "inside a callable"])
@@ -143,7 +145,7 @@ def test_own_modules_in_other_folders_travel_too(how, monkeypatch):
 
     before = gather()
     write(**{place: "A = 2"})
-    assert gather().digest != before.digest and loaded(before)(BLANK) == b"1"
+    assert gather().digest != before.digest and loaded(before)(BLANK).json == b"1"
 
 
 def test_two_functions_in_one_worker_each_keep_their_folder(monkeypatch, tmp_path):
@@ -154,13 +156,13 @@ def test_two_functions_in_one_worker_each_keep_their_folder(monkeypatch, tmp_pat
         write(own="import os, time\ndef f(image): return time.sleep(0.001) or os.getcwd()[-1]")
         functions[name] = loaded(gather_named("py:own.py:f"))
     with ThreadPoolExecutor(2) as pool:
-        seen = pool.map(lambda name: {functions[name](BLANK) for _ in range(50)}, "ab")
+        seen = pool.map(lambda name: {functions[name](BLANK).json for _ in range(50)}, "ab")
     assert list(seen) == [{b'"a"'}, {b'"b"'}]
 
 
 def test_a_file_may_have_the_name_of_a_library():
     write(json="import json, numpy\ndef f(image): return json.dumps(1)")
-    assert loaded(gather_named("py:json.py:f"))(BLANK) == b'"1"'
+    assert loaded(gather_named("py:json.py:f"))(BLANK).json == b'"1"'
     assert sys.modules["json"] is json
 
 
@@ -203,7 +205,7 @@ def test_each_worker_takes_its_gpu_before_a_class_is_made(gpus, chosen, monkeypa
     )
     Path("code").write_bytes(gather_named("py:own.py:Model").content)
     functions = [UserFunction(FunctionCode.load("code"), worker) for worker in range(3)]
-    assert [gpu for function in functions for gpu in json.loads(function(BLANK))] == chosen
+    assert [gpu for function in functions for gpu in json.loads(function(BLANK).json)] == chosen
 
 
 def test_a_callable_is_pickled_unless_it_cannot_be():
@@ -293,6 +295,76 @@ def test_a_pickled_functions_log_is_not_in_its_digest_and_its_list_is(tmp_path):
     assert gather_callable(own).digest == before
     names.write_text("2")
     assert gather_callable(own).digest != before
+
+
+@pytest.mark.parametrize(("name", "counts"), [("WEIGHTS", True), ("SOME_API_KEY", False)])
+def test_an_environment_variable_that_the_code_names_is_in_its_digest(monkeypatch, name, counts):
+    write(own=f"import os\nf = load(os.environ['{name}'])")
+    digests = []
+    for value, content in [("a.pt", b"1"), ("b.pt", b"1"), ("b.pt", b"2")]:
+        monkeypatch.setenv(name, value)
+        Path(value).write_bytes(content)
+        digests.append(gather_named("py:own.py:f").digest)
+    assert len(set(digests)) == (3 if counts else 1)
+
+
+def rows_kept_after(change, source, photos=("in/a.png", "in/b.png", "in/sub/c.png")):
+    """Call the function for each photo, make the change, and name the rows that still hold."""
+    write(own=f"import functools, glob, os, tempfile\nfrom pathlib import Path\n{source}")
+    function = loaded(gather_named("py:own.py:f"))
+    stamps = {Path(photo).stem: function(BLANK, path=photo).file_stamps for photo in photos}
+    assert max(map(len, stamps.values())) <= MAX_REMEMBERED + 4
+    assert not any(map(StampChecker().first_changed, stamps.values()))
+    write_folder(Path(), {change: b"changed"})
+    return "".join(name for name, own in stamps.items() if not StampChecker().first_changed(own))
+
+
+LOADS = "class f:\n    def __init__(self): {}\n    def __call__(self, image, path): pass"
+CALLS = "read = functools.cache(Path.read_text)\ndef f(image, path): p = Path(path); {}"
+
+
+@pytest.mark.parametrize(
+    ("source", "change", "kept"),
+    [
+        (LOADS.format("open('table.' + 'dat')"), "table.dat", ""),
+        (LOADS.format("open('table.' + 'dat')"), "in/new.png", "abc"),
+        (LOADS.format("os.listdir('gallery')"), "gallery/new", ""),
+        (LOADS.format("glob.glob('gallery/*/*')"), "gallery/7/new", ""),
+        (LOADS.format("[open(f'gallery/{n}/face') for n in range(40)]"), "gallery/39/face", ""),
+        (LOADS.format("[open(f'gallery/{n}/face') for n in range(40)]"), "rows.csv", "abc"),
+        (LOADS.format("import colorsys; glob.glob('*')"), "rows.csv", "abc"),
+        (CALLS.format("read(Path('table.' + 'dat'))"), "table.dat", ""),
+        (CALLS.format("read(p.parent / 'about')"), "in/sub/about", "ab"),
+        (CALLS.format("read(p.parent / 'about')"), "in/about", ""),
+        (CALLS.format("read(Path('notes', p.stem))"), "notes/a", "bc"),
+        (CALLS.format("p.with_suffix('.json').exists()"), "in/b.json", "ac"),
+        (CALLS.format("os.path.exists(path + '.json')"), "in/b.png.json", "ac"),
+        (CALLS.format("os.path.exists(f'notes/{p.stem}_mask.png')"), "notes/c_mask.png", "ab"),
+        (CALLS.format("p.read_bytes(); list(p.parent.iterdir())"), "in/new.png", "abc"),
+        (CALLS.format("open('table.' + 'dat', 'a'); open('table.' + 'dat')"), "table.dat", "abc"),
+        (CALLS.format("tempfile.TemporaryDirectory().cleanup()"), "other", "abc"),
+    ],
+)
+def test_a_row_holds_until_a_file_that_was_read_for_it_changes(tmp_path, source, change, kept):
+    names = "table.dat", "in/a.png", "in/b.png", "in/sub/c.png", "in/about", "in/sub/about"
+    names += *(f"notes/{stem}" for stem in "abc"), *(f"gallery/{n}/face" for n in range(40))
+    write_folder(tmp_path, dict.fromkeys(names, b"1"))
+    assert rows_kept_after(change, source) == kept
+
+
+@settings(max_examples=25, derandomize=True, suppress_health_check=list(HealthCheck), deadline=None)
+@given(st.lists(st.text("xyz", min_size=3, max_size=3), min_size=1, max_size=40), st.randoms())
+def test_a_file_that_any_earlier_call_read_counts_for_a_row(tmp_path_factory, names, random):
+    folder = tmp_path_factory.mktemp("data")
+    files = [folder.joinpath(*name) for name in names]
+    write_folder(folder, {"/".join(name): b"1" for name in names})
+    tracker = ReadTracker(FunctionCode({}, b""))
+    for file in files:
+        with tracker.watching() as stamps:
+            file.read_bytes()
+    assert len(stamps) <= MAX_REMEMBERED + 1 and not StampChecker().first_changed(stamps)
+    random.choice(files).write_bytes(b"changed")
+    assert StampChecker().first_changed(stamps)
 
 
 @pytest.mark.parametrize(("upgraded", "counts"), [("pillow", True), ("numpy", False)])

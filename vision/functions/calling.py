@@ -25,8 +25,10 @@ from PIL import Image
 from shoal.bus.limits import is_shortage
 from shoal.vision.hardware import visible_gpus
 from shoal.vision.images.inputs import BadImage
+from shoal.vision.kinds.function import ReturnedValue
 
 from .code import FunctionCode
+from .file_reads import ReadTracker
 from .values import encode_value
 
 # What a function gets besides the image, if it has a parameter of that name.
@@ -88,7 +90,7 @@ class UserFunction:
     """The function, ready to be called. Raises `UnloadableFunction`."""
 
     def __init__(self, code: FunctionCode, gpu: int) -> None:
-        self._code, self._importer = code, _Importer(code)
+        self._code, self._importer, self._reads = code, _Importer(code), ReadTracker(code)
         # One thread does all, since what a class sets up may belong to its thread: a database
         # connection, the current GPU, or torch's switch for gradients.
         self._thread = ThreadPoolExecutor(1, "function")
@@ -98,14 +100,16 @@ class UserFunction:
             self.wanted = {*list(inspect.signature(self._function).parameters)[1:]}
         self.wanted &= {*EXTRA_PARAMETERS}
 
-    def __call__(self, image: Image.Image, **extras: object) -> bytes:
-        """Return the function's value as JSON. Raises `BadImage`."""
+    def __call__(self, image: Image.Image, **extras: Any) -> ReturnedValue:
+        """Call the function. Raises `BadImage`."""
         return self._thread.submit(self._call, image, extras).result()
 
-    def _call(self, image: Image.Image, extras: dict[str, object]) -> bytes:
+    def _call(self, image: Image.Image, extras: dict[str, Any]) -> ReturnedValue:
+        given = {name: extras[name] for name in self.wanted}
         try:
-            with self._as_submitted():
-                return encode_value(self._function(image, **{n: extras[n] for n in self.wanted}))
+            with self._as_submitted(), self._reads.watching(given.get("path")) as stamps:
+                value = encode_value(self._function(image, **given))
+            return ReturnedValue(value, stamps)
         except BadImage:
             raise
         except BaseException as error:  # sys.exit too
@@ -114,7 +118,7 @@ class UserFunction:
 
     def _load(self, gpu: int) -> Callable[..., Any]:
         try:
-            with self._as_submitted():
+            with self._as_submitted(), self._reads.watching():
                 found = self._find()
                 _choose_gpu(gpu, self._code)
                 function: Callable[..., Any] = found() if isinstance(found, type) else found

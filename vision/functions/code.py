@@ -29,6 +29,12 @@ class FunctionCode(Record, frozen=True):
     pickled: bytes = b""
     # The Python that pickled it, such as "3.11". Bytecode differs from one to the next.
     python: str = ""
+    # The data files whose content is in its digest, by their paths on the submitting machine.
+    hashed_files: tuple[bytes, ...] = ()
+    # Its strings that may turn an input's path into that of a sidecar file, such as "_mask.png",
+    # and the folders that it names, where such files may lie too.
+    name_endings: tuple[bytes, ...] = ()
+    named_folders: tuple[bytes, ...] = ()
 
     @classmethod
     def load(cls, path: str) -> Self:

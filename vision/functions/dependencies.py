@@ -1,13 +1,14 @@
-"""What a function's results depend on besides its code: installed packages, and data files.
+"""What a function's code shows that it depends on: packages, environment variables and data files.
 
-Neither travels with a job, but both are in the digest which decides whether a row may be reused.
-The files are found by the strings in the code, since libraries open weights in native code, which
-Python cannot watch. Taking in a file too many only costs a run its earlier rows.
+None travels with a job, but all are in the digest which decides whether a row may be reused. The
+files are found by the strings in the code, since libraries open weights in native code, which
+`file_reads.py` cannot watch. Taking in a file too many only costs a run its earlier rows.
 """
 
 import ast
 import glob
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import metadata
@@ -31,6 +32,12 @@ _SAVING = "save", "save_file", "savefig", "imsave", "imwrite"
 MAX_PATH_CHARS = 4096
 # Of each of: the names of files, the strings that are tried as folders, and the folders found.
 MAX_NAMES, MAX_TRIED, MAX_FOLDERS = 1000, 5000, 50
+# Each row has a stamp for each ending in each folder.
+MAX_ENDINGS, MAX_SIDECAR_FOLDERS = 6, 4
+# Variables that say how to log in or how to compute, and not what to compute.
+_IGNORED_VARIABLES = re.compile(
+    r"KEY|TOKEN|SECRET|PASSWORD|_THREADS$|^(CUDA_|SLURM_|(TMPDIR|PATH|_)$)"
+)
 
 
 def package_versions(imported: Collection[str]) -> list[str]:
@@ -38,6 +45,25 @@ def package_versions(imported: Collection[str]) -> list[str]:
     providers = metadata.packages_distributions() if imported else {}
     names = {name for module in imported for name in providers.get(module, ()) if name}
     return [f"{name} {metadata.version(name)}" for name in sorted(names)]
+
+
+def variables_named(strings: Collection[str]) -> dict[str, str]:
+    """Return the environment variables whose names are among the strings."""
+    names = sorted(os.environ.keys() & strings)
+    return {name: os.environ[name] for name in names if not _IGNORED_VARIABLES.search(name)}
+
+
+def name_endings(strings: Collection[str], outputs: Collection[str]) -> tuple[bytes, ...]:
+    """Return the strings that may end the name of an input's sidecar file, such as ".json"."""
+    endings = {
+        text
+        for text in set(strings) - set(outputs)
+        if text.lower().endswith((*_DATA, *IMAGE_SUFFIXES, ".xmp"))
+        and re.fullmatch(r"[._-][\w.-]{1,40}", text)
+    }
+    # A list of the image types to accept names no sidecar, and must not crowd out the others.
+    ordered = sorted(endings, key=lambda text: (text.lower() in IMAGE_SUFFIXES, text))
+    return tuple(map(os.fsencode, ordered[:MAX_ENDINGS]))
 
 
 def strings_in(tree: ast.Module) -> Iterator[str]:
@@ -93,14 +119,23 @@ def _strings_under(tree: ast.AST) -> Iterator[str]:
             yield node.value
 
 
+def folders_named(strings: Collection[str], starts: Collection[Path]) -> list[Path]:
+    """Find the folders that the strings name, from any of `starts`."""
+    paths = _possible_paths(strings)[:MAX_TRIED]
+    tried = (start / part for path in paths for part in _folders(path) for start in starts)
+    return list(dict.fromkeys(filter(os.path.isdir, tried)))[:MAX_FOLDERS]
+
+
 def data_file_digests(
-    strings: Collection[str], outputs: Collection[str], starts: Iterable[Path]
-) -> list[str]:
-    """Hash the files that the strings name, from these folders or from one that they name."""
+    strings: Collection[str],
+    outputs: Collection[str],
+    starts: Collection[Path],
+    folders: Collection[Path],
+) -> dict[bytes, str]:
+    """Hash the files that the strings name, in `starts` or in the `folders` that they name."""
     # A pickled path has its last part among the strings too.
     strings = set(strings) - {*outputs, *map(os.path.basename, outputs)}
-    paths = [text for text in strings if 0 < len(text) < MAX_PATH_CHARS and text.isprintable()]
-    paths = sorted(map(os.path.expanduser, paths))
+    paths = _possible_paths(strings)
     # Images have a limit of their own, so that a long list of them cannot crowd out the weights.
     names = [
         name
@@ -109,11 +144,6 @@ def data_file_digests(
     ]
     if any(text.lstrip().lower().startswith("insert ") for text in strings):  # its results go there
         names = [name for name in names if not name.lower().endswith(_DATABASES)]
-    starts = sorted(set(starts))
-    tried = (
-        start / part for path in paths[:MAX_TRIED] for part in _folders(path) for start in starts
-    )
-    folders = list(dict.fromkeys(filter(os.path.isdir, tried)))[:MAX_FOLDERS]
     files = {folder / name for folder in (*starts, *folders) for name in names}
     # Such a string is the end of a computed name, as in f"models/{name}.pt", or is a glob.
     endings = {name for name in names if name.lower().endswith(_WEIGHTS) and _is_partial(name)}
@@ -123,11 +153,20 @@ def data_file_digests(
     for model in (folder for folder in folders if folder not in starts):
         if os.path.isfile(model / "config.json"):
             files.update(file for file in model.glob("*") if file.name.endswith(_DATA))
-    digests = []
+    return readable_file_digests(os.fsencode(os.path.abspath(file)) for file in files)
+
+
+def readable_file_digests(files: Iterable[bytes]) -> dict[bytes, str]:
+    digests = {}
     for file in sorted(filter(os.path.isfile, files)):
         with suppress(OSError):  # then the function cannot read it either
-            digests.append(file_digest(file))
+            digests[file] = file_digest(file)
     return digests
+
+
+def _possible_paths(strings: Iterable[str]) -> list[str]:
+    paths = (text for text in strings if 0 < len(text) < MAX_PATH_CHARS and text.isprintable())
+    return sorted(map(os.path.expanduser, paths))
 
 
 def _folders(path: str) -> list[str]:

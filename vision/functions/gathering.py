@@ -27,7 +27,16 @@ from msgspec.structs import replace
 from shoal.bus import Refused
 
 from .code import FunctionCode, ModuleSource
-from .dependencies import data_file_digests, outputs_in, package_versions, strings_in
+from .dependencies import (
+    MAX_SIDECAR_FOLDERS,
+    data_file_digests,
+    folders_named,
+    name_endings,
+    outputs_in,
+    package_versions,
+    strings_in,
+    variables_named,
+)
 from .parameters import callable_may_use_path, source_may_use_path
 
 PREFIX = "py:"
@@ -64,9 +73,10 @@ def gather_named(text: str) -> GatheredFunction:
             collector.add_module(module, root)
         elif root and (found := _find(root, module)) and found.is_file():
             installed = found.read_bytes()
-    content = FunctionCode(collector.modules, os.getcwdb(), module, attribute).encode()
+    code, dependencies = collector.code_and_dependencies()
+    content = replace(code, module=module, attribute=attribute).encode()
     source = collector.modules[module].source if module in collector.modules else installed
-    digest = hashlib.sha256(content + installed + collector.dependencies()).hexdigest()
+    digest = hashlib.sha256(content + installed + dependencies).hexdigest()
     return GatheredFunction(content, digest, source_may_use_path(source, attribute))
 
 
@@ -77,16 +87,16 @@ def gather_callable(function: Callable[..., Any]) -> GatheredFunction:
         collector.add_imported(name)
     for name in sorted(pickled.imported_later):
         collector.add_named(name, Path(sys.path[0]).absolute())
-    python = sysconfig.get_python_version()
-    code = FunctionCode(collector.modules, os.getcwdb(), pickled=pickled.content, python=python)
+    collector.strings |= pickled.strings
+    collector.outputs |= pickled.outputs
+    code, dependencies = collector.code_and_dependencies()
+    code = replace(code, pickled=pickled.content, python=sysconfig.get_python_version())
     content = steady = code.encode()
     if pickled.has_sets:
         steady = replace(code, pickled=_pickle(function, sorts_sets=True).content).encode()
     for random_id in pickled.random_ids:
         steady = steady.replace(random_id, b"")
-    collector.strings |= pickled.strings
-    collector.outputs |= pickled.outputs
-    digest = hashlib.sha256(steady + collector.dependencies()).hexdigest()
+    digest = hashlib.sha256(steady + dependencies).hexdigest()
     return GatheredFunction(content, digest, callable_may_use_path(function))
 
 
@@ -187,12 +197,25 @@ class _Collector:
         self._packages: set[str] = set()
         self._size_bytes = 0
 
-    def dependencies(self) -> bytes:
-        """Describe the installed packages and the data files that the collected code names."""
-        folders = [Path(os.fsdecode(module.path)).parent for module in self.modules.values()]
+    def code_and_dependencies(self) -> tuple[FunctionCode, bytes]:
+        """Return the collected code, and a description of all else that it names."""
+        starts = sorted(
+            {Path.cwd(), *(Path(os.fsdecode(one.path)).parent for one in self.modules.values())}
+        )
         versions = package_versions(self._packages - self.modules.keys())
-        digests = data_file_digests(self.strings, self.outputs, [Path.cwd(), *folders])
-        return " ".join(versions + digests).encode()
+        variables = variables_named(self.strings)
+        strings = {*self.strings, *variables.values()}
+        folders = folders_named(strings - self.outputs, starts)
+        digests = data_file_digests(strings, self.outputs, starts, folders)
+        others = [os.fsencode(os.path.abspath(folder)) for folder in folders if folder.name]
+        code = FunctionCode(
+            self.modules,
+            os.getcwdb(),
+            hashed_files=tuple(digests),
+            name_endings=name_endings(self.strings, self.outputs),
+            named_folders=tuple(others[:MAX_SIDECAR_FOLDERS]),
+        )
+        return code, repr([versions, variables, digests]).encode()
 
     def note_package(self, name: str) -> None:
         if not _is_reserved(name):

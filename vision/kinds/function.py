@@ -11,8 +11,10 @@ from shoal.vision.records import Result
 from .base import Kind, NoParams, OutputColumn, OutputTensor
 
 
-class ReturnedValue(Record, frozen=True, array_like=True):
+class ReturnedValue(Record, frozen=True, array_like=True, omit_defaults=True):
     json: bytes
+    # The files that the function read for it; see `functions/file_stamps.py`.
+    file_stamps: dict[bytes, bytes] = msgspec.field(default_factory=dict)
 
 
 class Function(Kind[NoParams, ReturnedValue]):

@@ -51,6 +51,7 @@ from shoal.actors.serving.messages import (
 from shoal.bus import Actor, Bulk, Context, Done, handles, unpack
 from shoal.bus.limits import is_shortage
 from shoal.vision.images.decode_budget import process_budget
+from shoal.vision.kinds.function import Function
 from shoal.vision.records import Result
 
 from .pipeline import Pipeline, open_pipeline
@@ -60,12 +61,14 @@ LOWEST_PRIORITY = 19
 # The most bytes of model files that stay loaded. One model stays whatever its size.
 WARM_BYTES = 1 << 30
 REPORT_WAITS_EVERY_S = 0.25
+RECENT_JOBS = 1000
 
 
 class LoadedModel(NamedTuple):
     pipeline: Pipeline
     allowance_s: float
     size_bytes: int
+    is_function: bool
 
 
 class BatchRun:
@@ -115,6 +118,7 @@ class Worker(Actor):
         self._cancelled: set[int] = set()
         # By their settings, the latest last.
         self._loaded_model: dict[bytes, LoadedModel] = {}
+        self._recent_jobs: deque[str] = deque(maxlen=RECENT_JOBS)
         self._announced: tuple[str, bytes] | None = None
         self._time_slicer = TimeSlicer(ctx)
         # On Linux, a thread has a priority of its own.
@@ -207,6 +211,7 @@ class Worker(Actor):
             # on an image.
             if page.probe_paths or ticket == 1:
                 await self.ctx.offload(self.require_source, page)
+            self._unload_function_of_earlier_jobs(work)
             loaded_model = await self._load(work.settings)
         except SourceGone as error:
             return ReturnBatch(self._name, ticket, unreadable=str(error))
@@ -226,6 +231,16 @@ class Worker(Actor):
                 return ReturnBatch(self._name, ticket, run.unreadable)
         return None
 
+    def _unload_function_of_earlier_jobs(self, work: Work) -> None:
+        """Make a new job load its function again, since what that once read may have changed."""
+        if work.job not in self._recent_jobs:
+            self._recent_jobs.append(work.job)
+            if (
+                work.settings in self._loaded_model
+                and self._loaded_model[work.settings].is_function
+            ):
+                del self._loaded_model[work.settings]
+
     async def _load(self, settings: bytes) -> LoadedModel:
         if not (loaded_model := self._loaded_model.pop(settings, None)):
             job = unpack(settings)
@@ -237,7 +252,9 @@ class Worker(Actor):
                 > WARM_BYTES
             ):
                 del self._loaded_model[next(iter(self._loaded_model))]
-            loaded_model = LoadedModel(*await self.open(job), size_bytes)
+            loaded_model = LoadedModel(
+                *await self.open(job), size_bytes, job.model.kind == Function.name
+            )
         self._loaded_model[settings] = loaded_model
         return loaded_model
 

@@ -9,7 +9,7 @@ from shoal.vision.engines import ENGINES
 from shoal.vision.functions.calling import UserFunction
 from shoal.vision.functions.code import FunctionCode
 from shoal.vision.images.decode import forget_orientation
-from shoal.vision.kinds.function import Function, ReturnedValue
+from shoal.vision.kinds.function import Function
 from shoal.vision.records import Result
 
 from .whole_images import Decoded, WholeImagePipeline
@@ -29,4 +29,4 @@ class FunctionPipeline(WholeImagePipeline[Function]):
         forget_orientation(decoded.picture)
         path = os.fsdecode(file.row_path) if file and file.row_path else None
         value = self._function(decoded.picture, path=path, content=decoded.content)
-        return Result(None, msgspec.msgpack.encode(ReturnedValue(value)))
+        return Result(None, msgspec.msgpack.encode(value))
