@@ -310,7 +310,8 @@ def test_an_environment_variable_that_the_code_names_is_in_its_digest(monkeypatc
 
 def rows_kept_after(change, source, photos=("in/a.png", "in/b.png", "in/sub/c.png")):
     """Call the function for each photo, make the change, and name the rows that still hold."""
-    write(own=f"import functools, glob, os, tempfile\nfrom pathlib import Path\n{source}")
+    imports = "import functools, glob, os, tempfile\nfrom concurrent import futures"
+    write(own=f"{imports}\nfrom pathlib import Path\n{source}")
     function = loaded(gather_named("py:own.py:f"))
     stamps = {Path(photo).stem: function(BLANK, path=photo).file_stamps for photo in photos}
     assert max(map(len, stamps.values())) <= MAX_REMEMBERED + 4
@@ -343,11 +344,45 @@ CALLS = "read = functools.cache(Path.read_text)\ndef f(image, path): p = Path(pa
         (CALLS.format("p.read_bytes(); list(p.parent.iterdir())"), "in/new.png", "abc"),
         (CALLS.format("open('table.' + 'dat', 'a'); open('table.' + 'dat')"), "table.dat", "abc"),
         (CALLS.format("tempfile.TemporaryDirectory().cleanup()"), "other", "abc"),
+        (CALLS.format("Path(path.replace('in', 'to')[:-4]).exists()"), "to/sub/c", "ab"),
+        # These two only name the file, as code does that has a library read it natively.
+        (CALLS.format("os.path.join('notes', p.name)"), "notes/b.png", "ac"),
+        (
+            CALLS.format("path.replace('in/', 'masks/').replace('.png', '.exr')"),
+            "masks/b.exr",
+            "ac",
+        ),
+        (CALLS.format("list(p.parent.glob(p.stem + '*.jso?'))"), "in/b-2.json", "ac"),
+        (CALLS.format("os.listdir(p.parent)"), "in/b-2.json", "ac"),
+        (LOADS.format("glob.glob('*.da' + 't')"), "new.dat", ""),
+        (LOADS.format("glob.glob('*.da' + 't')"), "rows.csv", "abc"),
+        (LOADS.format("open('table.' + 'dat', 'r+')"), "table.dat", ""),
+        (
+            LOADS.format("futures.ThreadPoolExecutor().submit(open, 'table.dat').result()"),
+            "table.dat",
+            "",
+        ),
+        (
+            LOADS.format("[open(name) for name in ('table.dat', *(f'd{n}' for n in range(17)))]"),
+            "rows.csv",
+            "abc",
+        ),
+        (
+            CALLS.format("os.listdir('notes'); Path('notes', p.name).touch()"),
+            "notes/new.png",
+            "abc",
+        ),
+        (CALLS.format("open('t', 'w'); os.replace('t', 'd0'); open('d0')"), "d0", "abc"),
+        (LOADS.format("open(Path.home() / '.login')"), ".login", "abc"),
     ],
 )
-def test_a_row_holds_until_a_file_that_was_read_for_it_changes(tmp_path, source, change, kept):
+def test_a_row_holds_until_a_file_that_was_read_for_it_changes(
+    tmp_path, monkeypatch, source, change, kept
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
     names = "table.dat", "in/a.png", "in/b.png", "in/sub/c.png", "in/about", "in/sub/about"
     names += *(f"notes/{stem}" for stem in "abc"), *(f"gallery/{n}/face" for n in range(40))
+    names += ".login", *(f"d{n}" for n in range(17))
     write_folder(tmp_path, dict.fromkeys(names, b"1"))
     assert rows_kept_after(change, source) == kept
 

@@ -1,5 +1,6 @@
 """Loading the user's function in a worker, and calling it."""
 
+import gc
 import importlib
 import inspect
 import linecache
@@ -119,6 +120,7 @@ class UserFunction:
     def _load(self, gpu: int) -> Callable[..., Any]:
         try:
             with self._as_submitted(), self._reads.watching():
+                gc.collect()  # an earlier copy's modules may hold a model, in reference cycles
                 found = self._find()
                 _choose_gpu(gpu, self._code)
                 function: Callable[..., Any] = found() if isinstance(found, type) else found

@@ -35,6 +35,8 @@ class FunctionCode(Record, frozen=True):
     # and the folders that it names, where such files may lie too.
     name_endings: tuple[bytes, ...] = ()
     named_folders: tuple[bytes, ...] = ()
+    # The arguments of its calls such as `path.replace("images", "masks")`.
+    replacements: tuple[tuple[bytes, bytes], ...] = ()
 
     @classmethod
     def load(cls, path: str) -> Self:

@@ -61,9 +61,20 @@ def name_endings(strings: Collection[str], outputs: Collection[str]) -> tuple[by
         if text.lower().endswith((*_DATA, *IMAGE_SUFFIXES, ".xmp"))
         and re.fullmatch(r"[._-][\w.-]{1,40}", text)
     }
-    # A list of the image types to accept names no sidecar, and must not crowd out the others.
-    ordered = sorted(endings, key=lambda text: (text.lower() in IMAGE_SUFFIXES, text))
-    return tuple(map(os.fsencode, ordered[:MAX_ENDINGS]))
+    image_types = {text for text in endings if text.lower() in IMAGE_SUFFIXES}
+    if len(image_types) > 2:  # a list of the types to accept, which names no sidecar
+        endings -= image_types
+    return tuple(map(os.fsencode, sorted(endings)[:MAX_ENDINGS]))
+
+
+def replacements_in(tree: ast.AST) -> Iterator[tuple[bytes, bytes]]:
+    """Yield the arguments of calls such as `path.replace("images", "masks")`."""
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        if getattr(call.func, "attr", "") == "replace":
+            texts = [getattr(argument, "value", None) for argument in call.args[:2]]
+            names = [t for t in texts if isinstance(t, str) and re.fullmatch(r"[\w./-]{3,40}", t)]
+            if len(names) == 2:
+                yield os.fsencode(names[0]), os.fsencode(names[1])
 
 
 def strings_in(tree: ast.Module) -> Iterator[str]:

@@ -3,6 +3,7 @@
 A worker stores them with the row, and the client compares them before it reuses the row.
 """
 
+import glob
 import hashlib
 import os
 import stat
@@ -20,18 +21,29 @@ FileStamps = dict[bytes, bytes]
 
 
 def stamp_of(path: bytes) -> bytes:
-    """Hash the size and modification time of a file, or of all the files under a folder."""
+    """Hash the size and modification time of a file, or of all the files under a folder.
+
+    A path with a `*` that names no file is a glob pattern, and stands for the files that match it.
+    """
     try:
         status = os.stat(path)
     except (OSError, ValueError):
+        if b"*" in path and b"\0" not in path:
+            return _stamp_of_all(glob.iglob(path))
         return MISSING
     if stat.S_ISDIR(status.st_mode):
-        files = sorted(islice(_files_under(path), MAX_FILES_IN_FOLDER + 1))
-        if len(files) > MAX_FILES_IN_FOLDER:
-            return UNKNOWN
-        facts = b"\0".join(file + stamp_of(file) for file in files)
-    else:
-        facts = b"%d %d" % (status.st_size, status.st_mtime_ns)
+        return _stamp_of_all(_files_under(path))
+    return _hash(b"%d %d" % (status.st_size, status.st_mtime_ns))
+
+
+def _stamp_of_all(paths: Iterator[bytes]) -> bytes:
+    files = sorted(islice(filter(os.path.isfile, paths), MAX_FILES_IN_FOLDER + 1))
+    if len(files) > MAX_FILES_IN_FOLDER:
+        return UNKNOWN
+    return _hash(b"\0".join(file + stamp_of(file) for file in files))
+
+
+def _hash(facts: bytes) -> bytes:
     return hashlib.sha256(facts).digest()[:8]
 
 

@@ -34,6 +34,7 @@ from .dependencies import (
     name_endings,
     outputs_in,
     package_versions,
+    replacements_in,
     strings_in,
     variables_named,
 )
@@ -89,6 +90,7 @@ def gather_callable(function: Callable[..., Any]) -> GatheredFunction:
         collector.add_named(name, Path(sys.path[0]).absolute())
     collector.strings |= pickled.strings
     collector.outputs |= pickled.outputs
+    collector.replacements |= pickled.replacements
     code, dependencies = collector.code_and_dependencies()
     code = replace(code, pickled=pickled.content, python=sysconfig.get_python_version())
     content = steady = code.encode()
@@ -109,6 +111,7 @@ class _Pickled(NamedTuple):
     has_sets: bool
     strings: set[str]
     outputs: set[str]
+    replacements: set[tuple[bytes, bytes]]
 
 
 def _pickle(function: Callable[..., Any], sorts_sets: bool = False) -> _Pickled:
@@ -156,6 +159,7 @@ def _pickle(function: Callable[..., Any], sorts_sets: bool = False) -> _Pickled:
         ) from error
     if stream.tell() > MAX_PICKLE_BYTES:
         raise Refused("the function holds over 1 GiB of data; load that in a class's __init__")
+    tree, variables = _source_of(functions)
     return _Pickled(
         stream.getvalue(),
         module_names,
@@ -163,12 +167,16 @@ def _pickle(function: Callable[..., Any], sorts_sets: bool = False) -> _Pickled:
         random_ids,
         pickler.has_sets,
         strings,
-        _outputs_of(functions),
+        set(outputs_in(tree, variables)),
+        set(replacements_in(tree)),
     )
 
 
-def _outputs_of(functions: list[FunctionType]) -> set[str]:
-    """Without a function's source, as at Python's prompt, each file that it names is an input."""
+def _source_of(functions: list[FunctionType]) -> tuple[ast.Module, dict[str, object]]:
+    """Parse the functions, and collect the variables that they use.
+
+    Without a function's source, as at Python's prompt, each file that it names is an input.
+    """
     # One tree, since one method may set the name of the file that another writes.
     tree, variables = ast.Module([], []), dict[str, object]()
     for function in functions:
@@ -176,7 +184,7 @@ def _outputs_of(functions: list[FunctionType]) -> set[str]:
             tree.body += ast.parse(textwrap.dedent(inspect.getsource(function))).body
             used = inspect.getclosurevars(function)
             variables |= {**used.globals, **used.nonlocals}
-    return set(outputs_in(tree, variables))
+    return tree, variables
 
 
 def _is_plain(value: Any) -> bool:
@@ -194,6 +202,7 @@ class _Collector:
         self.strings: set[str] = set()
         # Those of the strings that name files which the code writes.
         self.outputs: set[str] = set()
+        self.replacements: set[tuple[bytes, bytes]] = set()
         self._packages: set[str] = set()
         self._size_bytes = 0
 
@@ -214,6 +223,7 @@ class _Collector:
             hashed_files=tuple(digests),
             name_endings=name_endings(self.strings, self.outputs),
             named_folders=tuple(others[:MAX_SIDECAR_FOLDERS]),
+            replacements=tuple(sorted(self.replacements)),
         )
         return code, repr([versions, variables, digests]).encode()
 
@@ -267,6 +277,7 @@ class _Collector:
             raise Refused(f"{path}{line}: {getattr(error, 'msg', error)}") from error
         self.strings.update(strings_in(tree))
         self.outputs.update(outputs_in(tree, {}))
+        self.replacements.update(replacements_in(tree))
         for imported in _imports(tree, name if is_package else name.rpartition(".")[0]):
             self.add_named(imported, root)
 
