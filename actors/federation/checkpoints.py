@@ -28,7 +28,7 @@ from shoal.bus.message import ReplyT
 from shoal.vision.labels import encode_labels
 
 from .formats.plan import TrainingPlan
-from .formats.rounds import GLOBAL, Checkpoint, RoundRecord, TrainingState
+from .formats.rounds import GLOBAL, Checkpoint, RoundRecord, TrainingState, best_of
 from .messages import ReadTraining, RecordTraining, RunningTraining, TrainingFinished
 from .round_summary import summarise_round
 from .weight_transfer import WeightSpool, file_of, on_disk
@@ -157,7 +157,11 @@ class CheckpointStore:
         await self._release_old_checkpoints(record)
 
     async def _release_old_checkpoints(self, record: RoundRecord) -> None:
-        hyperparameters, best = self._plan.hyperparameters, record.state.winner()[1].round
+        hyperparameters, chosen = (
+            self._plan.hyperparameters,
+            best_of(record.state.best.get(GLOBAL, {})),
+        )
+        best = chosen[1].round if chosen else record.number
         every = hyperparameters.checkpoint_every
         earlier = range(every, record.number, every) if every else ()
         oldest_kept = [*earlier, record.number][-hyperparameters.keep_checkpoints :][0]

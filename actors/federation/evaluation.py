@@ -56,7 +56,16 @@ class RoundEvaluation:
         if state.ending:
             rest = (split for split in intervals.due(number, is_last=True) if split not in due)
             state = await self._evaluate(tuple(rest))
-        return state
+        return self._with_test_absences(state)
+
+    def _with_test_absences(self, state: TrainingState) -> TrainingState:
+        """Note whether the test evaluation lacked a client that the best weights were scored at."""
+        gone = []
+        for model, counts in self._counts_by_split.items():
+            best = state.best.get(model, {}).get("test")
+            if "test" in counts and best and best.best_score:
+                gone.append(best.best_score.hits_by_client.keys() - counts["test"].hits_by_client)
+        return replace(state, lacks_test_clients=any(gone)) if gone else state
 
     async def _evaluate(self, splits: tuple[Split, ...]) -> TrainingState:
         if splits:

@@ -1,12 +1,13 @@
 """A round's record, cut down to the figures that the log keeps for `shoal top`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from shoal.actors.replication.messages import BlobRef
 
-from .formats.rounds import GLOBAL, RoundRecord
+from .formats.plan import Split
+from .formats.rounds import GLOBAL, Checkpoint, RoundRecord, best_of
 from .messages import RoundCommitted
 
 SHOWN_MISSING = 5
@@ -53,12 +54,17 @@ def accuracy(record: RoundRecord) -> float | None:
     """The global model's accuracy, or with a head for each edge that of all the edges' models."""
     state = record.state
     found = (
-        record.counts_by_split.get(model, {}).get(state.winner(model)[0] or "test")
+        record.counts_by_split.get(model, {}).get(_compared_split(state.best.get(model, {})))
         for model in state.edge_classes.keys() & state.latest.keys() or [GLOBAL]
     )
     counts = [*filter(None, found)]
     total = sum(sum(one.actual) for one in counts)
     return sum(sum(one.hits) for one in counts) / (total or 1) if counts else None
+
+
+def _compared_split(best: Mapping[Split, Checkpoint]) -> Split:
+    found = best_of(best)
+    return found[0] if found else "test"
 
 
 def summarise_round(job: str, record: RoundRecord, blob: BlobRef) -> RoundCommitted:

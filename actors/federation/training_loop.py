@@ -177,11 +177,13 @@ class TrainingLoop:
             own = sum(counts, Counter[Split]())
             images += own
             edges.counted[edge] = own["train"]
+        rule = plan.stop_rules.get("cloud")
         state = TrainingState(
             definition,
             made.preprocess_config,
             {GLOBAL: Checkpoint(0, made.blob)},
             edge_classes=edge_classes,
+            may_choose_on_test=rule is not None and rule.split == "test",
         )
         return await self._commit(RoundRecord(0, 0, 0, state, edges, images=dict(images)), began)
 

@@ -56,16 +56,10 @@ def training_report(job: TrainingInfo) -> RenderableType:
         **{f"Edge {name}": doing for name, doing in edges},
         "Took part": _listed(job.rounds[-1].clients) if job.rounds else None,
         "Model": job.model_round and f"round {job.model_round}{chosen}{_absence_note(job)}",
+        "Its test accuracy": _model_test_accuracy(job),
         "Edges' models": _listed([*job.edge_models.values()]),
         "Loss": _curve([round_info.loss for round_info in job.rounds], "{:.4f}", CURVE_CELLS),
-        "Accuracy": _curve(
-            [
-                _accuracy(one, job.model_split) if job.classes else one.accuracy
-                for one in job.rounds
-            ],
-            "{:.2%}",
-            CURVE_CELLS,
-        ),
+        "Accuracy": _curve([one.accuracy for one in job.rounds], "{:.2%}", CURVE_CELLS),
     }
     parts: list[RenderableType] = [fact_table({k: str(v) for k, v in facts.items() if v})]
     if job.rounds:
@@ -91,6 +85,12 @@ def curve_lines(curves: TrainingCurves, width: int) -> Iterator[Text]:
         yield plain(f"  loss {loss}" + (f"  accuracy {accuracy}" if accuracy else ""), "cyan")
         without = f"; without {', '.join(curves.missing)}" if curves.missing else ""
         yield plain(f"  {counted(curves.clients, 'client')} in the last round{without}", "dim")
+
+
+def _model_test_accuracy(job: TrainingInfo) -> str:
+    found = (_accuracy(one, "test") for one in job.rounds if one.number == job.model_round)
+    accuracy = next(found, None)
+    return "" if accuracy is None else f"{accuracy:.2%}"
 
 
 def _absence_note(job: TrainingInfo) -> str:

@@ -14,7 +14,7 @@ from msgspec import to_builtins
 from shoal.actors.federation.api import PER_CLASS, file_of
 from shoal.actors.federation.api.files import read, write
 from shoal.actors.federation.formats.plan import Split
-from shoal.actors.federation.formats.rounds import GLOBAL, Checkpoint, TrainingState, best_of
+from shoal.actors.federation.formats.rounds import GLOBAL, Checkpoint, TrainingState
 from shoal.bus.atomic_files import publish
 from shoal.client.errors import ShoalError
 from shoal.client.outputs.csv_files import inert
@@ -119,17 +119,17 @@ def _weight_files(state: TrainingState, has_head_per_edge: bool) -> dict[Path, C
             files[Path("backbone")] = latest
         else:
             folder = Path() if whose == GLOBAL else Path(PERSONAL_FOLDER, whose)
-            files |= _files_of_one(folder, state.best.get(whose, {}), latest)
+            files |= _files_of_one(state, folder, state.best.get(whose, {}), latest)
     for edge in state.edge_best.keys() | state.edge_last.keys():
         best, last = state.edge_best.get(edge, {}), state.edge_last.get(edge)
-        files |= _files_of_one(Path(EDGES_FOLDER, edge), best, last)
+        files |= _files_of_one(state, Path(EDGES_FOLDER, edge), best, last)
     return files
 
 
 def _files_of_one(
-    folder: Path, best: Mapping[Split, Checkpoint], last: Checkpoint | None
+    state: TrainingState, folder: Path, best: Mapping[Split, Checkpoint], last: Checkpoint | None
 ) -> dict[Path, Checkpoint]:
-    chosen = best_of(best)
+    chosen = state.choose(best)
     named = {"best": chosen[1] if chosen else last, "last": last}
     named |= {f"best-{split}": checkpoint for split, checkpoint in best.items()}
     return {folder / name: checkpoint for name, checkpoint in named.items() if checkpoint}

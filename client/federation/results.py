@@ -66,7 +66,7 @@ class RoundInfo:
     evaluations: list[Metrics]
     # What the edges sent to the cloud.
     received_bytes: int
-    # On the split that chooses the model. With a head for each edge, of all the edges' models.
+    # On validation, or else test, or else train. With a head for each edge, of all edges' models.
     accuracy: float | None = None
 
 

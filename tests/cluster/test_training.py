@@ -108,7 +108,7 @@ def test_a_model_is_trained_shown_exported_and_used(cluster, tmp_path):
     assert counters and all(counter.dtype == np.int64 for counter in counters)
     assert (out / "personal/y/best-test.safetensors").exists()
     (best,) = (one for one in shown["best"] if (one["weights"], one["edge"]) == ("edge", "x"))
-    with safe_open(out / "edges/x/best.safetensors", "numpy") as weights:
+    with safe_open(out / "edges/x/best-test.safetensors", "numpy") as weights:
         assert weights.metadata()["round"] == str(best["round"])
 
     used = cluster.json("job", "submit", "my-shapes", tmp_path / "all/test", "--wait")

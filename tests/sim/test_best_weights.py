@@ -77,7 +77,7 @@ async def test_when_a_client_joins_the_best_is_evaluated_there_too(hits_at_b, is
     async with schooling(1) as school:
         school.hits, school.seconds = {"a": lambda _: 10, "b": hits_at_b}, {"a": 3}
         edges = {"x@n1": {"a@n1": 10}, "y@g1": {"b@g1": 61}}
-        await school.train("fed", edges, rounds=8, evaluation=BY_ACCURACY)
+        await school.train("fed", edges, rounds=8, evaluation={"cloud": {"validation": 1}})
         await school.cluster.until(lambda: school.done("fed") >= 3, 200)
         school.add_guest("g1")
         await school.finish("fed")

@@ -44,17 +44,22 @@ async def test_each_edge_follows_its_own_settings():
     async with schooling(3) as school:
         school.target = 64
         edges = {"x@n1": {"a@n1": 20, "b@n1": 30}, "y@n2": {"c@n2": 64}, "z@n3": {"d@n3": 5}}
-        rule = {"split": "test", "patience": 1, "min_change": 5}
+        rule = {"split": "validation", "patience": 1, "min_change": 5}
         more = {
             "x": {"edge_rounds": 3, "fraction": 0.5},
-            "y": {"edge_rounds": 9, "evaluation": {"test": 1}, "early_stopping": rule},
+            "y": {"edge_rounds": 9, "evaluation": {"validation": 1}, "early_stopping": rule},
         }
         await school.train("fed", edges, more, rounds=1)
         await school.finish("fed")
         records = await school.records("fed")
         rounds = records[1].edge_rounds
         assert [len(one.clients.counted) for one in rounds["x"]] == [1, 1, 1]
-        assert [one.counts_by_split["test"].loss / 64 for one in rounds["y"]] == [32, 16, 8, 4]
+        assert [one.counts_by_split["validation"].loss / 64 for one in rounds["y"]] == [
+            32,
+            16,
+            8,
+            4,
+        ]
         assert len(rounds["z"]) == 1 and not rounds["z"][0].counts_by_split
         assert await school.number("fed") == approx(replayed(records))
 
@@ -96,7 +101,7 @@ async def test_with_a_head_for_each_edge_it_stops_once_none_of_them_improves():
             "a": lambda number: min(20, int(number)),
             "b": lambda number: min(45, int(number)),
         }
-        rule = {"cloud": {"split": "test", "metric": "accuracy", "patience": 2}}
+        rule = {"cloud": {"split": "validation", "metric": "accuracy", "patience": 2}}
         await school.train(
             "fed", TWO, rounds=50, model={"head_per_edge": True}, early_stopping=rule
         )
@@ -106,11 +111,11 @@ async def test_with_a_head_for_each_edge_it_stops_once_none_of_them_improves():
 @simulated
 async def test_an_edges_best_weights_are_kept_from_whichever_edge_round_and_no_others():
     async with schooling(3) as school:
-        school.target, every = 60, {"edge": {"test": 1}, "best": "loss"}
+        school.target, every = 60, {"edge": {"validation": 1}, "best": "loss"}
         await school.train("fed", {"x@n1": {"a@n2": 64}}, rounds=3, edge_rounds=3, evaluation=every)
         await school.finish("fed")
         records = await school.records("fed")
-        first, best = (records[number].state.edge_best["x"]["test"] for number in (1, 3))
+        first, best = (records[number].state.edge_best["x"]["validation"] for number in (1, 3))
         assert (first.round, first.edge_round, best.round, best.edge_round) == (1, 3, 2, 1)
         assert (await tensors(school, best))["w"] == [60]
         assert (await tensors(school, records[-1].state.edge_last["x"]))["w"] == [63.875]
@@ -160,7 +165,7 @@ async def test_an_edge_that_still_improves_keeps_the_training_going_while_it_is_
     async with schooling(3) as school:
         school.add_guest("g1")
         school.hits = {"a": lambda _: 1, "b": int}
-        rule = {"cloud": {"split": "test", "metric": "accuracy", "patience": 3}}
+        rule = {"cloud": {"split": "validation", "metric": "accuracy", "patience": 3}}
         edges, model = {"x@n1": {"a@n1": 1}, "y@g1": {"b@g1": 1000}}, {"head_per_edge": True}
         await school.train("fed", edges, rounds=8, model=model, early_stopping=rule)
         await school.cluster.until(lambda: school.done("fed") == 2, 90)

@@ -204,13 +204,13 @@ async def test_a_new_leader_costs_no_work_and_a_restart_only_the_round_under_way
 async def test_the_best_is_kept_and_registered_and_either_tier_stops_early():
     async with schooling(3) as school:
         school.target, edges = 48, {"x@n1": {"a@n2": 64}}
-        rule = {"split": "test", "patience": 2}
+        rule = {"split": "validation", "patience": 2}
         await school.train(
             "cloud",
             edges,
             rounds=50,
             early_stopping={"cloud": rule},
-            evaluation={"cloud": {"test": 1, "train": 9}, "best": "loss"},
+            evaluation={"cloud": {"validation": 1, "train": 9}, "best": "loss"},
             checkpoint_every=3,
         )
         job = await school.finish("cloud")
@@ -220,14 +220,30 @@ async def test_the_best_is_kept_and_registered_and_either_tier_stops_early():
         assert (await school.read((await school.models("cloud"))[0].weights))["w"] == 48
         assert len(await school.client.versions("fed/cloud/checkpoint.safetensors")) == 2
 
-        school.target, every = 64, {"edge": {"test": 1}}
-        rule = {"edge": {"split": "test", "patience": 1, "min_change": 5}}
+        school.target, every = 64, {"edge": {"validation": 1}}
+        rule = {"edge": {"split": "validation", "patience": 1, "min_change": 5}}
         await school.train(
             "edge", edges, rounds=1, edge_rounds=9, early_stopping=rule, evaluation=every
         )
         await school.finish("edge")
         rounds = (await school.records("edge"))[1].edge_rounds["x"]
-        assert [item.counts_by_split["test"].loss / 64 for item in rounds] == [32, 16, 8, 4]
+        assert [item.counts_by_split["validation"].loss / 64 for item in rounds] == [32, 16, 8, 4]
+
+
+@pytest.mark.parametrize(("stops_on_test", "number"), [(False, 60), (True, 48)])
+@simulated
+async def test_the_test_split_chooses_the_model_only_if_it_may_stop_the_training(
+    stops_on_test, number
+):
+    async with schooling(1) as school:
+        school.target = 48
+        rules = {"cloud": {"split": "test", "patience": 9}} if stops_on_test else {}
+        evaluation = {"cloud": {"test": 1}, "best": "loss"}
+        edges = {"x@n1": {"a@n1": 64}}
+        await school.train("fed", edges, rounds=4, evaluation=evaluation, early_stopping=rules)
+        await school.finish("fed")
+        assert (await school.records("fed"))[-1].state.best[GLOBAL]["test"].round == 2
+        assert (await school.read((await school.models("fed"))[0].weights))["w"] == number
 
 
 @simulated
@@ -239,7 +255,10 @@ async def test_each_edge_has_its_own_mix_evaluated_on_its_own_data():
         assert [await school.number("fed", item) for item in (GLOBAL, "x", "y")] == [25, 21.25, 30]
         counts_by_split = (await school.records("fed"))[1].counts_by_split
         found = {
-            who: (counts["test"].images, counts["test"].loss / counts["test"].images)
+            who: (
+                counts["validation"].images,
+                counts["validation"].loss / counts["validation"].images,
+            )
             for who, counts in counts_by_split.items()
         }
         assert found == {GLOBAL: (80, 75), "x": (20, 78.75), "y": (60, 70)}

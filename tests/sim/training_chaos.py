@@ -22,7 +22,7 @@ async def run_training_seed(seed):
     }
     rounds, claims = random.randint(3, 8), cluster.invariants.store.catalog.namespace.claims_of
     terms = {"edge_rounds": random.randint(1, 2), "fraction": random.choice([0.5, 1])}
-    terms["evaluation"] = {"best": "loss", "edge": {"test": random.randint(0, 1)}}
+    terms["evaluation"] = {"best": "loss", "edge": {"validation": random.randint(0, 1)}}
     async with schooling(cluster, random.randint(1, 2)) as school:
         await school.train("fed", edges, rounds=rounds, deadline=random.choice([3, 600]), **terms)
         await (nemesis := Nemesis(cluster)).run()
@@ -35,7 +35,9 @@ async def run_training_seed(seed):
         kept = {records[-1].state.winner()[1].round, rounds - 2, rounds - 1, rounds}
         require(len(versions) == len(kept), f"rounds {kept} have {len(versions)} checkpoints")
         for edge, by_split in records[-1].state.edge_best.items():
-            require("w" in await school.read(by_split["test"].weights), f"{edge}'s best is lost")
+            require(
+                "w" in await school.read(by_split["validation"].weights), f"{edge}'s best is lost"
+            )
         await school.ask(RemoveJobs(("fed",)))
         await cluster.until(lambda: not claims((("fed", "fed0"),), 1), 90, "the claims' end")
         require(not cluster.invariants.store.catalog.namespace.files, "checkpoints are left")

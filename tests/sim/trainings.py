@@ -93,7 +93,7 @@ class ToyTrainer(Actor):
         samples = int(os.path.basename(order.client.data))
         classes = order.plan.data.classes or ("no", "yes")
         if task.kind == "survey":
-            counts = {name: {"train": samples, "test": samples}}
+            counts = {name: {"train": samples, "validation": samples, "test": samples}}
             return RoundResult(summaries=(DatasetSummary(counts, classes),))
         models = [dict(aggregator.read(file_of(order.folder, weight))) for weight in task.weights]
         if task.kind == "evaluate":

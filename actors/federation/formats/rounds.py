@@ -132,6 +132,11 @@ class TrainingState(
     # The averages of each edge's clients: the best on each split, and those of the final round.
     edge_best: dict[str, dict[Split, Checkpoint]] = field(default_factory=dict)
     edge_last: dict[str, Checkpoint] = field(default_factory=dict)
+    # Whether the user stops the training by the test split, or Shoal 0.1.0 began the training.
+    may_choose_on_test: bool = True
+    # Whether clients that took part in the best round on that split have been absent since. The
+    # last weights may then have forgotten those clients' classes.
+    lacks_test_clients: bool = False
 
     def definition_for(self, edge: str) -> ModelDefinition:
         if edge not in self.edge_classes:
@@ -151,11 +156,20 @@ class TrainingState(
 
     def winner(self, model: str = GLOBAL) -> tuple[Split | None, Checkpoint]:
         """The weights of that model to be registered, and the split that chose them."""
-        return best_of(self.best.get(model, {})) or (None, self.latest[model])
+        return self.choose(self.best.get(model, {})) or (None, self.latest[model])
+
+    def choose(self, best: Mapping[Split, Checkpoint]) -> tuple[Split, Checkpoint] | None:
+        """Choose among the best weights on each split, or return None for the last weights.
+
+        A choice on the test split makes its score overstate the accuracy, so it needs a reason.
+        """
+        found = best_of(best)
+        has_reason = self.may_choose_on_test or self.lacks_test_clients
+        return None if found and found[0] == "test" and not has_reason else found
 
 
 def best_of(best: Mapping[Split, Checkpoint]) -> tuple[Split, Checkpoint] | None:
-    """Choose among the best weights on each split, by the split that is most suited to that."""
+    """Return the best weights on the split that is most suited to comparing rounds."""
     order: tuple[Split, ...] = "validation", "test", "train"
     return next(((split, best[split]) for split in order if split in best), None)
 
