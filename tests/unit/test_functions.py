@@ -355,6 +355,7 @@ CALLS = "read = functools.cache(Path.read_text)\ndef f(image, path): p = Path(pa
         (CALLS.format("list(p.parent.glob(p.stem + '*.jso?'))"), "in/b-2.json", "ac"),
         (CALLS.format("os.listdir(p.parent)"), "in/b-2.json", "ac"),
         (LOADS.format("glob.glob('*.da' + 't')"), "new.dat", ""),
+        (LOADS.format("glob.glob('later/*')"), "later/new", ""),
         (LOADS.format("glob.glob('*.da' + 't')"), "rows.csv", "abc"),
         (LOADS.format("open('table.' + 'dat', 'r+')"), "table.dat", ""),
         (

@@ -80,9 +80,9 @@ def _on_audit_event(event: str, args: tuple[Any, ...]) -> None:
         _add(accesses.listed, args[0])
     elif event == "os.rename":
         _add(accesses.written, args[1])
-    elif event == "glob.glob":
+    elif event == "glob.glob" and _is_own_call():
         _add(accesses.patterns, args[0])
-    elif event == "pathlib.Path.glob":
+    elif event == "pathlib.Path.glob" and _is_own_call():
         _add(accesses.patterns, os.path.join(glob.escape(os.path.abspath(args[0])), args[1]))
 
 

@@ -92,13 +92,12 @@ class ReadTracker:
             return set()
         busy = self._busy_folders(own)
         paths = {path for path in accesses.tested.copy() if not os.path.isdir(path)}
-        paths |= accesses.read | accesses.listed
-        # Of a busy folder, only the names that it looks for count.
-        paths |= {
-            pattern
-            for pattern in accesses.patterns.copy()
-            if os.path.dirname(pattern) in busy and os.path.basename(pattern) != b"*"
-        }
+        paths |= accesses.read | set(filter(os.path.isdir, accesses.listed.copy()))
+        for pattern in accesses.patterns.copy():
+            folder, name = os.path.split(pattern)
+            # Of a busy folder, only the names that it looks for count.
+            if (folder in busy and name != b"*") or not os.path.isdir(folder):
+                paths.add(pattern)
         if own and os.path.dirname(own) in accesses.listed:
             paths.add(glob.escape(os.path.splitext(own)[0]) + b"*")
         return {
