@@ -231,7 +231,7 @@ def test_a_frozen_backbone_stays_as_published_and_only_the_head_travels(cluster,
     assert load_file(tmp_path / "head.safetensors").keys() == {*changed}
     rows = [*cluster.client.jobs.stream(cluster.client.jobs.submit("tuned", data / "test"))]
     assert np.mean([f"/{row.label}/" in row.path for row in rows]) == pytest.approx(
-        job.best[0].accuracy
+        job.rounds[-1].accuracy
     )
 
 
@@ -298,8 +298,8 @@ def test_edges_with_other_classes_each_get_a_model_and_curves_come_while_it_trai
     assert x.keys() - backbone.keys() == {"head.weight", "head.bias"}
     assert (out / "personal/y/labels.txt").read_text() == "lane\npothole\n"
     rows = [*client.jobs.stream(client.jobs.submit("g-y", roads / "test"))]
-    (best,) = (one for one in shown.best if one.edge == "y")
-    assert np.mean([f"/{row.label}/" in row.path for row in rows]) == best.accuracy > 0.8
+    (last,) = (one for one in shown.rounds[-1].evaluations if one.edge == "y")
+    assert np.mean([f"/{row.label}/" in row.path for row in rows]) == last.accuracy > 0.8
 
 
 @pytest.mark.slow

@@ -134,8 +134,8 @@ class TrainingState(
     edge_last: dict[str, Checkpoint] = field(default_factory=dict)
     # Whether the user stops the training by the test split, or Shoal 0.1.0 began the training.
     may_choose_on_test: bool = True
-    # Whether clients that took part in the best round on that split have been absent since. The
-    # last weights may then have forgotten those clients' classes.
+    # Whether the latest evaluation on that split lacked clients of the best round. The last
+    # weights may then have forgotten those clients' classes.
     lacks_test_clients: bool = False
 
     def definition_for(self, edge: str) -> ModelDefinition:
