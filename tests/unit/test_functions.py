@@ -297,7 +297,9 @@ def test_a_pickled_functions_log_is_not_in_its_digest_and_its_list_is(tmp_path):
     assert gather_callable(own).digest != before
 
 
-@pytest.mark.parametrize(("name", "counts"), [("WEIGHTS", True), ("SOME_API_KEY", False)])
+@pytest.mark.parametrize(
+    ("name", "counts"), [("WEIGHTS", True), ("MAX_TOKENS", True), ("SOME_API_KEY", False)]
+)
 def test_an_environment_variable_that_the_code_names_is_in_its_digest(monkeypatch, name, counts):
     write(own=f"import os\nf = load(os.environ['{name}'])")
     digests = []
@@ -308,9 +310,30 @@ def test_an_environment_variable_that_the_code_names_is_in_its_digest(monkeypatc
     assert len(set(digests)) == (3 if counts else 1)
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "os.makedirs('crops'); image.save(f'crops/{image.width}.png')",
+        "open('progress.json', 'w').write('1')",
+        "pathlib.Path('last.txt').write_text('1')",
+    ],
+)
+def test_what_a_function_creates_is_not_in_its_digest(code):
+    write(own=f"import os, pathlib\ndef f(image): {code}")
+    loaded(before := gather_named("py:own.py:f"))(BLANK)
+    assert gather_named("py:own.py:f").digest == before.digest
+
+
+def test_a_function_can_copy_a_link():
+    write(own="import shutil\ndef f(image): shutil.copy2('link', 'copy', follow_symlinks=False)")
+    Path("link").symlink_to("own.py")
+    loaded(gather_named("py:own.py:f"))(BLANK)
+    assert Path("copy").is_symlink()
+
+
 def rows_kept_after(change, source, photos=("in/a.png", "in/b.png", "in/sub/c.png")):
     """Call the function for each photo, make the change, and name the rows that still hold."""
-    imports = "import functools, glob, os, tempfile\nfrom concurrent import futures"
+    imports = "import functools, glob, os, sqlite3, tempfile\nfrom concurrent import futures"
     write(own=f"{imports}\nfrom pathlib import Path\n{source}")
     function = loaded(gather_named("py:own.py:f"))
     stamps = {Path(photo).stem: function(BLANK, path=photo).file_stamps for photo in photos}
@@ -356,6 +379,11 @@ CALLS = "read = functools.cache(Path.read_text)\ndef f(image, path): p = Path(pa
         (CALLS.format("os.listdir(p.parent)"), "in/b-2.json", "ac"),
         (LOADS.format("glob.glob('*.da' + 't')"), "new.dat", ""),
         (LOADS.format("glob.glob('later/*')"), "later/new", ""),
+        (LOADS.format("os.symlink('../notes', 'gallery/n'); os.listdir('gallery')"), "notes/a", ""),
+        (LOADS.format("os.symlink('..', 'gallery/0/up'); os.listdir('gallery')"), "d0", "abc"),
+        ("log = open('d0', 'a')\n" + CALLS.format("os.path.exists('d0')"), "d0", "abc"),
+        (CALLS.format("os.path.exists('x'); sqlite3.connect('x').close()"), "x", "abc"),
+        (CALLS.format("image.save(f'notes/{len(os.listdir(\"notes\"))}.png')"), "notes/x", "abc"),
         (LOADS.format("glob.glob('*.da' + 't')"), "rows.csv", "abc"),
         (LOADS.format("open('table.' + 'dat', 'r+')"), "table.dat", ""),
         (

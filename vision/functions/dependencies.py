@@ -27,7 +27,7 @@ _DATA = (
     *(".bin", ".pb", ".pkl", ".pickle", ".joblib", ".npy", ".npz", ".faiss", ".parquet", ".xlsx"),
     *(".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".xml"),
 )
-_APPEND_MODES = {"a", "ab", "at", "a+"}
+_WRITING_MODES = {"a", "ab", "at", "a+", "w", "wb", "wt"}
 _SAVING = "save", "save_file", "savefig", "imsave", "imwrite"
 MAX_PATH_CHARS = 4096
 # Of each of: the names of files, the strings that are tried as folders, and the folders found.
@@ -36,7 +36,7 @@ MAX_NAMES, MAX_TRIED, MAX_FOLDERS = 1000, 5000, 50
 MAX_ENDINGS, MAX_SIDECAR_FOLDERS = 6, 4
 # Variables that say how to log in or how to compute, and not what to compute.
 _IGNORED_VARIABLES = re.compile(
-    r"KEY|TOKEN|SECRET|PASSWORD|_THREADS$|^(CUDA_|SLURM_|(TMPDIR|PATH|_)$)"
+    r"(KEY|KEY_ID|TOKEN|SECRET|PASSWORD|_THREADS)$|^(CUDA_|SLURM_|(TMPDIR|PATH|_)$)"
 )
 
 
@@ -94,8 +94,11 @@ def outputs_in(tree: ast.AST, variables: Mapping[str, object]) -> Iterator[str]:
         name = getattr(call.func, "attr", getattr(call.func, "id", ""))
         modes = [word.value for word in call.keywords if word.arg in ("mode", "filemode")]
         modes += call.args if name == "open" else []
-        if name == "FileHandler" or _APPEND_MODES & {t for m in modes for t in _strings_under(m)}:
-            yield from (text for text in _named(call, known) if text.lower().endswith(_TEXT))
+        is_writing = _WRITING_MODES & {text for mode in modes for text in _strings_under(mode)}
+        if is_writing or name == "write_text" or name.endswith("FileHandler"):
+            # If the code also reads such a file, Python opens it, and `file_reads.py` sees that.
+            named = _named(call.func if name == "write_text" else call, known)
+            yield from (text for text in named if text.lower().endswith((*_TEXT, ".json")))
         elif name in _SAVING:
             # Whole names of weights are left in, since one file often both trains and loads them.
             texts = _named(call, known)

@@ -21,6 +21,8 @@ class FileAccesses:
         self.read, self.listed, self.written = set[bytes](), set[bytes](), set[bytes]()
         # Those that it asked about, as with `os.path.exists`, and its glob patterns.
         self.tested, self.patterns = set[bytes](), set[bytes]()
+        # SQLite's files. Only the code's strings show whether it reads or writes them.
+        self.databases = set[bytes]()
 
 
 # A worker runs one function at a time, but its other threads read files meanwhile.
@@ -49,6 +51,9 @@ def recording(accesses: FileAccesses) -> Iterator[None]:
 def _install_hook() -> None:
     """Add the audit hook once, since it cannot be removed."""
     sys.addaudithook(_on_audit_event)
+    # `shutil` looks `os.stat` up in these.
+    for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        functions.add(_recording_stat)
 
 
 def _recording_stat(path: Any, **options: Any) -> os.stat_result:
@@ -80,6 +85,8 @@ def _on_audit_event(event: str, args: tuple[Any, ...]) -> None:
         _add(accesses.listed, args[0])
     elif event == "os.rename":
         _add(accesses.written, args[1])
+    elif event == "sqlite3.connect":
+        _add(accesses.databases, args[0])
     elif event == "glob.glob" and _is_own_call():
         _add(accesses.patterns, args[0])
     elif event == "pathlib.Path.glob" and _is_own_call():

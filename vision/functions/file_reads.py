@@ -13,6 +13,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 
+from shoal.vision.images.inputs import IMAGE_SUFFIXES
+
 from .code import FunctionCode
 from .file_accesses import FileAccesses, recording
 from .file_stamps import MISSING, FileStamps, stamp_of
@@ -25,6 +27,7 @@ _SYSTEM_FOLDERS = (
     *("/proc", "/sys", "/dev", "/etc", "/lib", "/run/secrets", "/var/run"),
     *("/usr/bin", "/usr/lib", "/usr/share", "/usr/local/lib", "/usr/local/share"),
 )
+_MAX_OUTPUT_FILES = 100
 _CODE_SUFFIXES = b".py", b".pyc", b".so"
 # A shorter stem, such as "1", is part of too many other names.
 _MIN_STEM_INSIDE_NAME = 4
@@ -39,8 +42,10 @@ class ReadTracker:
         self._ignored_prefixes = _ignored_prefixes(code.folder)
         # By the folder whose inputs they count for.
         self._remembered: dict[bytes, FileStamps] = {b"/": {}}
-        # Those that it has written a file for an input to, and their parents.
+        # Those that it has written an image or an input's own file to, and their parents.
         self._output_folders = set[bytes]()
+        # The other files that it has written, such as a log.
+        self._output_files = set[bytes]()
 
     @contextmanager
     def watching(self, input_path: str | None = None) -> Iterator[FileStamps]:
@@ -55,25 +60,32 @@ class ReadTracker:
             stamps.update(self._stamps_after(accesses, own))
 
     def _stamps_after(self, accesses: FileAccesses, own: bytes) -> FileStamps:
-        # A copy, since a thread that the function started may still add to it.
-        written = accesses.written.copy()
-        for path in written:
-            if _is_named_after(path, own):
-                self._output_folders.update(_parents(path))
+        written = self._note_outputs(accesses, own)
         stamps: FileStamps = {}
         for folder in (b"/", *_parents(own)[:-1]):
             remembered = self._remembered.get(folder, {})
             for path in [p for p in remembered if p in written or p in self._output_folders]:
                 del remembered[path]
             stamps |= remembered
-        paths = self._possible_sidecars(own) | self._data_paths(accesses, own)
-        for path in sorted(paths - written - {own}):
+        sidecars = self._possible_sidecars(own)
+        for path in sorted((sidecars | self._data_paths(accesses, own)) - written - {own}):
             if any(known in stamps for known in (path, *_parents(path))):
                 continue
             stamps[path] = stamp_of(path)
-            if not _is_named_after(path, own):
+            if not (path in sidecars or _is_named_after(path, own)):
                 self._remember(path, stamps[path], own)
         return stamps
+
+    def _note_outputs(self, accesses: FileAccesses, own: bytes) -> set[bytes]:
+        """Return the files that do not count for this row, because the function writes them."""
+        # A copy, since a thread that the function started may still add to it.
+        written = accesses.written.copy()
+        for path in written:
+            if _is_named_after(path, own) or os.fsdecode(path).lower().endswith(IMAGE_SUFFIXES):
+                self._output_folders.update(_parents(path))
+            elif len(self._output_files) < _MAX_OUTPUT_FILES:
+                self._output_files.add(path)
+        return written | self._output_files
 
     def _possible_sidecars(self, own: bytes) -> set[bytes]:
         """Guess the input's sidecar files, since no audit event shows a read in native code."""
@@ -91,7 +103,7 @@ class ReadTracker:
         if not (accesses.read or accesses.listed or accesses.tested):
             return set()
         busy = self._busy_folders(own)
-        paths = {path for path in accesses.tested.copy() if not os.path.isdir(path)}
+        paths = {path for path in accesses.tested - accesses.databases if not os.path.isdir(path)}
         paths |= accesses.read | set(filter(os.path.isdir, accesses.listed.copy()))
         for pattern in accesses.patterns.copy():
             folder, name = os.path.split(pattern)

@@ -48,7 +48,13 @@ def _hash(facts: bytes) -> bytes:
 
 
 def _files_under(folder: bytes) -> Iterator[bytes]:
-    for parent, _, names in os.walk(folder):
+    visited = set[bytes]()  # links may form a cycle
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders.sort()
         yield from (os.path.join(parent, name) for name in names)
 
 

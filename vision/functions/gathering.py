@@ -75,10 +75,10 @@ def gather_named(text: str) -> GatheredFunction:
         elif root and (found := _find(root, module)) and found.is_file():
             installed = found.read_bytes()
     code, dependencies = collector.code_and_dependencies()
-    content = replace(code, module=module, attribute=attribute).encode()
+    code = replace(code, module=module, attribute=attribute)
     source = collector.modules[module].source if module in collector.modules else installed
-    digest = hashlib.sha256(content + installed + dependencies).hexdigest()
-    return GatheredFunction(content, digest, source_may_use_path(source, attribute))
+    digest = hashlib.sha256(_for_digest(code) + installed + dependencies).hexdigest()
+    return GatheredFunction(code.encode(), digest, source_may_use_path(source, attribute))
 
 
 def gather_callable(function: Callable[..., Any]) -> GatheredFunction:
@@ -93,13 +93,19 @@ def gather_callable(function: Callable[..., Any]) -> GatheredFunction:
     collector.replacements |= pickled.replacements
     code, dependencies = collector.code_and_dependencies()
     code = replace(code, pickled=pickled.content, python=sysconfig.get_python_version())
-    content = steady = code.encode()
+    content = code.encode()
     if pickled.has_sets:
-        steady = replace(code, pickled=_pickle(function, sorts_sets=True).content).encode()
+        code = replace(code, pickled=_pickle(function, sorts_sets=True).content)
+    steady = _for_digest(code)
     for random_id in pickled.random_ids:
         steady = steady.replace(random_id, b"")
     digest = hashlib.sha256(steady + dependencies).hexdigest()
     return GatheredFunction(content, digest, callable_may_use_path(function))
+
+
+def _for_digest(code: FunctionCode) -> bytes:
+    """Encode it without its folders, since its first run may create one for its output."""
+    return replace(code, named_folders=()).encode()
 
 
 class _Pickled(NamedTuple):
