@@ -8,7 +8,8 @@ import zlib
 def checksum(image):
     with open(os.environ["PROBE_LOG"], "a") as log:
         log.write(f"{os.getpid()}\n")
-    if os.path.exists(os.environ["PROBE_LOG"] + ".slow"):
+    # Shoal does not see this call, as it would `exists`, so removing the file makes no row stale.
+    if os.access(os.environ["PROBE_LOG"] + ".slow", os.F_OK):
         time.sleep(0.05)
     return zlib.crc32(image.tobytes())
 
