@@ -1,7 +1,5 @@
 """From a file to the picture that a viewer would show: upright, 8-bit RGB, on white."""
 
-import os
-import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +17,7 @@ from .inputs import (
     over_pixel_limit,
     require_within_pixel_limit,
 )
+from .iso_boxes import truncated_box
 from .jpeg_xl import JpegXlImage, is_jpeg_xl
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "PPM")
 _JPEG_FORMATS = "JPEG", "MPO"
 _NEVER_RAW = b"\xff\xd8", png.SIGNATURE
-MAX_HEIF_BOXES = 1000
 # A HEIC's tiles cost the same at any size, so it is kept this much larger than a JPEG.
 HEIC_MARGIN = 1.5
 STRIP_PIXELS = 1 << 20
@@ -210,7 +208,8 @@ class EncodedImage:
             if format not in (*_JPEG_FORMATS, "PNG") or is_read_error(error):
                 raise
         else:
-            if format == "HEIF" and _is_cut_short(self._file):
+            # The decoder would leave the missing tiles blank.
+            if format == "HEIF" and truncated_box(self._file) == b"mdat":
                 raise BadImage("cannot decode the image: the file is truncated")
             if format not in _JPEG_FORMATS:
                 return image
@@ -256,18 +255,6 @@ def _as_bad_image(max_pixels: int) -> Iterator[None]:
         text = cause.decode(errors="replace") if isinstance(cause, bytes) else str(error)
         reason = text.strip() or type(error).__name__
         raise BadImage(f"cannot decode the image: {reason}") from None
-
-
-def _is_cut_short(file: BinaryIO) -> bool:
-    """Whether a HEIF file is shorter than its boxes say. The decoder would leave tiles blank."""
-    end, index = file.seek(0, os.SEEK_END), 0
-    for _ in range(MAX_HEIF_BOXES):
-        file.seek(min(index, end))
-        size, kind, long_size = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
-        index += long_size if size == 1 else size
-        if size == 0 or index > end:
-            return bool(index > end and kind == b"mdat")
-    return False
 
 
 def upright_turn(image: Image.Image) -> Image.Transpose | None:

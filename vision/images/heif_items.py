@@ -6,10 +6,10 @@ preview, with their properties, the references between them, and the places of t
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-MAX_BOXES = 10_000
+from .iso_boxes import boxes_in
+
 MAX_EXTENTS = 16
 # How `iloc` says that an item's offsets count from the start of the file, or of the `idat` box.
 _IN_FILE, _IN_IDAT = 0, 1
@@ -60,7 +60,7 @@ def read_items(content: bytes) -> tuple[int, dict[int, HeifItem]]:
     Raises `ValueError`, `LookupError` or `struct.error` if the file is not laid out as expected.
     """
     whole = memoryview(content)
-    meta = dict(_boxes(_Fields(dict(_boxes(whole))[b"meta"]).rest()))
+    meta = dict(boxes_in(_Fields(dict(boxes_in(whole))[b"meta"]).rest()))
     items: defaultdict[int, HeifItem] = defaultdict(HeifItem)
     _read_types(_Fields(meta[b"iinf"]), items)
     _read_properties(meta[b"iprp"], items)
@@ -72,22 +72,9 @@ def read_items(content: bytes) -> tuple[int, dict[int, HeifItem]]:
     return primary.take(4 if primary.version else 2), dict(items)
 
 
-def _boxes(content: memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    offset = 0
-    for _ in range(MAX_BOXES):
-        if offset + 8 > len(content):
-            return
-        (size, box_type), start = struct.unpack_from(">I4s", content, offset), offset + 8
-        if size == 1:
-            (size,), start = struct.unpack_from(">Q", content, start), start + 8
-        offset = offset + size if size else len(content)
-        yield box_type, content[start:offset]
-    raise ValueError("too many boxes")
-
-
 def _read_types(fields: _Fields, items: defaultdict[int, HeifItem]) -> None:
     fields.take(4 if fields.version else 2)
-    for _, body in _boxes(fields.rest()):
+    for _, body in boxes_in(fields.rest()):
         entry = _Fields(body)
         item = items[entry.take(4 if entry.version > 2 else 2)]
         is_protected = entry.take(2)
@@ -95,8 +82,8 @@ def _read_types(fields: _Fields, items: defaultdict[int, HeifItem]) -> None:
 
 
 def _read_properties(body: memoryview, items: defaultdict[int, HeifItem]) -> None:
-    boxes = list(_boxes(body))
-    properties = [(name, bytes(content)) for name, content in _boxes(dict(boxes)[b"ipco"])]
+    boxes = list(boxes_in(body))
+    properties = [(name, bytes(content)) for name, content in boxes_in(dict(boxes)[b"ipco"])]
     for fields in (_Fields(content) for name, content in boxes if name == b"ipma"):
         # The highest bit of an index says whether the property is essential.
         index_bytes, mask = (2, 0x7FFF) if fields.flags & 1 else (1, 0x7F)
@@ -108,7 +95,7 @@ def _read_properties(body: memoryview, items: defaultdict[int, HeifItem]) -> Non
 
 def _read_references(fields: _Fields, items: defaultdict[int, HeifItem]) -> None:
     number = "I" if fields.version else "H"
-    for name, body in _boxes(fields.rest()):
+    for name, body in boxes_in(fields.rest()):
         source, count = struct.unpack_from(f">{number}H", body)
         targets = struct.unpack_from(f">{count}{number}", body, struct.calcsize(f">{number}H"))
         items[source].references[name] = list(targets)

@@ -1,6 +1,5 @@
 """JPEG XL, which libjxl decodes. The size is read here, so that a huge picture is refused first."""
 
-import struct
 from typing import BinaryIO
 
 import numpy as np
@@ -8,6 +7,7 @@ from PIL import Image
 
 from . import depth
 from .inputs import BadImage
+from .iso_boxes import boxes_in
 
 _CODESTREAM, _CONTAINER = b"\xff\x0a", b"\0\0\0\x0cJXL "
 # libjxl works in floating point.
@@ -46,14 +46,10 @@ class JpegXlImage:
 def _codestream_start(content: bytes) -> bytes:
     if content.startswith(_CODESTREAM):
         return content[:16]
-    position = 0
-    while position + 16 <= len(content):
-        size, kind, long_size = struct.unpack_from(">I4sQ", content, position)
-        start = position + (16 if size == 1 else 8)
-        if kind in (b"jxlc", b"jxlp"):
-            start += 4 if kind == b"jxlp" else 0  # the number of the part
-            return content[start : start + 16]
-        position += max(8, long_size if size == 1 else size or len(content))
+    for box_type, body in boxes_in(memoryview(content)):
+        start = 4 if box_type == b"jxlp" else 0  # the number of the part
+        if box_type in (b"jxlc", b"jxlp") and len(body) > start:
+            return bytes(body[start : start + 16])
     raise BadImage("cannot decode the image: the file is truncated")
 
 
