@@ -1,10 +1,11 @@
 """What tasks keep in the store, which the coordinator never reads: steps, outputs and folders."""
 
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Self
 
 import msgspec
 
-from shoal.actors.replication.messages import BlobRef
+from shoal.actors.replication.messages import MAX_BATCH_FILES, BlobRef
 from shoal.bus import Record
 from shoal.bus.atomic_files import require_format
 
@@ -33,6 +34,34 @@ class FolderPage(Versioned, frozen=True, array_like=True):
 
     files: tuple[tuple[str, BlobRef], ...] = ()
     more: tuple[BlobRef, ...] = ()
+
+
+async def write_folder(
+    files: AsyncIterable[tuple[str, BlobRef]], store: Callable[[FolderPage], Awaitable[BlobRef]]
+) -> tuple[BlobRef, int]:
+    """Store the pages that list these files. Return the first page, and the files' total size."""
+    first, later = list[tuple[str, BlobRef]](), list[tuple[str, BlobRef]]()
+    more, size_bytes = list[BlobRef](), 0
+    async for name, blob in files:
+        (first if len(first) < MAX_BATCH_FILES else later).append((name, blob))
+        size_bytes += blob.size_bytes
+        if len(later) == MAX_BATCH_FILES:
+            more.append(await store(FolderPage(files=tuple(later))))
+            later.clear()
+    if later:
+        more.append(await store(FolderPage(files=tuple(later))))
+    return await store(FolderPage(files=tuple(first), more=tuple(more))), size_bytes
+
+
+async def read_folder(
+    first: BlobRef, fetch: Callable[[BlobRef], Awaitable[bytes]]
+) -> AsyncIterator[FolderPage]:
+    """Yield the pages of a folder, in the order in which its files were written."""
+    pages = [first]
+    while pages:
+        page = FolderPage.decode(await fetch(pages.pop()))
+        pages += reversed(page.more)
+        yield page
 
 
 class Step(Versioned, frozen=True, array_like=True):

@@ -32,7 +32,7 @@ from shoal.bus.message import ReplyT
 
 from .cache import TaskFileCache
 from .file_filter import FileFilter
-from .formats import FolderPage
+from .formats import read_folder, write_folder
 from .leftovers import FileSignature, ScratchFiles, leftovers_folder, scan_files, storable
 from .messages import FileRef, NamedFile, TaskOrder, set_aside_folder
 from .runner_pool import CACHE, scratch_of
@@ -187,13 +187,14 @@ class Workspace:
         if not content.is_folder:
             yield name, content.blob
             return
-        wanted, pages = FileFilter(name, parts), [content.blob]
-        while pages:
-            page = FolderPage.decode((await self._ask(GetBlob(pages.pop().digest))).content.data)
-            pages += page.more
+        wanted = FileFilter(name, parts)
+        async for page in read_folder(content.blob, self._fetch):
             for file in (file for file in page.files if wanted.wants(file[0])):
                 yield file
         wanted.require_all()
+
+    async def _fetch(self, blob: BlobRef) -> bytes:
+        return (await self._ask(GetBlob(blob.digest))).content.data
 
     async def _bring(self, files: list[File]) -> None:
         """Fetch these files into the scratch folder, and empty the list."""
@@ -222,15 +223,9 @@ class Workspace:
                 yield name, blob, holders
 
     async def _keep_folder(self, name: str, owner: str) -> FileRef:
-        first, files, more, size_bytes = list[File](), list[File](), list[BlobRef](), 0
         names = await self._ctx.offload(self._names_under, name)
-        async for file, blob, _ in self._keep(iter(names), owner):
-            (first if len(first) < MAX_BATCH_FILES else files).append((file, blob))
-            size_bytes += blob.size_bytes
-            if files and (len(files) == MAX_BATCH_FILES or file == names[-1]):
-                more.append(await self.put(FolderPage(files=tuple(files)).encode(), owner))
-                files = []
-        listing = await self.put(FolderPage(files=tuple(first), more=tuple(more)).encode(), owner)
+        files = ((file, blob) async for file, blob, _ in self._keep(iter(names), owner))
+        listing, size_bytes = await write_folder(files, lambda page: self.put(page.encode(), owner))
         return FileRef(listing, size_bytes, True, (self._node,))
 
     def _names_under(self, name: str) -> list[str]:

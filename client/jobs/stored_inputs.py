@@ -1,10 +1,10 @@
 """A cluster's store as a source of inputs."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from shoal.actors.inference.formats import InputFile
-from shoal.actors.replication.messages import BlobRef, FilePage, Listed
+from shoal.actors.replication.messages import BlobRef, Listed
 from shoal.client.inputs.filters import InputFilter
 from shoal.client.store.blob_file import open_blob
 from shoal.client.store.select import SCHEME, Selection, checked_name, select
@@ -19,13 +19,7 @@ def stored_input(name: str, blob: BlobRef) -> InputFile:
 
 def files_in(session: StoreSession, selection: Selection) -> Iterator[tuple[Listed, ...]]:
     """Yield the selected files, a page at a time."""
-
-    async def next_page(pages: AsyncIterator[FilePage]) -> FilePage | None:
-        return await anext(pages, None)
-
-    pages = selection.pages(session.catalog_client)
-    while page := session.run(next_page(pages)):
-        yield page.files
+    return (page.files for page in session.iterate(selection.pages(session.catalog_client)))
 
 
 class StoredInputs:

@@ -1,6 +1,6 @@
 """The connection to the catalog for one store operation, and the operation's progress."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
@@ -64,6 +64,15 @@ class StoreSession:
         result = self._connection.run(work, self._report)
         self._report()
         return result
+
+    def iterate(self, pages: AsyncIterator[T]) -> Iterator[T]:
+        """Run an asynchronous iterator, one item at a time."""
+
+        async def next_page() -> T | None:
+            return await anext(pages, None)
+
+        while (page := self.run(next_page())) is not None:
+            yield page
 
     def _report(self) -> None:
         if self._on_progress:

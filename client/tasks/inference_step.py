@@ -22,7 +22,7 @@ from shoal.actors.inference.formats import InputFile, read_bundle
 from shoal.actors.replication.api.references import claim
 from shoal.actors.replication.messages import BlobRef
 from shoal.actors.tasks.api import FileFilter, TaskError
-from shoal.actors.tasks.formats import INFERENCE_STEP, FolderPage, Step, Versioned
+from shoal.actors.tasks.formats import INFERENCE_STEP, Step, Versioned, read_folder
 from shoal.actors.tasks.messages import NamedFile
 from shoal.bus import pack
 from shoal.client.errors import ShoalError, UsageError
@@ -249,13 +249,16 @@ class StepReads(StoredInputs):
     def list(self, argument: str, input_filter: InputFilter) -> Iterator[InputFile]:
         session, name = self._session, argument.removeprefix(SCHEME)
         content = self._contents[name]
-        if not (content.is_folder or input_filter.excludes(argument)):
-            yield stored_input(name, content.blob)
-        wanted, pages = FileFilter(name, self._parts), [content.blob] if content.is_folder else []
-        while pages:
-            reading = blobs.read_all(session.catalog_client, [pages.pop().digest], name)
-            page = FolderPage.decode(session.run(reading)[0])
-            pages += reversed(page.more)
+        if not content.is_folder:
+            if not input_filter.excludes(argument):
+                yield stored_input(name, content.blob)
+            return
+
+        async def fetch(page: BlobRef) -> bytes:
+            return (await blobs.read_all(session.catalog_client, [page.digest], name))[0]
+
+        wanted = FileFilter(name, self._parts)
+        for page in session.iterate(read_folder(content.blob, fetch)):
             for file, blob in page.files:
                 is_visible = wanted.wants(file) and not input_filter.hides(f"/{file}", f"/{name}")
                 if is_visible and input_filter.accepts(file):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from shoal.actors.coordinator.messages.jobs import input_owner
 from shoal.actors.replication.api.catalog_client import CatalogClient
 from shoal.actors.replication.api.references import claim
-from shoal.actors.replication.messages import MAX_BATCH_FILES, BlobRef, Listed, name_of
-from shoal.actors.tasks.formats import FolderPage
+from shoal.actors.replication.messages import BlobRef, Listed, name_of
+from shoal.actors.tasks.formats import FolderPage, write_folder
 from shoal.actors.tasks.messages import FileRef, NamedFile
 from shoal.client.errors import ShoalError
 from shoal.client.store import blobs
@@ -60,16 +60,8 @@ async def _list(catalog: CatalogClient, owner: str, selection: Selection) -> Fil
         await blobs.keep(catalog, [upload_item], owner)
         return upload_item.blob
 
-    first, files = list[tuple[str, BlobRef]](), list[tuple[str, BlobRef]]()
-    more, size_bytes = list[BlobRef](), 0
-    async for file in selection.files(catalog):
-        if len(files) == MAX_BATCH_FILES:
-            more.append(await keep(FolderPage(files=tuple(files))))
-            files = []
-        (first if len(first) < MAX_BATCH_FILES else files).append((file.name, file.blob))
-        size_bytes += file.blob.size_bytes
-    more += [await keep(FolderPage(files=tuple(files)))] if files else []
-    return FileRef(await keep(FolderPage(files=tuple(first), more=tuple(more))), size_bytes, True)
+    files = ((file.name, file.blob) async for file in selection.files(catalog))
+    return FileRef(*await write_folder(files, keep), True)
 
 
 async def _claim(catalog: CatalogClient, owner: str, files: Sequence[tuple[str, BlobRef]]) -> None:

@@ -21,7 +21,7 @@ from shoal.actors.replication.messages import (
     ReadSerial,
     SetAsideOutputs,
 )
-from shoal.actors.tasks.formats import FolderPage
+from shoal.actors.tasks.formats import read_folder
 from shoal.actors.tasks.messages import set_aside_folder
 from shoal.bus import Context, Refused, Request, Unavailable
 from shoal.bus.message import ReplyT
@@ -66,22 +66,19 @@ class OutputCommitter:
 
     async def _name_outputs(self, task: GraphTask) -> None:
         assert task.end
-        files: list[tuple[str, BlobRef]] = []
-        pages: list[BlobRef] = []
-        for name, content in zip(task.spec.writes, task.end.result.outputs, strict=True):
-            if content.is_folder:
-                pages.append(content.blob)
-            else:
-                files.append((name, content.blob))
-        while pages:
-            page = FolderPage.decode((await self._ask(GetBlob(pages.pop().digest))).content.data)
-            pages += page.more
-            files += page.files
-            if len(files) > MAX_BATCH_FILES:
-                await self._ask(NameBlobs(tuple(files[:MAX_BATCH_FILES]), are_outputs=True))
-                del files[:MAX_BATCH_FILES]
+        outputs = list(zip(task.spec.writes, task.end.result.outputs, strict=True))
+        files = [(name, content.blob) for name, content in outputs if not content.is_folder]
+        for folder in (content.blob for _, content in outputs if content.is_folder):
+            async for page in read_folder(folder, self._fetch):
+                files += page.files
+                if len(files) > MAX_BATCH_FILES:
+                    await self._ask(NameBlobs(tuple(files[:MAX_BATCH_FILES]), are_outputs=True))
+                    del files[:MAX_BATCH_FILES]
         if files:
             await self._ask(NameBlobs(tuple(files), are_outputs=True))
+
+    async def _fetch(self, blob: BlobRef) -> bytes:
+        return (await self._ask(GetBlob(blob.digest))).content.data
 
     async def _ask(self, request: Request[ReplyT]) -> ReplyT:
         while self._replica.leader_term == self._leader_term:
