@@ -1,5 +1,6 @@
 """Fixtures for every suite."""
 
+import gc
 import io
 import os
 import shutil
@@ -20,6 +21,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking every imported module, a tenth of a test's time."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

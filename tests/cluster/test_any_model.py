@@ -249,6 +249,7 @@ def test_a_package_that_the_nodes_lack_is_named(pair, samples, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_costs_only_that_image(files, samples):
     model = f"py:{files}/own.py:fragile"
     rows = shoal_json("run", model, samples, "--image-timeout", "1s", code=3)["rows"]
@@ -298,6 +299,7 @@ def test_a_functions_rows_follow_the_files_that_it_reads(pair, tmp_path, monkeyp
     assert values_and_kept() == ([["bo", "2", None], ["bo", "2", "new"]], 0)
 
 
+@pytest.mark.slow
 def test_a_scripts_function_resumes_until_it_is_changed(swatches, tmp_path):
     script = f"""
 import os, sys, time

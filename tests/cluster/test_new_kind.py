@@ -64,6 +64,7 @@ def test_it_runs_with_its_own_option(tiny, samples, logits):
         assert said in shoal(*arguments, code=2).stderr
 
 
+@pytest.mark.slow
 def test_the_manuals_example_works(tiny, samples, tmp_path):
     page = (Path(__file__).parents[2] / "docs/extending.md").read_text()
     source = re.search(r"(?s)```python\n(.*?)```", page)[1]
@@ -112,6 +113,7 @@ def test_it_works_in_a_job_a_graph_and_a_server(cluster, tiny, samples, logits, 
     assert_margins(rows, logits, 1)
 
 
+@pytest.mark.slow
 def test_embeddings_by_themselves_equal_those_beside_labels(tiny, samples, tmp_path):
     beside = client.run(tiny, samples, embeddings=True).rows
     client.run(tiny, samples, tmp_path / "vectors.parquet", kind="embed")

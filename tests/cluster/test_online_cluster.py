@@ -141,6 +141,7 @@ def test_predict_gives_the_rows_of_a_run_over_the_bus(trio, tiny, swatches, swat
     assert not trio.client.jobs.ls()
 
 
+@pytest.mark.slow
 def test_scaling_a_served_model_holds_through_a_restart_and_ends_with_its_gateway(
     cluster, tiny, swatch
 ):

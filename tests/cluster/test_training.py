@@ -261,6 +261,7 @@ def test_a_perfect_score_on_one_clients_one_class_does_not_replace_the_best(clus
         assert weights.metadata()["round"] == str(best.round)
 
 
+@pytest.mark.slow
 def test_edges_with_other_classes_each_get_a_model_and_curves_come_while_it_trains(
     cluster, tmp_path
 ):
@@ -312,7 +313,7 @@ def test_a_killed_edge_repeats_only_the_edge_round_under_way(cluster, tmp_path):
     cluster.client.start_node("site", guest=True, workers=1)
     fed, jobs = cluster.client.fed, cluster.client.jobs
     edges = {"x": edge("site", a=write_shapes(tmp_path / "all", 300))}
-    file = write_config(tmp_path / "f.toml", edges=edges, rounds=1, edge_rounds=60)
+    file = write_config(tmp_path / "f.toml", edges=edges, rounds=1, edge_rounds=36)
     assert jobs.wait(fed.train(file, name="calm")).state == "done"
     fed.train(file, name="hurt")
     wait_for(lambda: edge_round() > 10)

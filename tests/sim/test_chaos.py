@@ -98,9 +98,12 @@ SUITES = (
 
 # The search for these begins at a seed that has found them, to save time.
 LATE_SEEDS = {
-    "commit_is_counted_from_an_older_term": 21,
-    "repeated_write_is_applied_again": 52,
-    "repeated_order_is_carried_out": 15,
+    "chunk_checksum_is_ignored": 5,
+    "commit_is_counted_from_an_older_term": 45,
+    "lost_task_is_forgotten": 1,
+    "repeated_order_is_carried_out": 22,
+    "repeated_write_is_applied_again": 102,
+    "two_copies_always_do": 20,
 }
 # Fewer than one random seed in 70 brings about what these need.
 DIRECTED_SCENARIOS = {"second_run_is_committed_too": run_late_commit_seed}

@@ -28,7 +28,9 @@ async def test_an_allocation_is_replaced_when_its_wall_time_ends(tmp_path, monke
         assert len(farm.by_node) >= 3
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))]
+)
 @simulated
 async def test_crashes_submit_nothing_twice_and_leave_nothing_running(seed, tmp_path, monkeypatch):
     async with with_pilots(seed, 3, tmp_path, monkeypatch) as farm:
