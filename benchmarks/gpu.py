@@ -22,7 +22,7 @@ from .measuring import Report, interleaved, report_ratio, run, seconds
 LOOP = sys.executable, Path(__file__).with_name("pytorch_loop.py")
 # Shoal need not be installed; see the Makefile.
 SHOAL = sys.executable, "-c", "from shoal.cli.main import main; main()"
-PHOTOS_PER_CORE, REHEARSAL_PHOTOS, ROUNDS = 3000, 96, 2
+PHOTOS_PER_CORE, REHEARSAL_PHOTOS, ROUNDS = 3000, 32, 2
 
 
 def main(folder):
