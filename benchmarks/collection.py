@@ -196,7 +196,8 @@ def write_film(path, keyframe_interval):
     options = {"preset": "veryfast", "g": str(keyframe_interval), "b": "8M"}
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", FRAME_RATE, options=options)
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = width, height, "yuv420p"
         for number in range(VIDEO_S * FRAME_RATE):
             if not (step := number % scene_frames):
                 size = width + scene_frames, height + scene_frames

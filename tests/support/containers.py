@@ -93,9 +93,10 @@ def write_video(
         options["x264-params"] = ":".join(filter(None, ["asm=0", options.get("x264-params")]))
     with av.open(path, "w", options=muxing) as container:
         stream = container.add_stream(codec, 25, options={"g": "30", "threads": "1", **options})
-        (stream.width, stream.height), stream.pix_fmt = FRAME_SIZE, "yuv420p"
+        encoder = stream.codec_context
+        (encoder.width, encoder.height), encoder.pix_fmt = FRAME_SIZE, "yuv420p"
         if times_ms:
-            stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
+            stream.time_base = encoder.time_base = Fraction(1, 1000)
         if rotation or hflip:
             stream.set_display_rotation(rotation, hflip=hflip)
         for number in range(len(times_ms) if times_ms else frames):

@@ -30,7 +30,7 @@ def quantise_layers(graph: Any, batches: Sequence[np.ndarray]) -> Any:
         nncf.Dataset(batches),
         preset=nncf.QuantizationPreset.MIXED,
         subset_size=len(batches),
-        ignored_scope=nncf.IgnoredScope(names=_first_layers(graph), validate=False),
+        ignored_scope=nncf.Scope(names=_first_layers(graph), validate=False),
         advanced_parameters=nncf.AdvancedQuantizationParameters(
             activations_range_estimator_params=widest
         ),
